@@ -1,0 +1,17 @@
+"""The errors that the library raises. Each message is one line: the file or value, the cause and the way out."""
+
+
+class RunnerError(Exception):
+    """The base of every error that bad input or a failing machine can cause."""
+
+
+class ModelError(RunnerError):
+    """A model cannot be found, read, exported or run."""
+
+
+class InputError(RunnerError, ValueError):
+    """A prompt, a message or an option is not acceptable."""
+
+
+class ContextError(InputError):
+    """The prompt does not fit the model's context."""

@@ -1,0 +1,37 @@
+"""What tests in several folders need."""
+
+import lzma
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+PTE = ROOT / "tests" / "fixtures" / "pte"
+
+
+def llama_main(*args, **options):
+    """Run the command in a process of its own."""
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": 600} | options
+    return subprocess.run([sys.executable, "-m", "runner", *map(str, args)], **options)
+
+
+def assert_refused(result, *words):
+    """The command failed with one line that has each of the words."""
+    assert result.returncode > 0
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    for word in words:
+        assert str(word) in result.stderr
+
+
+def unpack_tokenizer(family, parent):
+    """Copy a family of real tokenizer files into `parent`, uncompressed. Needs the `shared` fixture."""
+    folder = parent / family
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in (SHARED / "tokenizers" / family).iterdir():
+        if file.suffix == ".xz":
+            (folder / file.stem).write_bytes(lzma.decompress(file.read_bytes()))
+        else:
+            shutil.copyfile(file, folder / file.name)
+    return folder
