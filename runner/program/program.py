@@ -1,0 +1,44 @@
+"""A whole program: the methods that compute, and the metadata."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from runner.program import xnnpack
+from runner.program.container import Container, open_program
+from runner.program.flatbuffer import parsing
+from runner.program.method import Method
+
+
+@dataclass(frozen=True)
+class Program:
+    """`methods` has those that compute. `metadata` has the others' outputs, always as a list."""
+
+    path: Path
+    methods: dict[str, Method]
+    metadata: dict[str, list[Any]]
+    _container: Container = field(repr=False)
+
+    def external_keys(self, methods: Iterable[str]) -> set[str]:
+        """The weights that these methods need and that only a .ptd file can give."""
+        needed: set[str] = set()
+        with parsing(self.path):
+            for method in (self.methods[name] for name in methods):
+                needed.update(method.external_tensors(), *(xnnpack.weight_keys(g) for g in method.graphs() if g))
+            return needed - {entry.string(0) for entry in self._container.root.tables(7)}
+
+
+def read_program(path: str | PathLike[str]) -> Program:
+    """Describe a .pte without loading its weights. Raises ModelError unless the file is a whole program."""
+    container = open_program(Path(path))
+    methods, metadata = {}, {}
+    with parsing(container.path):
+        for plan in container.root.tables(1):
+            method = Method(container, plan)
+            if (constants := method.constants()) is None:
+                methods[method.name] = method
+            else:
+                metadata[method.name] = constants
+    return Program(container.path, methods, metadata, container)

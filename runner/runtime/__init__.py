@@ -1,0 +1,16 @@
+"""Runs a program's methods on arrays: natively, or with the executorch wheel's own bindings."""
+
+from runner.runtime.choice import open_runtime, refuse_other_backends
+from runner.runtime.cpus import default_threads
+from runner.runtime.interface import Runtime, widen
+from runner.runtime.native import instruction_set, read_bandwidth
+
+__all__ = [
+    "Runtime",
+    "default_threads",
+    "instruction_set",
+    "open_runtime",
+    "read_bandwidth",
+    "refuse_other_backends",
+    "widen",
+]

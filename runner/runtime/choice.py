@@ -1,0 +1,96 @@
+"""Chooses the runtime for a file, or says why none can run it."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from runner.errors import InputError, ModelError
+from runner.program import Program, xnnpack
+from runner.program.data_file import data_keys
+from runner.runtime import native
+from runner.runtime.cpus import default_threads
+from runner.runtime.interface import Request, Runtime
+
+MAX_THREADS = 256
+_TARGETS = {
+    "QnnBackend": "Qualcomm QNN",
+    "CoreMLBackend": "Apple Core ML",
+    "MPSBackend": "Apple GPUs",
+    "MetalBackend": "Apple GPUs",
+    "MLXBackend": "Apple MLX",
+    "VulkanBackend": "Vulkan GPUs",
+    "CudaBackend": "NVIDIA GPUs",
+    "OpenvinoBackend": "Intel OpenVINO",
+    "NeuropilotBackend": "MediaTek NPUs",
+    "EnnBackend": "Samsung NPUs",
+    "EthosUBackend": "Arm Ethos-U",
+    "VgfBackend": "Arm VGF",
+    "TOSABackend": "Arm TOSA",
+    "NeutronBackend": "NXP NPUs",
+}
+_EXPORT_AGAIN = "export the model for XNNPACK with `llama-main export`"
+
+
+def open_runtime(
+    program: Program,
+    methods: Sequence[str],
+    *,
+    data_paths: Sequence[str | PathLike[str]] = (),
+    choice: str = "auto",
+    threads: int | None = None,
+    share_memory: bool = False,
+) -> Runtime:
+    """Load the first of `methods` now, and the others when first called.
+
+    With `share_memory` they use the same planned buffers, and so see one cache. `threads` belongs to the process.
+    """
+    if choice not in ("auto", "native", "stock"):
+        raise InputError(f"there is no runtime {choice!r}. Choose auto, native or stock.")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise InputError(f"threads is {threads!r}. Give a number from 1 to {MAX_THREADS}, or leave it out.")
+    refuse_other_backends(program)
+    paths = list(dict.fromkeys(map(Path, data_paths)))
+    _check_data_files(paths)
+    request = Request(program, list(methods), paths, threads or default_threads(), share_memory)
+    needed = {operator for name in methods for operator in program.methods[name].operators}
+    obstacle = None if choice == "stock" else _native_obstacle(needed)
+    if choice != "stock" and obstacle is None:
+        return native.NativeRuntime(request)
+    if choice == "native":
+        raise ModelError(f"{program.path} cannot run on the native runtime: {obstacle}. Or use --runtime stock.")
+    return _open_stock(request, needed, obstacle and f"using the slower stock runtime: {obstacle}.")
+
+
+def refuse_other_backends(program: Program) -> None:
+    for method in program.methods.values():
+        for backend in set(method.backends) - {xnnpack.BACKEND}:
+            raise ModelError(
+                f"{program.path} was exported for {backend} ({_TARGETS.get(backend, 'not a CPU backend that we know')})"
+                f" and cannot run on this CPU. Use that backend's own runner, or {_EXPORT_AGAIN}."
+            )
+
+
+def _native_obstacle(needed: set[str]) -> str | None:
+    if reason := native.unavailable():
+        return reason
+    lacking = sorted(needed - native.operators())
+    return f"the native host has no {', '.join(lacking)}" if lacking else None
+
+
+def _open_stock(request: Request, needed: set[str], notice: str | None) -> Runtime:
+    from runner.runtime import stock
+
+    if lacking := sorted(needed - stock.operators()):
+        raise ModelError(
+            f"{request.program.path} needs {', '.join(lacking)}, for which this ExecuTorch build has no kernel. "
+            f"To run it here, {_EXPORT_AGAIN} (8da4w)."
+        )
+    return stock.StockRuntime(request, notice)
+
+
+def _check_data_files(paths: list[Path]) -> None:
+    owners: dict[str, Path] = {}
+    for path in paths:
+        for key in data_keys(path):
+            if owners.setdefault(key, path) != path:
+                raise ModelError(f"{owners[key]} and {path} both hold the weight {key!r}. Pass only one of them.")

@@ -1,0 +1,53 @@
+"""How many threads this process can really keep busy."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+# A core counts as a performance core if it is at least this strong, relative to the strongest.
+_PERFORMANCE_SHARE = 0.7
+
+
+def default_threads() -> int:
+    """One thread for each physical performance core that affinity and the cgroup quota allow."""
+    if sys.platform == "linux":
+        return usable_cores(os.sched_getaffinity(0), Path("/"))
+    if sys.platform == "darwin":
+        import subprocess
+
+        answer = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True).stdout
+        if answer.strip().isdigit():
+            return int(answer)
+    return os.cpu_count() or 1
+
+
+def usable_cores(allowed: set[int], root: Path) -> int:
+    """The same on Linux, for the given CPUs, with /sys and /proc under `root`."""
+    cpus = root / "sys/devices/system/cpu"
+    efficient = _cpu_list(_read(root / "sys/devices/cpu_atom/cpus"))  # Intel's hybrid CPUs
+    capacity = {cpu: int(_read(cpus / f"cpu{cpu}/cpu_capacity") or 1) for cpu in allowed - efficient or allowed}
+    fast = [cpu for cpu in capacity if capacity[cpu] >= _PERFORMANCE_SHARE * max(capacity.values())]
+    cores = {_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast}
+    return max(1, int(min(len(cores), _quota(root))))
+
+
+def _quota(root: Path) -> float:
+    """The tightest CPU quota of this process's cgroup and its parents, in cores."""
+    mount = root / "sys/fs/cgroup"
+    limits = [[_read(mount / "cpu/cpu.cfs_quota_us"), _read(mount / "cpu/cpu.cfs_period_us")]]  # version 1
+    group = Path(_read(root / "proc/self/cgroup").rpartition("0::")[2].partition("\n")[0].lstrip("/"))
+    limits += [_read(mount / folder / "cpu.max").split() for folder in (group, *group.parents)]
+    return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=math.inf)
+
+
+def _cpu_list(text: str) -> set[int]:
+    ranges = [part.split("-") for part in text.split(",") if part]
+    return {cpu for bounds in ranges for cpu in range(int(bounds[0]), int(bounds[-1]) + 1)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
