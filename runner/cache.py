@@ -1,0 +1,119 @@
+"""Our own cache folder: where it is, what is in it, and keeping it under its size cap.
+
+The folder may be shared with other files, so only those named as we name ours are ever listed or deleted.
+"""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.errors import InputError
+
+_SECTIONS = ("exports", "names", "tokenizers")
+KEY_LENGTH = 32  # hex digits; the name of each of our entries starts with a key
+_OURS = re.compile(rf"(?P<key>[0-9a-f]{{{KEY_LENGTH},}})([.-].+)?")
+_DEFAULT_LIMIT = "20G"
+_IN_USE_SECONDS = 60  # another process may have been given the entry and not have opened it yet
+
+
+def cache_dir() -> Path:
+    """The folder of everything we cache. It may not exist yet, or be writable."""
+    if chosen := os.environ.get("LLAMA_MAIN_CACHE"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "llama-main")
+
+
+def tokenizers_dir() -> Path:
+    return cache_dir() / "tokenizers"
+
+
+def size_limit() -> int:
+    """The cap on the whole cache, in bytes."""
+    text = os.environ.get("LLAMA_MAIN_CACHE_LIMIT") or _DEFAULT_LIMIT
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([KMGT]?)B?", text.strip().upper())
+    if not match:
+        raise InputError(f"LLAMA_MAIN_CACHE_LIMIT is {text!r}, which is not a size. Write it as 500M or 20G.")
+    return int(float(match[1]) * 1000 ** " KMGT".index(match[2] or " "))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One file or folder of ours."""
+
+    path: Path
+    key: str
+    size: int
+    last_used: float
+
+    @property
+    def section(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def unfinished(self) -> bool:
+        return self.path.suffix == ".partial"
+
+
+def entries() -> list[Entry]:
+    """Everything of ours in the cache, the least recently used first."""
+    found = []
+    for section in _SECTIONS:
+        for path in (cache_dir() / section).glob("*"):
+            match = _OURS.fullmatch(path.name)
+            if match and path.suffix != ".lock" and not path.is_symlink():
+                with suppress(FileNotFoundError):  # another process removed it meanwhile
+                    found.append(Entry(path, match["key"], _size(path), path.stat().st_mtime))
+    return sorted(found, key=lambda entry: entry.last_used)
+
+
+def _size(path: Path) -> int:
+    return sum(file.lstat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
+
+
+@contextmanager
+def locked(key: str, *, wait: bool = True) -> Iterator[None]:
+    """Be the only writer of a key's exports. The lock dies with its process. Not waiting raises TimeoutError."""
+    from filelock import FileLock
+
+    path = cache_dir() / "exports" / f"{key}.lock"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path, timeout=-1 if wait else 0):
+        yield
+
+
+def remove(entry: Entry) -> bool:
+    """Delete an entry, unless an export is writing it now. A model that is already open goes on working."""
+    if entry.section != "exports":
+        delete(entry.path)
+        return True
+    try:
+        with locked(entry.key, wait=False):
+            delete(entry.path)
+    except TimeoutError:
+        return False
+    return True
+
+
+def delete(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def trim() -> None:
+    """Delete what killed exports left, then the least recently used entries until the cache fits its cap."""
+    found = entries()
+    excess = sum(entry.size for entry in found) - size_limit()
+    for entry in sorted(found, key=lambda entry: not entry.unfinished):
+        idle = time.time() - entry.last_used > _IN_USE_SECONDS
+        # A name's record is tiny, and without it an export that stays could not be found offline.
+        if entry.section != "names" and (entry.unfinished or (excess > 0 and idle)):
+            with suppress(OSError):
+                excess -= entry.size if remove(entry) else 0

@@ -1,0 +1,163 @@
+"""A Hugging Face checkpoint, or a LoRA adapter over one: which files it needs, fetching them, and exporting it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.errors import InputError, ModelError
+from runner.sources import layout
+from runner.sources.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX, Progress
+from runner.sources.places import Folder, Place, Repository, existing_path, open_repository
+
+DEFAULT_CONTEXT = 2048
+QUANTS = ("q4", "q8", "fp32")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to export. With no `quant` the exporter chooses by the model's size."""
+
+    quant: str | None
+    context: int
+    calibrate: bool = False
+
+    @classmethod
+    def of(cls, quant: str | None, context: int | None, calibrate: bool = False) -> "Recipe":
+        """Check the options now, rather than after a long download."""
+        if quant is not None and quant not in QUANTS:
+            raise InputError(f"quant is {quant!r}, but must be one of {', '.join(QUANTS)}.")
+        if context is not None and (type(context) is not int or context < 2):
+            raise InputError(f"context is {context!r}, but must be a whole number of tokens, 2 or more.")
+        return cls(quant, context or DEFAULT_CONTEXT, calibrate)
+
+
+def holds_checkpoint(place: Place) -> bool:
+    return ADAPTER_CONFIG in place.files or (
+        CONFIG in place.files and any(name.endswith((".safetensors", WEIGHTS_INDEX)) for name in place.files)
+    )
+
+
+@dataclass
+class Checkpoint:
+    place: Place
+    base: "Checkpoint | None" = None  # set when `place` holds an adapter
+
+    @classmethod
+    def open(cls, place: Place, progress: Progress | None, refresh: bool = False) -> "Checkpoint":
+        if not holds_checkpoint(place):
+            raise ModelError(_describe_lack(place))
+        if not _is_adapter(place):
+            return cls(place)
+        if ADAPTER_WEIGHTS not in place.files:
+            raise ModelError(f"{place.name} has no {ADAPTER_WEIGHTS}. Save the adapter with safe_serialization=True.")
+        return cls(place, cls(_open_base(place, progress, refresh)))
+
+    def version(self) -> str:
+        """Differs whenever an export would."""
+        names = self._small_files() + [name for name in self.place.files if name.endswith(".safetensors")]
+        if isinstance(self.place, Folder):
+            # Shards may be named anything. One that is missing, or outside the folder, is the exporter's to refuse.
+            names += [name for name in self._weights() if name not in names and (self.place.folder / name).exists()]
+        return layout.key_of(self.place.version(names), self.base and self.base.version())
+
+    def fetch(self) -> None:
+        """Download what an export needs; but no weights until the config is known to be one that we can export."""
+        from runner.exporter import check_config
+
+        if self.base:
+            self.base.fetch()
+        else:
+            self.place.fetch([CONFIG])
+            check_config(layout.read_object(self.place.folder / CONFIG), self.place.name)
+        self.place.fetch(self._small_files())
+        weights = self._weights()
+        if isinstance(self.place, Repository) and (lacking := [n for n in weights if n not in self.place.files]):
+            why = (
+                "the repository" if self.place.complete else "the files downloaded so far, and the Hub is out of reach"
+            )
+            raise ModelError(f"{self.place.name} needs {lacking[0]}, which is not in {why}.")
+        self.place.fetch(self._small_files() + weights)
+
+    def export(self, out: Path, recipe: Recipe, progress: Progress | None) -> None:
+        """Write the .pte and the tokenizer's files into an empty folder. `fetch` comes first."""
+        from runner.exporter import export_checkpoint
+
+        before = self.version()
+        label = f"Exporting {os.path.basename(self.place.name)}"
+        export_checkpoint(
+            self.place.folder,
+            out,
+            quant=recipe.quant,
+            context=recipe.context,
+            base=self.base.place.folder if self.base else None,
+            calibrate=recipe.calibrate,
+            # The file may be shipped, so it names a folder without the path to it.
+            source=self.place.name if isinstance(self.place, Repository) else self.place.folder.name,
+            progress=progress and (lambda done, total: progress(label, done, total)),
+        )
+        if self.version() != before:
+            raise ModelError(f"{self.place.name} changed while it was being exported. Try again once it is saved.")
+
+    def remember(self) -> None:
+        self.place.remember()
+        if self.base:
+            self.base.remember()
+
+    def _small_files(self) -> list[str]:
+        own = [ADAPTER_CONFIG] if self.base else [WEIGHTS_INDEX] if self._is_sharded() else []
+        return own + layout.tokenizer_files(self.place.files)
+
+    def _is_sharded(self) -> bool:
+        return WEIGHTS_INDEX in self.place.files and WEIGHTS not in self.place.files
+
+    def _weights(self) -> list[str]:
+        if not self._is_sharded():
+            return [ADAPTER_WEIGHTS if self.base else WEIGHTS]
+        index = self.place.folder / WEIGHTS_INDEX
+        shards = layout.read_object(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise ModelError(f"{index} has no weight_map of tensor names to file names. Download it again.")
+        return sorted(set(shards.values()))
+
+
+def _is_adapter(place: Place) -> bool:
+    """A merged model often keeps its adapter's config, and then its own weights are the truth."""
+    return ADAPTER_CONFIG in place.files and WEIGHTS not in place.files and WEIGHTS_INDEX not in place.files
+
+
+def _open_base(adapter: Place, progress: Progress | None, refresh: bool) -> Place:
+    adapter.fetch([ADAPTER_CONFIG])
+    config = layout.read_object(adapter.folder / ADAPTER_CONFIG)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    way_out = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the base model's folder or Hub name."
+    if not name or not isinstance(name, str) or not isinstance(revision, str | None):
+        raise ModelError(f"The adapter {adapter.name} does not name its base model. {way_out}")
+    # A path in a downloaded adapter is one of its author's machine, and must not pick a folder of this one.
+    path = (existing_path(name) or existing_path(adapter.folder / name)) if isinstance(adapter, Folder) else None
+    try:
+        base = Folder.open(path) if path else open_repository(name, revision, progress, refresh=refresh)[0]
+    except (ModelError, OSError) as error:
+        raise ModelError(f"The adapter {adapter.name} needs its base model: {error} {way_out}") from error
+    if _is_adapter(base) or not holds_checkpoint(base):
+        raise ModelError(f"The base of the adapter {adapter.name}, {name}, is not a whole checkpoint. {way_out}")
+    return base
+
+
+def _describe_lack(place: Place) -> str:
+    def has(*suffixes: str) -> bool:
+        return any(name.endswith(suffixes) for name in place.files)
+
+    if isinstance(place, Repository) and not place.complete:
+        return f"{place.name} is only partly downloaded, and the Hub is out of reach. Check the network, and HF_HUB_OFFLINE."
+    if has(".pte"):
+        return f"{place.name} holds a .pte but no checkpoint to export. Give the model that it was made from."
+    if has(".gguf"):
+        return f"{place.name} holds GGUF files, which are llama.cpp's. Give the model that they were made from."
+    if has(".safetensors"):
+        return f"{place.name} has weights but no {CONFIG}. Give the whole folder that save_pretrained wrote."
+    if has("pytorch_model.bin", "pytorch_model.bin.index.json", ".pth", ".pt"):
+        return (
+            f"{place.name} has only pickled weights, which can run code when they are read. "
+            "Save the model as safetensors with transformers' save_pretrained."
+        )
+    return f"{place.name} holds no model: it has neither a .pte nor a {CONFIG} with safetensors weights."

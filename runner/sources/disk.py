@@ -1,0 +1,36 @@
+"""Writing to a disk that may be full or read-only, by a process that may be killed."""
+
+import errno
+import os
+from pathlib import Path
+
+
+def write(path: Path, text: str) -> None:
+    """A reader sees the old file or the whole new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def is_full(error: BaseException) -> bool:
+    # Compiled libraries, such as the Hub's downloader, pass on the system's words but not its number.
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or os.strerror(errno.ENOSPC) in str(error)
+
+
+def is_unwritable(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
+
+
+def scratch_folder() -> Path:
+    """A new private folder that lasts as long as this process."""
+    import atexit
+    import shutil
+    import tempfile
+
+    folder = tempfile.mkdtemp(prefix="llama-main-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -1,0 +1,147 @@
+"""All that talks to the Hugging Face Hub. Importing this is slow, so a warm run never does."""
+
+import logging
+import os
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from tqdm import tqdm
+
+from runner.errors import ModelError, RunnerError
+from runner.sources import disk
+from runner.sources.layout import Progress
+
+_TIMEOUT_SECONDS = 15
+_COMMIT = re.compile("[0-9a-f]{40}")
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+class Unreachable(ModelError):
+    """The Hub gave no answer about the repository, so files downloaded earlier are the best there is."""
+
+
+def list_files(repo: str, revision: str) -> tuple[str, list[str]]:
+    """The commit that a revision stands for now, and the names of its files."""
+    with _explained(repo, revision):
+        info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        if not info.sha or not _COMMIT.fullmatch(info.sha):
+            raise ValueError("the answer names no commit")
+        return info.sha, sorted(file.rfilename for file in info.siblings or ())
+
+
+def snapshot_folder(repo: str, commit: str, root: Path | None = None) -> Path:
+    """Where the Hub's shared cache keeps a commit's files."""
+    return _repo_folder(repo, root) / "snapshots" / commit
+
+
+def downloaded_snapshot(repo: str, revision: str) -> Path | None:
+    """What any program has downloaded of this revision."""
+    with suppress(OSError, ValueError):
+        commit = revision if _COMMIT.fullmatch(revision) else (_repo_folder(repo) / "refs" / revision).read_text()
+        if _COMMIT.fullmatch(commit) and (folder := snapshot_folder(repo, commit)).is_dir():
+            return folder
+    return None
+
+
+def _repo_folder(repo: str, root: Path | None = None) -> Path:
+    return (root or Path(constants.HF_HUB_CACHE)).absolute() / f"models--{repo.replace('/', '--')}"
+
+
+def download(repo: str, revision: str, commit: str, names: Collection[str], progress: Progress | None) -> Path:
+    """Download those of the files that are not here yet, and return the folder that has them all."""
+    with _explained(repo, revision):
+        try:
+            folder = _download_into(Path(constants.HF_HUB_CACHE), repo, commit, names, progress)
+        except OSError as error:
+            if not disk.is_unwritable(error):
+                raise
+            return _download_into(_spare_cache(), repo, commit, names, progress)
+    # A download by commit leaves no note of the branch, and that note is how any program finds the files offline.
+    reference = _repo_folder(repo) / "refs" / revision
+    if revision != commit and not reference.exists():
+        with suppress(OSError):
+            disk.write(reference, commit)
+    return folder
+
+
+@cache
+def _spare_cache() -> Path:
+    return disk.scratch_folder()
+
+
+def _download_into(root: Path, repo: str, commit: str, names: Collection[str], progress: Progress | None) -> Path:
+    for name in names:
+        hf_hub_download(repo, name, revision=commit, cache_dir=root, tqdm_class=_reporter(name, progress))
+    return snapshot_folder(repo, commit, root)
+
+
+def _reporter(name: str, progress: Progress | None) -> Any:
+    """A progress bar class that draws nothing and tells `progress`, for the library never prints."""
+
+    class Reporter(tqdm):
+        def __init__(self, *args: Any, total: int | None = None, initial: int = 0, **options: Any) -> None:
+            super().__init__(total=total, initial=initial, disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if progress and self.total:
+                progress(f"Downloading {name}", int(self.n), int(self.total))
+
+    return Reporter
+
+
+@contextmanager
+def _explained(repo: str, revision: str) -> Iterator[None]:
+    """Replace the client's log lines and its many kinds of exception with one error that says what to do."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    if "HF_HUB_VERBOSITY" not in os.environ:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (RunnerError, MemoryError):
+        raise
+    except Exception as error:  # which classes depends on the client's version and on its HTTP and Xet libraries
+        raise _explain(error, repo, revision) from error
+    finally:
+        logger.setLevel(level)
+
+
+def _explain(error: BaseException, repo: str, revision: str) -> ModelError:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    page = f"{constants.ENDPOINT}/{repo}"
+    if disk.is_full(error):
+        return ModelError(
+            f"The disk of {constants.HF_HUB_CACHE} is too full to download {repo}. "
+            "Free some space, or set HF_HUB_CACHE to a folder on another disk."
+        )
+    if isinstance(error, errors.GatedRepoError):
+        return ModelError(f"{repo} is gated. Ask for access at {page}, then {_LOG_IN}.")
+    if isinstance(error, errors.RevisionNotFoundError | errors.RemoteEntryNotFoundError):
+        return ModelError(
+            f"{repo} has no revision {revision!r}, or no longer has its files. Choose a branch, tag or commit "
+            f"from {page}; if this one worked before, run `llama-main cache clear {repo}`."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
+        return ModelError(
+            f"{repo} is not a path here, and was not found on the Hugging Face Hub. "
+            f"Check the spelling; if it is private, {_LOG_IN}."
+        )
+    if status in (401, 403):
+        return ModelError(f"The Hub refused access to {repo} (HTTP {status}). Check {page}, and {_LOG_IN}.")
+    if constants.HF_HUB_OFFLINE:
+        return Unreachable(f"{repo} is not a path here or fully downloaded, and HF_HUB_OFFLINE is set. Unset it once.")
+    cause = f"HTTP {status}" if status else (str(error).strip() or type(error).__name__).splitlines()[0]
+    return Unreachable(
+        f"{repo} is not a path here, and cannot be downloaded from {constants.ENDPOINT} ({cause}). "
+        "Check the network and try again, or give a folder that holds the model."
+    )

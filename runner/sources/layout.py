@@ -1,0 +1,96 @@
+"""Which files of a folder or a repository matter, judged from their names."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from runner.cache import KEY_LENGTH
+from runner.errors import ModelError
+
+Progress = Callable[[str, int, int], None]  # what is being done, how much of it is done, and out of how much
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHTS, WEIGHTS_INDEX, ADAPTER_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "adapter_model.safetensors",
+)
+TOKENIZERS = ("tokenizer.json", "tekken.json", "tokenizer.model", "tokenizer.bin")  # the best first
+_SETTINGS = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_MAX_JSON_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model that is ready to load. `folder` holds its tokenizer, chat template and stop ids, if it has them."""
+
+    program: Path
+    folder: Path
+    data_paths: tuple[Path, ...] = ()
+    notices: tuple[str, ...] = ()
+
+
+def tokenizer_files(files: Collection[str], folder: str = "") -> list[str]:
+    """The best tokenizer in a folder of the repository ("" is the top), and the settings beside it."""
+
+    def present(names: tuple[str, ...]) -> list[str]:
+        return [path for name in names if (path := str(PurePosixPath(folder, name))) in files]
+
+    return present(TOKENIZERS)[:1] + present(_SETTINGS)
+
+
+def tokenizer_folder(files: Collection[str], program: str) -> str:
+    """The nearest folder with a tokenizer, from the program's own up to the top; else the program's own."""
+    parents = PurePosixPath(program).parents
+    holders = (folder for folder in parents if any(str(folder / name) in files for name in TOKENIZERS))
+    return str(next(holders, parents[0]))
+
+
+def programs(files: Collection[str]) -> list[str]:
+    return sorted(name for name in files if name.endswith(".pte"))
+
+
+def data_files(files: Collection[str], program: str) -> list[str]:
+    """The .ptd files beside a program, less those named after another program."""
+    folder = PurePosixPath(program).parent
+    taken = {other.removesuffix(".pte") + ".ptd" for other in programs(files) if other != program}
+    return sorted(n for n in files if n.endswith(".ptd") and PurePosixPath(n).parent == folder and n not in taken)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file that came with a model."""
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise ModelError(f"{path} is larger than {_MAX_JSON_BYTES >> 20} MB, which no model's settings are.")
+    data = path.read_bytes()
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        from tokenizer.files import describe_foreign
+
+        foreign = describe_foreign(data[:1024])
+        raise ModelError(f"{path} is {foreign or f'not valid JSON ({error})'}. Download it again.") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} does not hold a JSON object. Download it again.")
+    return value
+
+
+def key_of(*parts: object) -> str:
+    """A name for the cache that differs whenever one of the parts does."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
+
+
+def signature(path: Path) -> list[int]:
+    """Changes whenever the file does, without reading it: `cp -p` and `rsync -t` can set mtime, but not ctime."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

@@ -1,0 +1,57 @@
+"""The list of an export's files with their hashes: how we know that they are whole, and that they are ours."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from runner.errors import ModelError
+from runner.sources import disk
+from runner.sources.layout import key_of, read_object, signature
+
+NAME = ".llama-main.json"
+
+
+@dataclass
+class Manifest:
+    source: str
+    quant: str | None
+    context: int
+    hashes: dict[str, list[str]]  # more than one only while a file is being replaced
+    signatures: dict[str, list[int]]
+
+    @classmethod
+    def of(cls, folder: Path, source: str, quant: str | None, context: int) -> "Manifest":
+        """Describe a finished export, once its files are really on the disk."""
+        names = sorted(file.name for file in folder.iterdir())
+        for name in names:
+            with (folder / name).open("rb+") as file:
+                os.fsync(file.fileno())
+        hashes = {name: [sha256(folder / name)] for name in names}
+        return cls(source, quant, context, hashes, {name: signature(folder / name) for name in names})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest | None":
+        """None if it is missing or damaged."""
+        with suppress(OSError, ModelError, KeyError, TypeError):
+            fields = read_object(folder / NAME)
+            if fields.pop("checksum") == key_of(fields):
+                return cls(**fields)
+        return None
+
+    def write(self, folder: Path) -> None:
+        fields = asdict(self)
+        disk.write(folder / NAME, json.dumps(fields | {"checksum": key_of(fields)}))
+
+    def vouches_for(self, file: Path) -> bool:
+        """Whether the file is as we wrote it. It is read only if it has been touched since."""
+        if file.name not in self.hashes or not file.is_file():
+            return False
+        return signature(file) == self.signatures.get(file.name) or sha256(file) in self.hashes[file.name]
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,115 @@
+"""Exporting into a folder of the user's, where nothing but our own earlier files may be replaced."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from runner import cache
+from runner.errors import ModelError
+from runner.sources import disk, manifest
+from runner.sources.checkpoint import Checkpoint, Recipe
+from runner.sources.layout import Progress
+from runner.sources.manifest import Manifest
+from runner.sources.resolution import open_checkpoint
+from runner.sources.store import PROGRAM
+
+_STAGE, _LOCK = ".llama-main.partial", ".llama-main.lock"
+
+
+def export(
+    name_or_path: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    quant: str | None = None,
+    context: int | None = None,
+    calibrate: bool = False,
+    progress: Progress | None = None,
+    finish: Callable[[Path], object] | None = None,
+) -> Path:
+    """Write a Hugging Face checkpoint or LoRA adapter as `output/model.pte`, with its tokenizer's files.
+
+    >>> export("HuggingFaceTB/SmolLM2-360M-Instruct", "smol", quant="q4")
+    PosixPath('smol/model.pte')
+
+    `finish` may rewrite the files in the folder that it is given, before they are moved into `output`.
+    """
+    recipe, output = Recipe.of(quant, context, calibrate), Path(os.path.expanduser(output))
+    if output.exists() and not output.is_dir():
+        raise ModelError(f"{output} is a file, but an export is a folder. Give a new or empty folder.")
+    checkpoint = open_checkpoint(name_or_path, revision, progress, refresh=True)
+    _refuse_early(checkpoint, output)
+    checkpoint.fetch()
+    try:
+        with _staged(output) as stage:
+            checkpoint.export(stage, recipe, progress)
+            if finish:
+                finish(stage)
+            _move_in(stage, output, Manifest.of(stage, checkpoint.place.folder.name, recipe.quant, recipe.context))
+    except OSError as error:
+        if disk.is_full(error):
+            raise ModelError(f"The disk of {output} is full. Free some space, or export to another disk.") from error
+        raise ModelError(f"Cannot export to {output}: {error}. Give a folder that you can write to.") from error
+    checkpoint.remember()
+    return output / PROGRAM
+
+
+def _refuse_early(checkpoint: Checkpoint, output: Path) -> None:
+    """The refusals that need not wait for the download and the export."""
+    if any(part and part.place.folder == output.resolve() for part in (checkpoint, checkpoint.base)):
+        raise ModelError(f"{output} is the checkpoint's own folder. Export to another one.")
+    old = Manifest.read(output)
+    if os.path.lexists(output / PROGRAM) and not (old and old.vouches_for(output / PROGRAM)):
+        raise _not_ours(output / PROGRAM)
+
+
+def _not_ours(file: Path) -> ModelError:
+    return ModelError(
+        f"{file} exists, and llama-main did not write it or it has changed since. Move it, or export to another folder."
+    )
+
+
+@contextmanager
+def _staged(output: Path) -> Iterator[Path]:
+    """An empty folder on the output's disk, for one export at a time."""
+    from filelock import FileLock
+
+    is_new = not output.exists()
+    output.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(output / _LOCK):
+            try:
+                cache.delete(output / _STAGE)  # left by an export that was killed
+                (output / _STAGE).mkdir()
+                yield output / _STAGE
+            finally:
+                cache.delete(output / _STAGE)
+                (output / _LOCK).unlink(missing_ok=True)
+    finally:
+        if is_new:
+            with suppress(OSError):
+                output.rmdir()  # only if the export failed, which left it empty
+
+
+def _move_in(stage: Path, output: Path, new: Manifest) -> None:
+    old = Manifest.read(output) or replace(new, hashes={}, signatures={})
+    ours = {file.name for file in output.iterdir() if not file.is_symlink() and old.vouches_for(file)}
+    kept = {name for name in new.hashes if name not in ours and os.path.lexists(output / name)}
+    for name in sorted(kept):
+        if not new.vouches_for(output / name):  # a copy of what we would write can stay, and stays the user's
+            raise _not_ours(output / name)
+    if os.path.lexists(output / manifest.NAME) and not Manifest.read(output):
+        raise _not_ours(output / manifest.NAME)
+    written = {name: hashes for name, hashes in new.hashes.items() if name not in kept}
+
+    # If we are killed below, the next export knows both the old files and the new as ours, and no run finds a .pte
+    # beside another model's tokenizer: the old .pte goes first and the new one comes last.
+    both = {name: old.hashes.get(name, []) + written.get(name, []) for name in ours | written.keys()}
+    replace(new, hashes=both, signatures={}).write(output)
+    for name in sorted(ours, key=lambda name: name != PROGRAM):
+        (output / name).unlink()
+    for name in sorted(written, key=lambda name: name == PROGRAM):
+        (stage / name).replace(output / name)
+    replace(new, hashes=written, signatures={}).write(output)

@@ -1,0 +1,106 @@
+"""What a MODEL or TOKENIZER argument stands for."""
+
+import os
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from runner.errors import ModelError
+from runner.sources import layout
+from runner.sources.checkpoint import Checkpoint, Recipe, holds_checkpoint
+from runner.sources.layout import ModelFiles, Progress
+from runner.sources.places import Folder, Place, existing_path, open_repository
+from runner.sources.store import cached_export
+
+_LISTED_PROGRAMS = 30
+
+
+def resolve(
+    name_or_path: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    quant: str | None = None,
+    context: int | None = None,
+    progress: Progress | None = None,
+) -> ModelFiles:
+    """The files of a .pte, a folder or a Hub name, downloaded and exported if need be."""
+    recipe = Recipe.of(quant, context)
+    asked = [option for option, value in (("quant", quant), ("context", context)) if value is not None]
+    path = existing_path(name_or_path)
+    if path and not path.is_dir():
+        data = path.with_suffix(".ptd")
+        files = ModelFiles(path, path.parent, (data,) if path.suffix == ".pte" and data.is_file() else ())
+    else:
+        place, file = (Folder.open(path), None) if path else open_repository(name_or_path, revision, progress)
+        if not file and (not layout.programs(place.files) or (asked and holds_checkpoint(place))):
+            checkpoint = Checkpoint.open(place, progress)
+            files, asked = cached_export(checkpoint, recipe, progress), []
+            checkpoint.remember()
+        else:
+            files = _ready_made(place, file)
+    notices = [f"{name_or_path} is already exported, so its {option} cannot be changed." for option in asked]
+    if path and revision is not None:
+        notices.append(f"{name_or_path} is a path, so the revision {revision!r} is not used.")
+    return replace(files, notices=(*files.notices, *notices))
+
+
+def _ready_made(place: Place, file: str | None) -> ModelFiles:
+    program = _choose_program(place, file)
+    data = layout.data_files(place.files, program)
+    folder = layout.tokenizer_folder(place.files, program)
+    place.fetch([*layout.tokenizer_files(place.files, folder), program, *data])
+    place.remember()
+    return ModelFiles(place.folder / program, place.folder / folder, tuple(place.folder / name for name in data))
+
+
+def _choose_program(place: Place, file: str | None) -> str:
+    programs = layout.programs(place.files)
+    if file in programs:
+        return file
+    if not programs:
+        raise ModelError(f"{place.name} has no .pte file {file}. Give the name {place.name} alone to export it.")
+    if len(programs) == 1 and not file:
+        return programs[0]
+    problem = f"has no .pte file {file}" if file else f"holds {len(programs)} .pte files"
+    prefix = place.name if isinstance(place, Folder) else place.repo
+    choices = ", ".join(f"{prefix}/{name}" for name in programs[:_LISTED_PROGRAMS])
+    raise ModelError(f"{place.name} {problem}. Name one: {choices}{', ...' * (len(programs) > _LISTED_PROGRAMS)}")
+
+
+def resolve_tokenizer(name_or_path: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """A tokenizer's file or folder. Of a Hub repository, only the tokenizer and its settings are downloaded."""
+    if path := existing_path(name_or_path):
+        return path
+    repository, file = open_repository(name_or_path, revision, None)
+    if file and file not in repository.files:
+        raise ModelError(f"{repository.name} has no file {file}. Give the name {repository.repo} alone.")
+    if file and not file.endswith(".pte"):
+        target = file
+        names = [file, *layout.tokenizer_files(repository.files, str(PurePosixPath(file).parent))]
+    else:
+        target = layout.tokenizer_folder(repository.files, file or layout.CONFIG)
+        names = layout.tokenizer_files(repository.files, target)
+        if not any(name.endswith(layout.TOKENIZERS) for name in names):
+            raise ModelError(f"{repository.name} has none of {', '.join(layout.TOKENIZERS)}. Give a tokenizer's path.")
+    repository.fetch(names)
+    repository.remember()
+    return repository.folder / target
+
+
+def open_checkpoint(
+    name_or_path: str | os.PathLike[str], revision: str | None, progress: Progress | None, *, refresh: bool = False
+) -> Checkpoint:
+    path = existing_path(name_or_path)
+    place, file = (None, None) if path else open_repository(name_or_path, revision, progress, refresh=refresh)
+    if file or (path and not path.is_dir()):
+        raise ModelError(f"{name_or_path} is one file, not a checkpoint. Give a Hugging Face folder or an org/name.")
+    return Checkpoint.open(place or Folder.open(Path(str(path))), progress, refresh)
+
+
+def resolve_checkpoint(
+    name_or_path: str | os.PathLike[str], revision: str | None = None, progress: Progress | None = None
+) -> tuple[Path, Path | None]:
+    """A checkpoint's folder, downloaded but not exported; and its base's folder if it is a LoRA adapter."""
+    checkpoint = open_checkpoint(name_or_path, revision, progress)
+    checkpoint.fetch()
+    checkpoint.remember()
+    return checkpoint.place.folder, checkpoint.base.place.folder if checkpoint.base else None

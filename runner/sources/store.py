@@ -1,0 +1,84 @@
+"""Exports in the cache: made once, trusted only while whole and current, and safe for several processes.
+
+An export is the folder `exports/<key>-<version>`. The key stands for the model's name and the recipe, and the version
+for the checkpoint's files. It is written as `<key>.partial` under the key's lock, and renamed when it is complete.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from runner import cache
+from runner.errors import ModelError
+from runner.sources import disk
+from runner.sources.checkpoint import Checkpoint, Recipe
+from runner.sources.layout import ModelFiles, Progress, key_of, signature
+from runner.sources.manifest import Manifest
+
+PROGRAM = "model.pte"
+
+
+def cached_export(checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None) -> ModelFiles:
+    from runner.exporter import FORMAT_VERSION
+
+    key = key_of(checkpoint.place.name, recipe.quant, recipe.context)
+    folder = cache.cache_dir() / "exports" / f"{key}-{key_of(checkpoint.version(), FORMAT_VERSION)}"
+    if not _is_whole(folder):
+        cache.size_limit()  # a mistake in it should not wait for the end of the export
+        checkpoint.fetch()
+        try:
+            _build(folder, key, checkpoint, recipe, progress)
+        except OSError as error:
+            if not (disk.is_full(error) or disk.is_unwritable(error)):
+                raise
+            return _temporary_export(checkpoint, recipe, progress, error)
+    with suppress(OSError):
+        os.utime(folder)  # its place in the queue for eviction
+    return ModelFiles(folder / PROGRAM, folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    manifest = Manifest.read(folder)
+    try:
+        if not manifest or not all(manifest.vouches_for(folder / name) for name in manifest.hashes):
+            return False
+        signatures = {name: signature(folder / name) for name in manifest.hashes}
+    except OSError:
+        return False
+    if signatures != manifest.signatures:  # the cache was copied or restored; spare the next run the hashing
+        manifest.signatures = signatures
+        with suppress(OSError):
+            manifest.write(folder)
+    return True
+
+
+def _build(folder: Path, key: str, checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None) -> None:
+    with cache.locked(key):
+        if _is_whole(folder):  # another process made it while we waited
+            return
+        for stale in folder.parent.glob(f"{key}-*"):
+            cache.delete(stale)
+        cache.trim()
+        partial = folder.with_name(f"{key}.partial")
+        cache.delete(partial)
+        partial.mkdir()
+        try:
+            checkpoint.export(partial, recipe, progress)
+            Manifest.of(partial, checkpoint.place.name, recipe.quant, recipe.context).write(partial)
+            partial.rename(folder)
+        finally:
+            cache.delete(partial)
+        cache.trim()
+
+
+def _temporary_export(checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None, why: OSError) -> ModelFiles:
+    """A cache that cannot be written costs time, not the run."""
+    problem = f"The cache {cache.cache_dir()} {'is on a full disk' if disk.is_full(why) else 'cannot be written'}"
+    way_out = "Set LLAMA_MAIN_CACHE to another folder" + (", or run `llama-main cache clear`" * disk.is_full(why))
+    try:
+        folder = disk.scratch_folder()
+        checkpoint.export(folder, recipe, progress)
+    except OSError as error:
+        raise ModelError(f"{problem}, and exporting to a temporary folder failed too ({error}). {way_out}.") from error
+    notice = f"{problem}, so this export lasts for one run. {way_out}."
+    return ModelFiles(folder / PROGRAM, folder, notices=(notice,))
