@@ -1,0 +1,168 @@
+"""From a conversation to a turn that is ready to run: checks, the template, the context and constraints."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.chat.history import drop_oldest_turns
+from runner.chat.messages import Message, check_messages, plain_data
+from runner.chat.prompt import PromptEncoder
+from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from runner.chat.reply import ChatPiece, ChatResult
+from runner.chat.template import ChatTemplate, load_template
+from runner.chat.tools import CallParser, HermesCalls, LlamaCalls, Toolset, call_form, check_tools, json_rule
+from runner.chat.turn import Cancelled, Turn
+from runner.errors import ContextError, InputError
+from runner.generation.options import Options
+
+if TYPE_CHECKING:
+    from runner.generation import Engine
+
+
+class Chat:
+    """Keeps no history: each call gets the whole conversation, and the engine reuses what its cache holds."""
+
+    def __init__(self, engine: "Engine", folder: Path, template_path: Path | str | None = None) -> None:
+        self._engine = engine
+        self._folder = folder
+        self._template_path = template_path
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate | None:
+        return load_template(self._folder, self._template_path)
+
+    def stream(
+        self, messages: Sequence[Mapping[str, Any]], options: Options, *, cancelled: Cancelled = None, **settings: Any
+    ) -> Iterator[ChatPiece]:
+        """The reply as it comes. `settings` are those of `prepare`."""
+        return self.prepare(messages, options, **settings).stream(cancelled)
+
+    def complete(self, messages: Sequence[Mapping[str, Any]], options: Options, **settings: Any) -> ChatResult:
+        return self.prepare(messages, options, **settings).complete()
+
+    def prepare(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Options,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        truncate: bool = True,
+    ) -> Turn:
+        """Check and encode a conversation without running the model. `truncate` lets the oldest turns go."""
+        toolset = check_tools(tools, tool_choice, parallel_tool_calls)
+        source = self.require_template().source(bool(toolset.tools))
+        form = call_form(source)
+        conversation = _with_calls_visible(check_messages(messages), source)
+        if toolset.allowed:
+            options = self._constrain_calls(options, toolset, form)
+        arguments = _template_arguments(chat_template_kwargs, options)
+
+        def encode(kept: list[Message]) -> tuple[str, list[int]]:
+            return self._encoder.encode(kept, toolset.tools or None, arguments)
+
+        text, ids = encode(conversation)
+        notices: tuple[str, ...] = ()
+        context = self._engine.context
+        longest = context - max(1, min(options.max_tokens or context, context // 4))  # leaves room for the reply
+        if truncate and len(ids) > longest:
+            conversation, dropped = drop_oldest_turns(
+                conversation, lambda kept: len(encode(kept)[1]) <= longest, self._count_tokens, context // 4
+            )
+            if dropped:
+                text, ids = encode(conversation)
+                turns = "turn was" if dropped == 1 else f"{dropped:,} turns were"
+                notices = (f"The oldest {turns} left out to fit the context of {context:,} tokens.",)
+        self._check_fits(ids)
+
+        opened = text.rstrip().endswith(THINK_OPEN)
+        wants_reasoning = arguments.get("enable_thinking") and THINK_OPEN in source
+        if options.constrained and wants_reasoning and not opened and not text.rstrip().endswith(THINK_CLOSE):
+            # A constraint would keep the model from opening the block itself.
+            ids, opened = ids + self._engine.tokenizer.encode_parts([(THINK_OPEN, True)]), True
+            self._check_fits(ids)
+        options, stop_ids = self._stop_at_end_of_turn(options)
+        return Turn(
+            engine=self._engine,
+            prompt_ids=ids,
+            options=options,
+            stop_ids=stop_ids,
+            toolset=toolset,
+            call_parser=form if form and toolset.allowed else CallParser,
+            starts_in_reasoning=opened,
+            may_reason=opened or not options.constrained,
+            notices=notices,
+        )
+
+    def require_template(self) -> ChatTemplate:
+        if self.template is None:
+            raise InputError(
+                f"The model in {self._folder} has no chat template, so it is probably a base model. "
+                "Use an instruct model, give a template with --chat-template, or continue a raw prompt."
+            )
+        return self.template
+
+    @functools.cached_property
+    def _encoder(self) -> PromptEncoder:
+        return PromptEncoder(self.require_template(), self._engine.tokenizer)
+
+    def _count_tokens(self, text: str) -> int:
+        return len(self._engine.tokenizer.encode_parts([(text, False)]))
+
+    def _check_fits(self, ids: list[int]) -> None:
+        if len(ids) >= self._engine.context:
+            raise ContextError(
+                f"The conversation has {len(ids)} tokens, and this model's context of {self._engine.context} must "
+                "also hold the reply. Shorten it, or export with a longer --context."
+            )
+
+    def _stop_at_end_of_turn(self, options: Options) -> tuple[Options, tuple[int, ...]]:
+        marker = self._encoder.end_of_turn
+        if marker is None or options.ignore_eos:
+            return options, ()
+        if marker in self._engine.tokenizer.added_tokens:
+            return options, (self._engine.tokenizer.added_tokens[marker],)
+        if options.constrained:
+            return options, ()
+        return replace(options, stop=(*options.stop, marker)), ()  # a template made for another vocabulary
+
+    def _constrain_calls(
+        self, options: Options, toolset: Toolset, form: type[HermesCalls | LlamaCalls] | None
+    ) -> Options:
+        if form is None:
+            raise InputError(
+                "This model's chat template has no tool calls in the Hermes or the Llama 3 form. "
+                "Leave out tools, or use a model that has them, such as SmolLM3, Qwen or Llama 3.2."
+            )
+        if options.regex is not None or options.grammar is not None:
+            raise InputError("tools cannot be used together with a regex or a grammar. Choose one.")
+        if toolset.required:
+            start = "calls"
+        elif options.json_schema is not None:
+            start = f"calls | answer\nanswer: {json_rule(options.json_schema)}"
+        elif toolset.constrained:
+            start = "anything"
+        else:
+            return options
+        rules = form.grammar(toolset, self._engine.tokenizer.special_tokens)
+        return replace(options, json_schema=None, grammar=f"start: {start}\n{rules}")
+
+
+def _template_arguments(given: Mapping[str, Any] | None, options: Options) -> dict[str, Any]:
+    arguments = plain_data({} if given is None else given, "chat_template_kwargs")
+    if not isinstance(arguments, dict):
+        raise InputError('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
+    # Constrained output starts at once, so unless reasoning is asked for, the prompt should not promise any.
+    return {"enable_thinking": False, **arguments} if options.constrained else arguments
+
+
+def _with_calls_visible(messages: list[Message], source: str) -> list[Message]:
+    if "tool_calls" in source or not any("tool_calls" in message for message in messages):
+        return messages
+    if call_form(source) is not HermesCalls:
+        raise InputError("This model's chat template cannot show tool calls. Leave them out of the messages.")
+    return [HermesCalls.write_into_content(message) for message in messages]

@@ -1,0 +1,117 @@
+"""Turns a conversation into ids, so that only the template can write a control token.
+
+Before rendering, each character of the caller's text that could begin a control token is swapped for a stand-in.
+Afterwards the stand-ins show which spellings came from the caller, and those are encoded as plain text. Hiding every
+`<` and `[`, not just whole tokens, matters because templates edit text: SmolLM3's deletes "/think", which would turn
+`<|im_/thinkend|>` into a token.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from runner.chat.messages import Message
+from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from runner.chat.template import ChatTemplate
+from runner.chat.tools import CALL_CLOSE, CALL_OPEN
+from runner.errors import InputError
+
+if TYPE_CHECKING:
+    from tokenizer import Tokenizer
+
+# The model writes these itself, so in its earlier replies they stay what they were. None of them opens a turn.
+REPLY_TAGS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
+# Rare ideographs: they have no case, are not whitespace, and Python's repr leaves them as they are.
+_STAND_INS = range(0x20000, 0x2A6D0)
+_PROBE = "A reply of the assistant"
+
+
+class PromptEncoder:
+    def __init__(self, template: ChatTemplate, tokenizer: "Tokenizer") -> None:
+        self._template = template
+        self._tokenizer = tokenizer
+        self._source = "".join(template.sources.values())
+        # Some turn markers are not flagged as special (DeepSeek's), but then the template spells them.
+        written = (token for token in tokenizer.added_tokens if token.strip() and token in self._source)
+        self._controls = {*tokenizer.special_tokens, *written} - {""}
+        self._lengths = sorted({len(token) for token in self._controls}, reverse=True)
+        self._openers = sorted({token[0] for token in self._controls})
+        risky = [
+            *(opener for opener in self._openers if opener in "<["),
+            *(token for token in self._controls if token[0] not in "<["),
+        ]
+        self._risky = re.compile(_any_of(risky))
+        self._risky_in_reply = re.compile(f"(?!{_any_of(REPLY_TAGS)})(?:{_any_of(risky)})")
+
+    def encode(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, arguments: dict[str, Any]
+    ) -> tuple[str, list[int]]:
+        """The prompt's text and its ids. The template writes any BOS, so none is added."""
+        stand_ins = self._pick_stand_ins(json.dumps([messages, tools, arguments], ensure_ascii=False))
+
+        def hide(value: Any, risky: re.Pattern[str] = self._risky) -> Any:
+            return _map_text(value, lambda text: risky.sub(lambda found: stand_ins[found[0][0]] + found[0][1:], text))
+
+        hidden = [hide(message) for message in messages]
+        for message, original in zip(hidden, messages, strict=True):
+            if message["role"] == "assistant":
+                message["content"] = hide(original["content"], self._risky_in_reply)
+        masked = self._template.render(hidden, tools=hide(tools), arguments=hide(arguments))
+        for opener, stand_in in stand_ins.items():  # tojson(ensure_ascii=True) will have escaped them
+            masked = masked.replace(_escaped(stand_in), stand_in if opener.isascii() else _escaped(opener))
+        text = masked.translate({ord(stand_in): opener for opener, stand_in in stand_ins.items()})
+        hidden_at = (found.start() for found in re.finditer(_any_of(stand_ins.values()), masked))
+        return text, self._tokenizer.encode_parts(self._split(text, hidden_at))
+
+    @functools.cached_property
+    def end_of_turn(self) -> str | None:
+        """The marker that the template writes after a reply, which the model's configs may not name."""
+        turns = [("user", "Hello"), ("assistant", _PROBE), ("user", "Thanks")]
+        try:
+            text = self._template.render([{"role": role, "content": content} for role, content in turns])
+        except InputError:
+            return None
+        after = text.partition(_PROBE)[2].lstrip()
+        spelt_out = re.match(r"<[^<>\s]+>", after)
+        return self._control_at(after, 0) or (spelt_out[0] if spelt_out else None)
+
+    def _pick_stand_ins(self, given: str) -> dict[str, str]:
+        taken = {*given, *self._source}
+        free = (chr(code) for code in _STAND_INS if chr(code) not in taken)
+        stand_ins = dict(zip(self._openers, free, strict=False))
+        if len(stand_ins) < len(self._openers):
+            raise InputError("The conversation uses every ideograph from U+20000 to U+2A6CF. Remove some.")
+        return stand_ins
+
+    def _control_at(self, text: str, start: int) -> str | None:
+        spellings = (text[start : start + length] for length in self._lengths)
+        return next((spelling for spelling in spellings if spelling in self._controls), None)
+
+    def _split(self, text: str, hidden_at: Iterable[int]) -> list[tuple[str, bool]]:
+        """Parts of `text`, each with whether a token may be read from it."""
+        parts, done = [], 0
+        for start in hidden_at:
+            if control := self._control_at(text, start):
+                parts += [(text[done:start], True), (text[max(done, start) : start + len(control)], False)]
+                done = max(done, start + len(control))
+        return [*parts, (text[done:], True)]
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts)) or "(?!)"
+
+
+def _escaped(character: str) -> str:
+    return json.dumps(character)[1:-1]
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [_map_text(item, change) for item in value]
+    if isinstance(value, dict):
+        return {change(key): _map_text(item, change) for key, item in value.items()}
+    return value

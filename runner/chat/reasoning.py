@@ -1,0 +1,60 @@
+"""Separates a reasoning model's `<think>` block from its answer, as the text streams."""
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+
+def split_before(text: str, tag: str) -> tuple[str, str]:
+    """What can be shown now, and an end that may yet turn out to be whitespace and `tag`."""
+    begun = next((size for size in range(len(tag) - 1, 0, -1) if text.endswith(tag[:size])), 0)
+    shown = text[: len(text) - begun].rstrip()
+    return shown, text[len(shown) :]
+
+
+class ReasoningParser:
+    """Only a block that opens the reply is reasoning. The result does not depend on how the text is cut up."""
+
+    def __init__(self, opened: bool = False) -> None:
+        """`opened` says that the prompt ends inside the block."""
+        self.thinking = opened
+        self._undecided = not opened
+        self._after_tag = opened  # whitespace there is layout, not text
+        self._held = ""
+
+    @property
+    def only_reasoned(self) -> bool:
+        """There has been a block, and as yet no answer after it."""
+        return self.thinking or self._after_tag
+
+    def push(self, text: str) -> tuple[str, str]:
+        """New reasoning and new answer."""
+        self._held += text
+        if self._undecided and not self._decide():
+            return "", ""
+        reasoning = self._take_reasoning() if self.thinking else ""
+        return reasoning, "" if self.thinking else self._take()
+
+    def flush(self) -> tuple[str, str]:
+        rest = self._take()
+        return (rest.rstrip(), "") if self.thinking else ("", rest)
+
+    def _decide(self) -> bool:
+        start = self._held.lstrip()
+        if start.startswith(THINK_OPEN):
+            self._held, self.thinking, self._after_tag = start.removeprefix(THINK_OPEN), True, True
+        elif THINK_OPEN.startswith(start):
+            return False
+        self._undecided = False
+        return True
+
+    def _take_reasoning(self) -> str:
+        reasoning, closed, self._held = self._take().partition(THINK_CLOSE)
+        if closed:
+            self.thinking, self._after_tag = False, True
+            return reasoning.rstrip()
+        reasoning, self._held = split_before(reasoning, THINK_CLOSE)
+        return reasoning
+
+    def _take(self) -> str:
+        text, self._held = self._held.lstrip() if self._after_tag else self._held, ""
+        self._after_tag = self._after_tag and not text
+        return text
