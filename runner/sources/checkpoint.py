@@ -148,7 +148,7 @@ def _describe_lack(place: Place) -> str:
         return any(name.endswith(suffixes) for name in place.files)
 
     if isinstance(place, Repository) and not place.complete:
-        return f"{place.name} is only partly downloaded, and the Hub is out of reach. Check the network, and HF_HUB_OFFLINE."
+        return f"{place.name} is only partly downloaded, and the Hub is out of reach. Connect and try again."
     if has(".pte"):
         return f"{place.name} holds a .pte but no checkpoint to export. Give the model that it was made from."
     if has(".gguf"):

@@ -93,6 +93,11 @@ def _reporter(name: str, progress: Progress | None) -> Any:
             if progress and self.total:
                 progress(f"Downloading {name}", int(self.n), int(self.total))
 
+        def update_transfer(self, *args: Any, **options: Any) -> None:
+            """With this method here, the Xet downloader makes one bar for a file instead of two."""
+
+        set_transfer_postfix_str = update_transfer
+
     return Reporter
 
 

@@ -19,6 +19,7 @@ WEIGHTS, WEIGHTS_INDEX, ADAPTER_WEIGHTS = (
     "adapter_model.safetensors",
 )
 TOKENIZERS = ("tokenizer.json", "tekken.json", "tokenizer.model", "tokenizer.bin")  # the best first
+TEMPLATES = "additional_chat_templates"
 _SETTINGS = (
     CONFIG,
     "generation_config.json",
@@ -47,7 +48,8 @@ def tokenizer_files(files: Collection[str], folder: str = "") -> list[str]:
     def present(names: tuple[str, ...]) -> list[str]:
         return [path for name in names if (path := str(PurePosixPath(folder, name))) in files]
 
-    return present(TOKENIZERS)[:1] + present(_SETTINGS)
+    templates = [name for name in files if PurePosixPath(name).parent == PurePosixPath(folder, TEMPLATES)]
+    return present(TOKENIZERS)[:1] + present(_SETTINGS) + templates
 
 
 def tokenizer_folder(files: Collection[str], program: str) -> str:

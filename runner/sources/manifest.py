@@ -25,7 +25,7 @@ class Manifest:
     @classmethod
     def of(cls, folder: Path, source: str, quant: str | None, context: int) -> "Manifest":
         """Describe a finished export, once its files are really on the disk."""
-        names = sorted(file.name for file in folder.iterdir())
+        names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
         for name in names:
             with (folder / name).open("rb+") as file:
                 os.fsync(file.fileno())
@@ -45,11 +45,17 @@ class Manifest:
         fields = asdict(self)
         disk.write(folder / NAME, json.dumps(fields | {"checksum": key_of(fields)}))
 
-    def vouches_for(self, file: Path) -> bool:
+    def vouches_for(self, folder: Path, name: str) -> bool:
         """Whether the file is as we wrote it. It is read only if it has been touched since."""
-        if file.name not in self.hashes or not file.is_file():
+        file = folder / name
+        # A manifest may have come with a download, so it cannot speak for a file that is elsewhere.
+        if name not in self.hashes or not file.is_file() or not _is_inside(folder, name):
             return False
-        return signature(file) == self.signatures.get(file.name) or sha256(file) in self.hashes[file.name]
+        return signature(file) == self.signatures.get(name) or sha256(file) in self.hashes[name]
+
+
+def _is_inside(folder: Path, name: str) -> bool:
+    return not os.path.isabs(name) and (folder / name).resolve() == folder.resolve() / name
 
 
 def sha256(path: Path) -> str:

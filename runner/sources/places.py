@@ -11,7 +11,7 @@ from pathlib import Path
 from runner import cache
 from runner.errors import InputError, ModelError
 from runner.sources import disk
-from runner.sources.layout import Progress, key_of, read_object, signature
+from runner.sources.layout import TEMPLATES, Progress, key_of, read_object, signature
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(/(?P<file>.+))?", re.ASCII)
 _FILE_SUFFIXES = (".pte", ".ptd", ".json", ".model", ".bin", ".safetensors", ".gguf")
@@ -26,8 +26,10 @@ class Folder:
     @classmethod
     def open(cls, path: Path) -> "Folder":
         path = path.resolve()
+        found = [*path.iterdir(), *(path / TEMPLATES).glob("*.jinja")]
         # Hidden files include the `._model.pte` that macOS leaves on other file systems.
-        return cls(str(path), path, sorted(name for name in os.listdir(path) if not name.startswith(".")))
+        files = [file.relative_to(path).as_posix() for file in found if file.is_file() and file.name[0] != "."]
+        return cls(str(path), path, sorted(files))
 
     def fetch(self, names: Collection[str]) -> None:
         """The files are here already."""

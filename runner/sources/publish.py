@@ -61,7 +61,7 @@ def _refuse_early(checkpoint: Checkpoint, output: Path) -> None:
     if any(part and part.place.folder == output.resolve() for part in (checkpoint, checkpoint.base)):
         raise ModelError(f"{output} is the checkpoint's own folder. Export to another one.")
     old = Manifest.read(output)
-    if os.path.lexists(output / PROGRAM) and not (old and old.vouches_for(output / PROGRAM)):
+    if os.path.lexists(output / PROGRAM) and not (old and old.vouches_for(output, PROGRAM)):
         raise _not_ours(output / PROGRAM)
 
 
@@ -95,10 +95,10 @@ def _staged(output: Path) -> Iterator[Path]:
 
 def _move_in(stage: Path, output: Path, new: Manifest) -> None:
     old = Manifest.read(output) or replace(new, hashes={}, signatures={})
-    ours = {file.name for file in output.iterdir() if not file.is_symlink() and old.vouches_for(file)}
+    ours = {name for name in old.hashes if old.vouches_for(output, name)}
     kept = {name for name in new.hashes if name not in ours and os.path.lexists(output / name)}
     for name in sorted(kept):
-        if not new.vouches_for(output / name):  # a copy of what we would write can stay, and stays the user's
+        if not new.vouches_for(output, name):  # a copy of what we would write can stay, and stays the user's
             raise _not_ours(output / name)
     if os.path.lexists(output / manifest.NAME) and not Manifest.read(output):
         raise _not_ours(output / manifest.NAME)
@@ -111,5 +111,6 @@ def _move_in(stage: Path, output: Path, new: Manifest) -> None:
     for name in sorted(ours, key=lambda name: name != PROGRAM):
         (output / name).unlink()
     for name in sorted(written, key=lambda name: name == PROGRAM):
+        (output / name).parent.mkdir(exist_ok=True)
         (stage / name).replace(output / name)
     replace(new, hashes=written, signatures={}).write(output)

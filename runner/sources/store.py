@@ -40,7 +40,7 @@ def cached_export(checkpoint: Checkpoint, recipe: Recipe, progress: Progress | N
 def _is_whole(folder: Path) -> bool:
     manifest = Manifest.read(folder)
     try:
-        if not manifest or not all(manifest.vouches_for(folder / name) for name in manifest.hashes):
+        if not manifest or not all(manifest.vouches_for(folder, name) for name in manifest.hashes):
             return False
         signatures = {name: signature(folder / name) for name in manifest.hashes}
     except OSError:

@@ -1,0 +1,74 @@
+"""llama-main cache list|clear"""
+
+import json
+from datetime import datetime
+
+import click
+
+from runner import cache
+from runner.sources.inventory import Item, items
+
+
+@click.group()
+def command() -> None:
+    """List or clear exported models and compiled tokenizers.
+
+    Downloads are not here but in Hugging Face's own cache, which `hf cache` manages.
+    """
+
+
+@command.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def list_entries(as_json: bool) -> None:
+    """Show what is cached, the most recently used first."""
+    found = items()
+    total, limit = sum(item.entry.size for item in found), cache.size_limit()
+    if as_json:
+        summary = {"folder": str(cache.cache_dir()), "bytes": total, "limit_bytes": limit}
+        click.echo(json.dumps(summary | {"entries": [_fields(item) for item in found]}))
+        return
+    rows = [_row(item) for item in found if item.kind != "name"]
+    if rows:
+        rows.insert(0, ["KIND", "QUANT", "CONTEXT", "SIZE", "LAST USED", "MODEL"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    click.echo(f"{_size(total)} of {_size(limit)} in {click.format_filename(cache.cache_dir())}")
+
+
+@command.command()
+@click.argument("model", required=False)
+def clear(model: str | None) -> None:
+    """Delete what is cached of MODEL, or of every model.
+
+    The next run of a Hub name then takes its newest commit. Files that llama-main did not write are left alone.
+    """
+    chosen = [item for item in items() if model is None or item.is_of(model)]
+    if model is not None and not chosen:
+        raise click.ClickException(f"Nothing of {model} is cached. `llama-main cache list` shows what is.")
+    removed = [item for item in chosen if cache.remove(item.entry)]
+    click.echo(f"Freed {_size(sum(item.entry.size for item in removed))}.")
+    if len(removed) < len(chosen):
+        click.echo("An export that is running now was left alone.", err=True)
+
+
+def _fields(item: Item) -> dict[str, object]:
+    return {
+        "kind": item.kind,
+        "model": item.model,
+        "quant": item.quant,
+        "context": item.context,
+        "bytes": item.entry.size,
+        "last_used": datetime.fromtimestamp(item.entry.last_used).astimezone().isoformat(timespec="seconds"),
+        "path": str(item.entry.path),
+    }
+
+
+def _row(item: Item) -> list[str]:
+    recipe = [item.quant or "default", str(item.context)] if item.kind == "export" else ["", ""]
+    used = f"{datetime.fromtimestamp(item.entry.last_used):%Y-%m-%d %H:%M}"
+    return [item.kind, *recipe, _size(item.entry.size), used, click.format_filename(item.model or "")]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

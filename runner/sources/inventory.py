@@ -1,0 +1,43 @@
+"""The cache's entries as a user knows them: by the model that each came from."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from runner import cache
+from runner.errors import ModelError
+from runner.sources.layout import read_object
+from runner.sources.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Item:
+    entry: cache.Entry
+    kind: str  # export, unfinished, damaged, tokenizer, or name: the commit that a Hub name is kept at
+    model: str | None = None
+    quant: str | None = None
+    context: int | None = None
+
+    def is_of(self, name: str) -> bool:
+        """Whether this came from a folder, or from a Hub name at any revision."""
+        if self.model and os.path.isabs(self.model):
+            return self.model == os.path.realpath(os.path.expanduser(name))
+        return self.model is not None and name.rstrip("/") in (self.model, self.model.partition("@")[0])
+
+
+def items() -> list[Item]:
+    """The most recently used first."""
+    return [_identify(entry) for entry in reversed(cache.entries())]
+
+
+def _identify(entry: cache.Entry) -> Item:
+    if entry.unfinished:
+        return Item(entry, "unfinished")
+    if entry.section == "tokenizers":
+        return Item(entry, "tokenizer")
+    if entry.section == "names":
+        with suppress(OSError, ModelError, KeyError):
+            return Item(entry, "name", str(read_object(entry.path)["name"]))
+    elif manifest := Manifest.read(entry.path):
+        return Item(entry, "export", manifest.source, manifest.quant, manifest.context)
+    return Item(entry, "damaged")
