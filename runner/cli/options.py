@@ -1,0 +1,109 @@
+"""The flags that several commands share, and opening a model from them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from runner.cli.inputs import argument_text, read_json, read_text
+from runner.cli.output import notify
+
+if TYPE_CHECKING:
+    from runner.generation import Engine
+
+_Command = Callable[..., Any]
+
+
+def split_paths(text: str) -> list[str]:
+    return [path.strip() for path in text.split(",") if path.strip()]
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, amount = text.partition("=")
+    try:
+        return int(token), float(amount)
+    except ValueError:
+        raise ValueError(f"{text!r} is not ID=AMOUNT, such as 15043=-100") from None
+
+
+def _schema(path: str) -> Any:
+    schema = read_json(path)
+    if not isinstance(schema, dict):
+        raise ValueError(f"{path} does not hold a JSON object, which a schema is")
+    return schema
+
+
+def _flag(names: str, kind: Any, metavar: str | None, summary: str, **settings: Any) -> click.Option:
+    return click.Option(names.split(), type=kind, metavar=metavar, help=summary, **settings)
+
+
+RUNTIME_FLAG = _flag("--runtime", click.Choice(["auto", "native", "stock"]), None, "[default: auto]", default="auto")
+_MODEL_FLAGS = [
+    _flag("--revision", str, "REV", "A branch, tag or commit on the Hub."),
+    _flag("--quant", click.Choice(["q4", "q8", "fp32"]), None, "The quantization, if the model is exported now."),
+    _flag("--context", int, "N", "The context in tokens, if the model is exported now.  [default: 2048]"),
+    _flag("--tokenizer", str, "PATH", "A tokenizer's file, folder or Hub name.  [default: the model's own]"),
+    _flag("--data-paths --data_paths", split_paths, "A,B", "The .ptd files that hold the weights.", default=""),
+    _flag("--method --method_name", str, "NAME", "The method to call.  [default: forward]"),
+    RUNTIME_FLAG,
+    _flag("--threads", int, "N", "[default: one for each performance core]"),
+]
+# Each is named for its field of `Options`, which checks the values. One that is not given is None.
+SAMPLING_FLAGS = [
+    _flag("--max-tokens", int, "N", "The most new tokens."),
+    _flag("--temperature", float, "T", "0 is greedy."),
+    _flag("--top-k", int, "K", "Keep the K likeliest tokens; 0 keeps all."),
+    _flag("--top-p", float, "P", "Keep the likeliest tokens that reach this probability together."),
+    _flag("--min-p", float, "P", "Drop tokens less than P times as likely as the best."),
+    _flag("--repetition-penalty", float, "X", "Above 1, discourages the tokens of the prompt and the reply."),
+    _flag("--presence-penalty", float, "X", "Taken once from the logit of each token in the reply."),
+    _flag("--frequency-penalty", float, "X", "Taken from a token's logit for each time it is in the reply."),
+    _flag("--logit-bias", _bias, "ID=X", "Add X to a token's logit. May be repeated.", multiple=True),
+    _flag("--seed", int, "N", "Makes sampling repeatable."),
+    _flag("--logprobs", int, "N", "With --json, give each token's log-probability and N alternatives."),
+    _flag("--stop", argument_text, "TEXT", "End the reply before this text. May be repeated.", multiple=True),
+    _flag("--ignore-eos", bool, None, "Go on after a stop token.", is_flag=True, default=None),
+    _flag("--json-schema", _schema, "FILE", "Hold the reply to a JSON schema."),
+    _flag("--regex", argument_text, "PATTERN", "Hold the reply to a regular expression."),
+    _flag("--grammar", read_text, "FILE", "Hold the reply to a Lark grammar."),
+    _flag("--speculate/--no-speculate", bool, None, "Guess ahead from the prompt; same text, sooner.", default=None),
+]
+
+
+def given_sampling(values: dict[str, Any]) -> dict[str, Any]:
+    """Of the values of `SAMPLING_FLAGS`, those that were given, as `Engine.options` takes them."""
+    given = {name: value for name, value in values.items() if value is not None and value != ()}
+    return given | ({"logit_bias": dict(given["logit_bias"])} if "logit_bias" in given else {})
+
+
+def model_options(command: _Command) -> _Command:
+    """Adds the flags for loading a model. The command gets them as one argument, `loading`, for `open_model`."""
+    return _gather(command, _MODEL_FLAGS, "loading", dict)
+
+
+def sampling_options(command: _Command) -> _Command:
+    """Adds the sampling flags. The command gets one argument, `sampling`, for `engine.options(**sampling)`."""
+    return _gather(command, SAMPLING_FLAGS, "sampling", given_sampling)
+
+
+def _gather(command: _Command, flags: Sequence[click.Option], keyword: str, convert: _Command) -> _Command:
+    @functools.wraps(command)
+    def gathered(*args: Any, **values: Any) -> Any:
+        group = {flag.name: values.pop(str(flag.name)) for flag in flags}
+        return command(*args, **values, **{keyword: convert(group)})
+
+    # Where click's own decorators leave their parameters, last first.
+    gathered.__dict__["__click_params__"] = [*getattr(command, "__click_params__", ()), *reversed(flags)]
+    return gathered
+
+
+def open_model(name_or_path: str, loading: dict[str, Any]) -> "Engine":
+    """Find, export and load a model, with progress and notices on stderr."""
+    from runner.cli.progress import terminal_progress
+    from runner.model import open_engine
+
+    with terminal_progress() as progress:
+        engine = open_engine(name_or_path, progress=progress, **loading)
+    notify(*engine.notices)
+    return engine

@@ -1,0 +1,52 @@
+"""Writing a generation: text and JSON to stdout, notices to stderr."""
+
+import json
+import re
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runner.generation import Engine, Options, Stats
+    from runner.generation.results import Result
+
+# All control characters but tab and line feed. A terminal would obey them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def visible(text: str) -> str:
+    """The text with its control characters spelt out."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
+
+
+def write(text: str) -> None:
+    """Write to stdout at once, as UTF-8 whatever the locale. A pipe or a file gets the exact text."""
+    if text:
+        sys.stdout.buffer.write((visible(text) if sys.stdout.isatty() else text).encode(errors="replace"))
+        sys.stdout.buffer.flush()
+
+
+def notify(*notices: str) -> None:
+    for notice in notices:
+        print(f"llama-main: {visible(notice)}", file=sys.stderr, flush=True)
+
+
+def notify_if_cut_short(engine: "Engine", options: "Options", finish_reason: str | None, stats: "Stats") -> None:
+    """Say so when it was the context, and not the limit asked for, that ended a reply."""
+    if finish_reason == "length" and stats.generated_tokens != options.max_tokens:
+        way_out = engine.session.convention.context_reason or "For more, export it with a longer context."
+        notify(f"The text stops here because this model holds {engine.context:,} tokens. {way_out}")
+
+
+def write_json(engine: "Engine", result: "Result", **extras: Any) -> None:
+    """The one object of --json."""
+    fields = {
+        "text": result.text,
+        "prompt_ids": result.prompt_ids,
+        "token_ids": result.token_ids,
+        "finish_reason": result.finish_reason,
+        "runtime": engine.session.runtime.name,
+        "stats": result.stats.as_dict(),
+    }
+    logprobs = {"logprobs": list(map(asdict, result.logprobs))} if result.logprobs else {}
+    write(json.dumps(fields | logprobs | extras) + "\n")

@@ -1,0 +1,210 @@
+"""Recognises how a program wants to be called. The signature is trusted over the metadata."""
+
+import math
+from dataclasses import dataclass, replace
+
+from runner.errors import ModelError
+from runner.generation.state import StateLimits, state_limits
+from runner.program import Method, Program, TensorSpec
+
+_INTEGERS = ("int64", "int32")
+_FLOATS = ("float32", "float16", "bfloat16")
+_EXPORT_AGAIN = "Export the model with `llama-main export`."
+
+
+@dataclass(frozen=True)
+class Call:
+    """One way to turn tokens into logits."""
+
+    method: str
+    embedder: str | None  # a method that turns the tokens into the first input of `method`
+    token_type: str
+    position_type: str | None  # None: there is no cache, and every call takes the whole sequence
+    every_position: bool  # it takes each token's position, not only the first
+    fewest: int  # tokens in one call
+    most: int
+    every_row: bool  # it gives logits for each token, not only the last
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class Convention:
+    """The calls of one program. Where they differ, they share one cache."""
+
+    prefill: Call
+    step: Call  # for one token
+    score: Call | None  # for the logits of every token
+    context: int  # the most tokens of prompt and reply together
+    chunk: int
+    rewind_within: float
+    context_reason: str | None = None  # why the context is shorter than the file says
+    ours: bool = False  # written by our own exporter
+
+    @property
+    def methods(self) -> list[str]:
+        calls = [call for call in (self.prefill, self.step, self.score) if call]
+        return list(dict.fromkeys(name for call in calls for name in (call.method, call.embedder) if name))
+
+    @property
+    def shares_memory(self) -> bool:
+        return any(call and call.method != self.prefill.method for call in (self.step, self.score))
+
+
+def recognise(program: Program, method: str | None = None) -> Convention:
+    """How to generate text with this program, or a ModelError saying why it cannot."""
+    entry = _read_call(program, _entry_name(program, method))
+    if entry.position_type is None:
+        return _without_cache(program, entry)
+    prefill, step = _pair_with_decode(program, entry)
+    if step.fewest > 1:
+        raise _unusable(program, step.method, f"always takes {step.fewest} tokens, so it cannot add one at a time")
+    declared, window = _declared_context(program), _number(program, "sliding_window")
+    ours = "get_llama_main_format" in program.metadata
+    # Reading the state walks every instruction, which start-up can spare for a file whose layout we chose.
+    limits = StateLimits() if ours else state_limits(program.methods[step.method], declared, window)
+    context = min(declared or math.inf, limits.length)
+    if context == math.inf or context < 1:
+        raise ModelError(f"{program.path} does not say how many tokens it holds (get_max_seq_len). {_EXPORT_AGAIN}")
+    return Convention(
+        prefill=prefill,
+        step=step,
+        score=_scoring_call(program, prefill, ours),
+        context=int(context),
+        chunk=int(min(prefill.most, limits.chunk)),
+        rewind_within=limits.rewind_within,
+        context_reason=_context_reason(int(context), declared, window),
+        ours=ours,
+    )
+
+
+def declared_ids(program: Program, *names: str) -> list[int]:
+    """The whole numbers that these metadata methods give."""
+    return [value for name in names for value in program.metadata.get(name, ()) if type(value) is int and value >= 0]
+
+
+def _number(program: Program, name: str) -> int | None:
+    return next(filter(None, declared_ids(program, name)), None)
+
+
+def _declared_context(program: Program) -> int | None:
+    return _number(program, "get_max_context_len") or _number(program, "get_max_seq_len")
+
+
+def _context_reason(context: int, declared: int | None, window: int | None) -> str | None:
+    if declared is None or context == declared:
+        return None
+    if context == window:
+        return (
+            f"This file cannot go past its sliding window of {window} tokens: export it with `llama-main export`, "
+            "or with optimum's --use_custom_sdpa and --use_custom_kv_cache."
+        )
+    return f"This file's cache has {context:,} positions, though its metadata says {declared:,}: export it again."
+
+
+def _entry_name(program: Program, requested: str | None) -> str:
+    methods = program.methods
+    if "encoder" in methods and "text_decoder" in methods:
+        raise ModelError(
+            f"{program.path} is an encoder-decoder model, and llama-main runs only causal language models. "
+            "Use optimum-executorch to run it."
+        )
+    if requested in methods:
+        return str(requested)
+    if requested in (None, "forward"):
+        for name in ("forward", "prefill", "text_decoder"):
+            if name in methods:
+                return name
+    names = ", ".join(sorted(name for name, method in methods.items() if method.inputs))
+    way_out = f"Choose one of its methods with --method_name: {names}." if names else "It is not a language model."
+    raise ModelError(f"{program.path} has no method {requested or 'forward'!r}. {way_out}")
+
+
+def _read_call(program: Program, name: str) -> Call:
+    method = program.methods[name]
+    if len(method.inputs) not in (1, 2):
+        raise _unusable(program, name, f"takes {len(method.inputs)} inputs, not tokens and a position")
+    tokens, position = (*method.inputs, None)[:2]
+    embedder = None
+    if tokens and _fits(tokens, _FLOATS, 3) and "token_embedding" in program.methods:
+        embedder, tokens = "token_embedding", _embedder_tokens(program, tokens)
+    if not (tokens and _fits(tokens, _INTEGERS, 2) and tokens.shape[0] == 1):
+        raise _unusable(program, name, f"takes {_spelt(tokens)}, not token ids of shape [1, tokens]")
+    if len(method.inputs) == 2 and not _fits(position, _INTEGERS, 1):
+        raise _unusable(program, name, f"takes {_spelt(position)} where a position is expected")
+    logits = _logits(program, method)
+    every_position = position is not None and position.shape[0] > 1
+    most = min(tokens.shape[1], position.shape[0]) if position and every_position else tokens.shape[1]
+    return Call(
+        method=name,
+        embedder=embedder,
+        token_type=tokens.dtype,
+        position_type=position.dtype if position else None,
+        every_position=every_position,
+        fewest=1 if tokens.dynamic else most,
+        most=most,
+        every_row=most == 1 or (len(logits.shape) == 3 and logits.shape[1] >= most),
+        vocab_size=logits.shape[-1],
+    )
+
+
+def _embedder_tokens(program: Program, embeddings: TensorSpec) -> TensorSpec:
+    """The token input of the two methods chained: bounded by the smaller, and dynamic only if both are."""
+    embedder = program.methods["token_embedding"]
+    tokens = embedder.inputs[0] if len(embedder.inputs) == len(embedder.outputs) == 1 else None
+    if not (tokens and _fits(tokens, _INTEGERS, 2) and _fits(embedder.outputs[0], (embeddings.dtype,), 3)):
+        raise _unusable(program, embedder.name, "does not turn token ids into the decoder's input")
+    shape = (tokens.shape[0], min(tokens.shape[1], embeddings.shape[1]))
+    return TensorSpec(tokens.dtype, shape, dynamic=tokens.dynamic and embeddings.dynamic)
+
+
+def _logits(program: Program, method: Method) -> TensorSpec:
+    logits = method.outputs[0] if len(method.outputs) == 1 else None
+    if not (logits and (_fits(logits, _FLOATS, 2) or _fits(logits, _FLOATS, 3)) and logits.shape[0] == 1):
+        returned = _spelt(logits) if len(method.outputs) == 1 else f"{len(method.outputs)} outputs"
+        raise _unusable(program, method.name, f"returns {returned}, not one tensor of logits")
+    return logits
+
+
+def _without_cache(program: Program, call: Call) -> Convention:
+    if call.fewest > 1 and not call.every_row:
+        raise _unusable(program, call.method, f"always takes {call.most} tokens and gives logits only for the last")
+    # The reply's last token is never fed, so there is room for one more than a call takes.
+    context = min(_declared_context(program) or call.most, call.most + 1)
+    return Convention(call, call, call if call.every_row else None, context, call.most, rewind_within=math.inf)
+
+
+def _pair_with_decode(program: Program, entry: Call) -> tuple[Call, Call]:
+    """The calls for a prompt and for one token."""
+    if "decode" not in program.methods or entry.method == "decode":
+        return entry, entry
+    if not _share_a_cache(program, entry.method, "decode"):
+        # Each has a cache of its own, so one of them has to do everything.
+        alone = _read_call(program, "decode") if entry.method == "prefill" else entry
+        return alone, alone
+    # A dynamic input's lower bound is not stored, and a separate prefill method has one.
+    fewest = max(entry.fewest, _number(program, "get_min_prefill_chunk") or 2)
+    return replace(entry, fewest=fewest), _read_call(program, "decode")
+
+
+def _share_a_cache(program: Program, *names: str) -> bool:
+    """Exporting with share_mutable_buffers puts the state, and nothing else, in planned buffer 2."""
+    sizes = {program.methods[name].planned_bytes[1:2] for name in names}
+    return len(sizes) == 1 and any(sizes.pop())
+
+
+def _scoring_call(program: Program, prefill: Call, ours: bool) -> Call | None:
+    if ours and "forward_all" in program.methods:
+        return _read_call(program, "forward_all")
+    return prefill if prefill.every_row else None
+
+
+def _fits(spec: TensorSpec | None, types: tuple[str, ...], rank: int) -> bool:
+    return spec is not None and spec.dtype in types and len(spec.shape) == rank and min(spec.shape) > 0
+
+
+def _spelt(spec: TensorSpec | None) -> str:
+    return f"{spec.dtype} {list(spec.shape)}" if spec else "a value that is no tensor"
+
+
+def _unusable(program: Program, method: str, why: str) -> ModelError:
+    return ModelError(f"{program.path} cannot generate text here: its method {method!r} {why}. {_EXPORT_AGAIN}")

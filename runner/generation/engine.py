@@ -1,0 +1,203 @@
+"""A model with its tokenizer: checks what goes in, and starts the loop."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from runner.cache import tokenizers_dir
+from runner.errors import ContextError, InputError, ModelError, RunnerError
+from runner.generation.convention import declared_ids
+from runner.generation.loop import Reply
+from runner.generation.options import Options, merge_options, read_defaults
+from runner.generation.results import Piece
+from runner.generation.sampling import log_sum_exp
+from runner.generation.session import Session
+from runner.program import read_program
+from tokenizer import Tokenizer, TokenizerError
+
+if TYPE_CHECKING:
+    from runner.generation.constraints import ConstraintCompiler
+
+# Real text averages about four. A prompt past this many characters a position is refused without being encoded.
+MAX_CHARACTERS_PER_TOKEN = 128
+
+
+@contextmanager
+def tokenizer_errors(kind: type[RunnerError]) -> Iterator[None]:
+    """The tokenizer knows nothing of the runner, so its errors are translated on the way out."""
+    try:
+        yield
+    except TokenizerError as error:
+        raise kind(str(error)) from error
+
+
+class Engine:
+    """A tokenizer, a session and the ids that end a reply. `folder` has the tokenizer and its config files."""
+
+    def __init__(self, tokenizer: Tokenizer, session: Session) -> None:
+        if tokenizer.base_vocab_size > session.vocab_size:
+            raise ModelError(
+                f"{tokenizer.path} has {tokenizer.base_vocab_size:,} tokens but {session.program.path} has only "
+                f"{session.vocab_size:,}. Use the tokenizer that the model was exported with."
+            )
+        self.tokenizer, self.session = tokenizer, session
+        self.folder = Path(tokenizer.path).parent
+        self.context = session.context
+        self.stop_ids = frozenset([*tokenizer.stop_ids, *declared_ids(session.program, "get_eos_ids", "get_eos_id")])
+        self.notices = [session.runtime.notice] if session.runtime.notice else []  # for the user, once
+        # Models pad their vocabulary, but not by this much.
+        if tokenizer.vocab_size < 0.9 * session.vocab_size - 256:
+            self.notices.append(
+                f"{tokenizer.path} has {tokenizer.vocab_size:,} tokens but the model has {session.vocab_size:,}: "
+                "is it the model's own tokenizer?"
+            )
+
+    @classmethod
+    def open(
+        cls,
+        program: str | PathLike[str],
+        tokenizer: Tokenizer | str | PathLike[str] | None = None,
+        *,
+        data_paths: Sequence[str | PathLike[str]] = (),
+        method: str | None = None,
+        runtime: str = "auto",
+        threads: int | None = None,
+    ) -> "Engine":
+        """Load a .pte and a tokenizer's file or folder, by default the folder of the .pte."""
+        described = read_program(program)
+        if not isinstance(tokenizer, Tokenizer):
+            with tokenizer_errors(ModelError):
+                tokenizer = Tokenizer.from_file(tokenizer or described.path.parent, cache_dir=tokenizers_dir())
+        session = Session(described, method=method, data_paths=data_paths, runtime=runtime, threads=threads)
+        try:
+            return cls(tokenizer, session)
+        except RunnerError:
+            session.close()
+            raise
+
+    def close(self) -> None:
+        self.session.close()
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._marker(self.tokenizer.bos_id, "get_bos_id")
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._marker(self.tokenizer.eos_id, "get_eos_ids", "get_eos_id")
+
+    def options(self, /, **given: Any) -> Options:
+        """The given options (None: not given) over those of the model's generation_config.json."""
+        return merge_options(self._defaults, given)
+
+    def encode(self, prompt: str | Iterable[int], *, add_special_tokens: bool = True) -> list[int]:
+        """A prompt's ids. Text gets the BOS that its tokenizer asks for, unless it spells one itself."""
+        if not isinstance(prompt, str):
+            return self._checked_ids(prompt)
+        if not prompt:
+            return []
+        if len(prompt) > MAX_CHARACTERS_PER_TOKEN * self.context:
+            raise self._too_long(f"{len(prompt):,} characters")
+        with tokenizer_errors(InputError):
+            ids = self.tokenizer.encode(prompt, add_special_tokens)
+        doubled = add_special_tokens and len(ids) > 1 and [ids[0]] == [ids[1]] == self.tokenizer.encode("")[:1]
+        return ids[1:] if doubled else ids
+
+    def stream(
+        self,
+        prompt_ids: Iterable[int],
+        options: Options,
+        *,
+        extra_stop_ids: Iterable[int] = (),
+        cancelled: Callable[[], bool] | None = None,
+        keep_special: bool = False,
+    ) -> Iterator[Piece]:
+        """One piece for each new token. Bad input raises here, before the first piece is asked for.
+
+        `cancelled` is asked between model calls. A stop id adds no text, even with `keep_special`.
+        """
+        ids = self._prompt(prompt_ids, self.context - 1)
+        stop_ids = frozenset() if options.ignore_eos else self.stop_ids.union(extra_stop_ids)
+        return Reply(
+            self.session,
+            self.tokenizer,
+            ids,
+            options,
+            stop_ids=stop_ids,
+            constraint=self._constraints.compile(options, stop_ids) if options.constrained else None,
+            cancelled=cancelled,
+            keep_special=keep_special,
+        ).pieces()
+
+    def logits(self, prompt_ids: Iterable[int]) -> np.ndarray:
+        """float32 [vocabulary], for the token after the ids."""
+        ids, session = self._prompt(prompt_ids, self.session.capacity), self.session
+        with session.lock:
+            session.user = None
+            logits = session.feed(ids[session.keep_prefix(ids) :])
+            assert logits is not None
+            session.require_finite(logits)
+            return logits.copy()
+
+    def score(self, prompt_ids: Iterable[int]) -> np.ndarray:
+        """float32 [len(ids) - 1]: the log-probability of each token after the first, given those before it."""
+        ids, session = self._prompt(prompt_ids, self.context), self.session
+        scores: list[float] = []
+        with session.lock:
+            session.reset()
+            for rows in session.feed_all(ids[:-1]) if len(ids) > 1 else ():
+                session.require_finite(rows)
+                following = ids[len(scores) + 1 : len(scores) + 1 + len(rows)]
+                scores += [row[token] - log_sum_exp(row) for row, token in zip(rows, following, strict=True)]
+        return np.array(scores, np.float32)
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return read_defaults(self.folder)
+
+    @cached_property
+    def _constraints(self) -> "ConstraintCompiler":
+        from runner.generation.constraints import ConstraintCompiler
+
+        return ConstraintCompiler(self.tokenizer, min(self.tokenizer.vocab_size, self.session.vocab_size))
+
+    def _marker(self, known: int | None, *methods: str) -> int | None:
+        """The tokenizer's id if it knows one, or else the model's."""
+        return known if known is not None else next(iter(declared_ids(self.session.program, *methods)), None)
+
+    def _prompt(self, prompt_ids: Iterable[int], limit: int) -> list[int]:
+        self.session.require_open()
+        ids = self._checked_ids(prompt_ids)
+        if not ids:
+            raise InputError("The prompt is empty. Give at least one token.")
+        if len(ids) > limit:
+            raise self._too_long(f"{len(ids):,} tokens")
+        return ids
+
+    def _checked_ids(self, prompt: Iterable[int]) -> list[int]:
+        if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
+            raise InputError(f"A prompt is text or a list of token ids, not {reprlib.repr(prompt)}.")
+        ids, size = list(prompt), self.session.vocab_size
+        for token in ids:
+            if type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral)):
+                raise InputError(f"A prompt is text or a list of token ids, and {reprlib.repr(token)} is no id.")
+            if not 0 <= token < size:
+                spelling = self.tokenizer.id_to_token(token) if 0 <= token < self.tokenizer.vocab_size else None
+                raise InputError(
+                    f"The prompt has token {token}{f' ({spelling})' if spelling else ''}, but the ids of "
+                    f"{self.session.program.path} go from 0 to {size - 1}. Leave it out, or use the model's tokenizer."
+                )
+        return list(map(int, ids))
+
+    def _too_long(self, amount: str) -> ContextError:
+        way_out = self.session.convention.context_reason or "Shorten it, or export with a longer context."
+        return ContextError(
+            f"The prompt has {amount} but this model holds {self.context:,} tokens, its reply included. {way_out}"
+        )

@@ -1,0 +1,82 @@
+"""What a generation hands back."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Counts and times of one generation. The times leave out what the caller does between pieces."""
+
+    prompt_tokens: int
+    reused_tokens: int  # of the prompt's, those that the cache already held
+    generated_tokens: int  # a final stop id included
+    prefill_ms: float  # until the first token was chosen
+    decode_ms: float  # all the later tokens
+    sampling_ms: float  # the part of both that went into choosing tokens
+    drafted_tokens: int = 0  # guessed by speculation
+    accepted_tokens: int = 0  # of those, the right ones
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return _rate(self.prompt_tokens - self.reused_tokens, self.prefill_ms)
+
+    @property
+    def decode_tokens_per_second(self) -> float:
+        return _rate(self.generated_tokens - 1, self.decode_ms)
+
+    def as_dict(self) -> dict[str, float]:
+        rates = ("prefill_tokens_per_second", "decode_tokens_per_second")
+        values = asdict(self) | {name: getattr(self, name) for name in rates}
+        return {name: round(value, 3) for name, value in values.items()}
+
+
+def _rate(tokens: int, ms: float) -> float:
+    return 1000 * tokens / ms if tokens > 0 and ms > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model itself, before temperature, penalties and filters."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest (token id, log-probability) pairs, best first
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One new token. Its text is empty while half a character or the start of a stop string is held back."""
+
+    text: str
+    token_id: int | None  # None only on the last piece of a cancelled stream
+    logprob: Logprob | None = None
+    finish_reason: str | None = None  # on the last piece: "stop", "length" or "cancelled"
+    stats: Stats | None = None  # on the last piece
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A whole reply, without its prompt."""
+
+    text: str
+    prompt_ids: list[int]
+    token_ids: list[int]  # a final stop id included
+    finish_reason: str
+    stats: Stats
+    logprobs: list[Logprob] | None = None
+
+
+def collect(prompt_ids: Sequence[int], stream: Iterable[Piece]) -> Result:
+    """Run a stream to its end."""
+    pieces = list(stream)
+    last = pieces[-1]
+    assert last.finish_reason is not None and last.stats is not None
+    return Result(
+        text="".join(piece.text for piece in pieces),
+        prompt_ids=list(prompt_ids),
+        token_ids=[piece.token_id for piece in pieces if piece.token_id is not None],
+        finish_reason=last.finish_reason,
+        stats=last.stats,
+        logprobs=[piece.logprob for piece in pieces if piece.logprob] or None,
+    )

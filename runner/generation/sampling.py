@@ -1,0 +1,139 @@
+"""From logits to one token, in the order of transformers: bias, penalties, temperature, top-k, top-p, min-p."""
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from runner.errors import InputError
+from runner.generation.options import Options
+from runner.generation.results import Logprob
+
+_GREEDY_BELOW = 1e-5  # a lower temperature would overflow float32, and means greedy anyway
+_BLOCK = 256
+# Weights are floored at exp(-80), which is never drawn, because denormal numbers are slow.
+_FLOOR = np.float32(-80)
+
+
+class Sampler:
+    """Chooses the tokens of one reply, and remembers them for the penalties."""
+
+    def __init__(self, options: Options, prompt_ids: Sequence[int], vocab_size: int) -> None:
+        if options.logit_bias and max(options.logit_bias) >= vocab_size:
+            raise InputError(f"logit_bias names token {max(options.logit_bias)}, but ids end at {vocab_size - 1}.")
+        self._options = options
+        self._vocab_size = vocab_size
+        self._random = random.Random(None if options.seed is None else int(options.seed) % 2**64)
+        self._bias_ids = np.array(list(options.logit_bias), np.intp)
+        self._bias = np.array(list(options.logit_bias.values()), np.float32)
+        self._penalizes = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
+        seen = {token for token in prompt_ids if token < vocab_size} if self._penalizes else set()
+        self._slots = {token: slot for slot, token in enumerate(seen)}
+        self._seen = np.array(list(self._slots), np.intp)
+        self._counts = np.zeros(len(seen), np.float32)  # how often each of `_seen` is in the reply
+        # Reused: a fresh array of this size costs page faults on every token.
+        self._scores = np.empty(vocab_size, np.float32)
+        self._weights = np.zeros(_whole_blocks(vocab_size), np.float32)
+
+    def choose(self, logits: np.ndarray, allowed: np.ndarray | None = None) -> int:
+        """The next token, from those whose entry in `allowed` is true. Rows past the vocabulary are padding."""
+        scores = self._adjust(logits[: self._vocab_size], allowed)
+        token = int(scores.argmax())
+        if scores[token] == -np.inf:
+            raise InputError("No token is left to choose: loosen logit_bias or the output's constraint.")
+        if self._options.temperature >= _GREEDY_BELOW and self._options.top_k != 1:
+            token = self._sample(scores, scores[token])
+        if self._penalizes:
+            self._count(token)
+        return token
+
+    def _adjust(self, logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        if allowed is None and not self._penalizes and not self._bias.size:
+            return logits
+        options, scores = self._options, self._scores
+        scores[:] = logits
+        scores[self._bias_ids] += self._bias
+        if self._penalizes:
+            seen = scores[self._seen]
+            seen = np.where(seen > 0, seen / options.repetition_penalty, seen * options.repetition_penalty)
+            seen -= options.frequency_penalty * self._counts + options.presence_penalty * (self._counts > 0)
+            scores[self._seen] = seen
+        if allowed is not None:
+            np.putmask(scores, ~allowed, -np.inf)
+        return scores
+
+    def _count(self, token: int) -> None:
+        if token not in self._slots:
+            self._slots[token] = len(self._seen)
+            self._seen = np.append(self._seen, token)
+            self._counts = np.append(self._counts, np.float32(0))
+        self._counts[self._slots[token]] += 1
+
+    def _sample(self, scores: np.ndarray, best: np.float32) -> int:
+        if not 0 < self._options.top_k < len(scores):
+            return self._draw_filtered(self._weigh(scores, best))
+        candidates = largest(scores, self._options.top_k)
+        return int(candidates[self._draw_filtered(self._weigh(scores[candidates], best))])
+
+    def _weigh(self, scores: np.ndarray, best: np.float32) -> np.ndarray:
+        """Softmax without the division, so the best token weighs 1; padded with zeros to whole blocks."""
+        padded = self._weights[: _whole_blocks(len(scores))]
+        weights, padded[len(scores) :] = padded[: len(scores)], 0
+        with np.errstate(over="ignore"):  # some models mark a pruned token with the lowest float
+            np.subtract(scores, best, out=weights)
+            weights *= np.float32(1 / self._options.temperature)
+        np.exp(np.maximum(weights, _FLOOR, out=weights), out=weights)
+        return padded
+
+    def _draw_filtered(self, weights: np.ndarray) -> int:
+        """Top-p with no sort: draw a token, and keep it if the likelier ones weigh less than top-p together.
+
+        A rejected token rules out all that are no likelier, so even a small top-p takes few rounds.
+        """
+        top_p, min_p = self._options.top_p, self._options.min_p
+        nucleus = top_p * float(weights.sum()) if top_p < 1 else None
+        if min_p:
+            weights *= weights >= np.float32(min_p)
+        while True:
+            token = self._draw(weights)
+            if nucleus is None or weights[token] == 1:
+                return token
+            weights *= weights > weights[token]
+            if weights.sum() < nucleus:
+                return token
+
+    def _draw(self, weights: np.ndarray) -> int:
+        """A block, then a token in it: a running sum over a whole vocabulary costs more than all the rest."""
+        blocks = weights.reshape(-1, _BLOCK)
+        block = self._pick(blocks.sum(axis=1))
+        return block * _BLOCK + self._pick(blocks[block])
+
+    def _pick(self, weights: np.ndarray) -> int:
+        running = weights.cumsum(dtype=np.float64)
+        return int(running.searchsorted((1 - self._random.random()) * running[-1]))
+
+
+def _whole_blocks(count: int) -> int:
+    return -(-count // _BLOCK) * _BLOCK
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The indices, in order, of the `count` largest values and of any that tie with the last."""
+    return np.flatnonzero(values >= np.partition(values, -count)[-count])
+
+
+def log_sum_exp(logits: np.ndarray) -> np.ndarray:
+    """What to take from logits [..., vocabulary] to make them log-probabilities."""
+    best = logits.max(axis=-1)
+    return best + np.log(np.exp(np.maximum(logits - best[..., None], _FLOOR)).sum(axis=-1))
+
+
+def describe(logits: np.ndarray, token: int, alternatives: int, vocab_size: int) -> Logprob:
+    """The log-probability of `token`, with those of the likeliest tokens."""
+    total = float(log_sum_exp(logits))
+    top: list[int] = []
+    if alternatives:
+        ids = largest(logits[:vocab_size], min(alternatives, vocab_size))
+        top = ids[np.argsort(-logits[ids], kind="stable")[:alternatives]].tolist()
+    pairs = tuple((other, float(logits[other]) - total) for other in top if logits[other] > -np.inf)
+    return Logprob(token, float(logits[token]) - total, pairs)

@@ -1,0 +1,149 @@
+"""A loaded model and the tokens that its cache holds."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from os import PathLike
+
+import numpy as np
+
+from runner.errors import ModelError
+from runner.generation.convention import Call, recognise
+from runner.program import Program
+from runner.runtime import Runtime, open_runtime, refuse_other_backends, widen
+
+# A prompt goes in calls no longer than this, so that Ctrl-C and a client's hanging up are noticed between them.
+_PREFILL_CHUNK = 512
+# Where a call returns logits for every token, a longer one only adds to the memory in use.
+_EVERY_ROW_CHUNK = 128
+
+
+class Session:
+    """Maps every calling convention onto the runtime. Hold `lock` for as long as you use a call's logits."""
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        method: str | None = None,
+        data_paths: Sequence[str | PathLike[str]] = (),
+        runtime: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        refuse_other_backends(program)
+        self.program = program
+        self.convention = recognise(program, method)
+        self.context = self.convention.context
+        self.vocab_size = self.convention.step.vocab_size
+        self.runtime: Runtime = open_runtime(
+            program,
+            self.convention.methods,
+            data_paths=data_paths,
+            choice=runtime,
+            threads=threads,
+            share_memory=self.convention.shares_memory,
+        )
+        self.lock = threading.RLock()
+        self.user: object = None  # whoever fed the cache last
+        self.tokens: list[int] = []
+        self._written = 0  # the furthest position reached since the state was fresh, a call cut short included
+        self._settled = True  # the state is that of `tokens`, with nothing half written
+        self._spoilt = False  # it may hold NaN, which no mask hides
+        self._closed = False
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that can be fed."""
+        return self.context if self.convention.step.position_type else min(self.context, self.convention.chunk)
+
+    def close(self) -> None:
+        with self.lock:
+            if not self._closed:
+                self._closed = True
+                self.runtime.close()
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise ModelError(f"{self.program.path} has been closed. Load it again.")
+
+    def reset(self) -> None:
+        """Forget every token."""
+        self.rewind(0)
+        self.user = None
+
+    def rewind(self, length: int) -> int:
+        """Keep the first `length` tokens if this state can go back there, or else none. Returns how many are kept."""
+        self.require_open()
+        going_back = length < len(self.tokens) or not self._settled
+        if self._spoilt or (going_back and self._written > self.convention.rewind_within):
+            self.runtime.reset()
+            length, self._written, self._spoilt = 0, 0, False
+        del self.tokens[length:]
+        self._settled = True
+        return length
+
+    def keep_prefix(self, ids: Sequence[int]) -> int:
+        """Keep what the cache has of `ids`, short of the last one, whose logits are needed. Returns how many."""
+        if self.convention.step.position_type is None:
+            return self.rewind(0)
+        limit = min(len(self.tokens), len(ids) - 1)
+        return self.rewind(next((at for at in range(limit) if self.tokens[at] != ids[at]), limit))
+
+    def feed(self, ids: Sequence[int], cancelled: Callable[[], bool] | None = None) -> np.ndarray | None:
+        """Add tokens; return float32 logits for the next, valid until another call. None if cancelled on the way."""
+        logits = None
+        for call, chunk in self._chunks(ids, self.convention.prefill):
+            if cancelled and cancelled():
+                return None
+            logits = self._run(call, chunk)[-1]
+        return None if logits is None else widen(logits)
+
+    def step(self, token: int) -> np.ndarray:
+        """`feed` for one token."""
+        return widen(self._run(self.convention.step, [token])[-1])
+
+    def feed_all(self, ids: Sequence[int]) -> Iterator[np.ndarray]:
+        """Add tokens, yielding the logits after each in blocks [tokens, vocabulary], each valid until the next."""
+        call = self.convention.score
+        chunks = self._chunks(ids, call) if call else ((self.convention.step, [token]) for token in ids)
+        for each, chunk in chunks:
+            yield widen(self._run(each, chunk)[-len(chunk) :])
+
+    def require_finite(self, logits: np.ndarray) -> None:
+        """Minus infinity marks a pruned token; anything else that is not a number is a fault."""
+        if not np.isfinite(logits.max(axis=-1)).all():
+            self._spoilt = True
+            raise ModelError(
+                f"{self.program.path} gave logits that are NaN or infinite. The file is damaged, or its "
+                "arithmetic overflows: download it again, or export it in fp32 or at another quantization."
+            )
+
+    def _chunks(self, ids: Sequence[int], call: Call) -> Iterator[tuple[Call, Sequence[int]]]:
+        if call.position_type is None:
+            yield call, ids
+            return
+        preferred = max(call.fewest, _EVERY_ROW_CHUNK if call.every_row else _PREFILL_CHUNK)
+        size, done = min(call.most, self.convention.chunk, preferred), 0
+        while done < len(ids):
+            chunk = ids[done : done + size]
+            fits = len(chunk) >= call.fewest
+            yield (call, chunk) if fits else (self.convention.step, chunk[:1])
+            done += len(chunk) if fits else 1
+
+    def _run(self, call: Call, ids: Sequence[int]) -> np.ndarray:
+        """One call. Returns logits [rows, vocabulary] in the model's own type, the last row for the last token."""
+        self.require_open()
+        start, end = len(self.tokens), len(self.tokens) + len(ids)
+        assert end <= self.capacity
+        if call.position_type is None:
+            # Attention is causal, so padding on the right changes nothing before it.
+            inputs = [np.array([[*self.tokens, *ids, *[0] * (call.fewest - end)]], call.token_type)]
+        else:
+            positions = np.arange(start, end if call.every_position else start + 1, dtype=call.position_type)
+            inputs = [np.array([ids], call.token_type), positions]
+        self._settled, self._written = False, max(self._written, end)
+        if call.embedder:
+            inputs[0] = self.runtime.run(call.embedder, inputs[:1])[0].copy()
+        logits = self.runtime.run(call.method, inputs)[0].reshape(-1, call.vocab_size)
+        self.tokens += ids
+        self._settled = True
+        return logits[:end]

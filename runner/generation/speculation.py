@@ -1,0 +1,123 @@
+"""Prompt lookup: guess that a reply goes on as the same words went on before, and check the guess in one call."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from runner.generation.session import Session
+
+# Up to this many tokens in a call, the native kernels give the very logits of single steps.
+_MOST_IN_A_CALL = 8
+_KEY = 3  # tokens that must repeat before a guess is considered
+_LONGEST_MATCH = 12
+
+
+class Lookup:
+    """Guesses the next tokens of a sequence from an earlier place where its end occurs."""
+
+    def __init__(self) -> None:
+        self._after: dict[tuple[int, ...], list[int]] = {}  # `_KEY` tokens -> the places that follow them
+        self._indexed = _KEY
+
+    def guess(self, ids: list[int], count: int) -> tuple[list[int], int]:
+        """Up to `count` tokens, and how many tokens before them match. `ids` may only grow between calls."""
+        for place in range(self._indexed, len(ids)):
+            self._after.setdefault(tuple(ids[place - _KEY : place]), []).append(place)
+        self._indexed = max(self._indexed, len(ids))
+        places = self._after.get(tuple(ids[-_KEY:]))
+        if not places:
+            return [], 0
+        matched, place = max((_match_length(ids, place), place) for place in places[-16:])
+        period = len(ids) - place  # a guess that reaches the end goes round again
+        return [ids[place + ahead % period] for ahead in range(count)], matched
+
+
+def _match_length(ids: list[int], place: int) -> int:
+    length = _KEY
+    while length < min(place, _LONGEST_MATCH) and ids[place - length - 1] == ids[-length - 1]:
+        length += 1
+    return length
+
+
+def can_speculate(session: Session) -> bool:
+    """Only where a wrong guess can be taken back, and checking it changes no logit."""
+    convention = session.convention
+    checks = convention.ours and convention.score is not None and convention.chunk > 1
+    return checks and session.runtime.name == "native" and convention.rewind_within == math.inf
+
+
+class Speculator:
+    """Gives the logits after each new token, as `Session.step` does, from rows computed ahead where it can.
+
+    The loop still chooses every token from exact logits, so sampling and constraints need not know of it.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._lookup = Lookup()
+        self._ahead: list[tuple[int, np.ndarray]] = []  # guessed tokens, each with the logits after it
+        self._odds = Odds()
+        self.drafted = self.accepted = 0
+
+    def forget(self) -> None:
+        """Another caller has used the session, so the rows ahead are gone."""
+        self._ahead = []
+
+    def step(self, ids: list[int], room: int) -> np.ndarray:
+        """The logits after `ids`, of which only the last is new. At most `room` more tokens will be asked for."""
+        self._odds.observe(ids[-1])
+        guess, matched = self._lookup.guess(ids, max(1, min(room, _MOST_IN_A_CALL - 1)))
+        self._odds.expect(guess[:1], matched)
+        if self._ahead and self._ahead[0][0] == ids[-1]:
+            self.accepted += 1
+            return self._ahead.pop(0)[1]
+        self._ahead = []
+        self._session.rewind(len(ids) - 1)
+        guess = guess[: min(room, self._session.convention.chunk - 1, self._odds.worthwhile(matched))]
+        if not guess:
+            return self._session.step(ids[-1])
+        (rows,) = self._session.feed_all([ids[-1], *guess])
+        self.drafted += len(guess)
+        self._ahead = list(zip(guess, rows[1:], strict=True))
+        return rows[0]
+
+
+class Odds:
+    """How often guesses come true in this reply, by the length of their match.
+
+    Every step's guess is scored whether or not it was checked, so learning costs no model time.
+    """
+
+    _ROW_COST = 0.3  # of one more token in a call, in single steps; a little above what was measured
+    _MEMORY = 0.9
+
+    def __init__(self) -> None:
+        # Before any evidence: a short match is a coin's toss, and a long one is likely to go on.
+        self._right = {band: 3 * prior for band, prior in enumerate((0.35, 0.55, 0.75, 0.9))}
+        self._seen = dict.fromkeys(self._right, 3.0)
+        self._expected: tuple[int, int] | None = None
+
+    def expect(self, guess: Sequence[int], matched: int) -> None:
+        self._expected = (guess[0], _band(matched)) if guess else None
+
+    def observe(self, token: int) -> None:
+        if self._expected:
+            guess, band = self._expected
+            self._right[band] = self._MEMORY * self._right[band] + (guess == token)
+            self._seen[band] = self._MEMORY * self._seen[band] + 1
+
+    def worthwhile(self, matched: int) -> int:
+        """How many tokens to guess: each while the chance that it and all before it are right beats its cost."""
+        chance, count = 1.0, 0
+        while matched and count < _MOST_IN_A_CALL - 1:
+            band = _band(matched + count)
+            chance *= self._right[band] / self._seen[band]
+            if chance <= self._ROW_COST:
+                break
+            count += 1
+        return count
+
+
+def _band(matched: int) -> int:
+    return min(matched, _LONGEST_MATCH) // _KEY - 1

@@ -1,0 +1,149 @@
+"""The Python API: a thin layer over the engine and chat."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+
+from runner.chat import Chat, ChatPiece, ChatResult
+from runner.generation import Engine, Piece, Result, collect
+from runner.sources import Progress, resolve, resolve_tokenizer
+from tokenizer import Tokenizer
+
+_Path = str | PathLike[str]
+_Prompt = str | Iterable[int]
+_Messages = Sequence[Mapping[str, Any]]
+_CHAT_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "truncate")
+
+
+class Model:
+    """A loaded model; `load` makes one. Its methods take the options of docs/python.md as keywords.
+
+    Threads may share it: their calls take turns.
+    """
+
+    def __init__(self, engine: Engine, chat_template: _Path | None = None) -> None:
+        self._engine = engine
+        self._chat = Chat(engine, engine.folder, None if chat_template is None else str(chat_template))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._engine.tokenizer
+
+    @property
+    def context(self) -> int:
+        """The most tokens of prompt and reply together."""
+        return self._engine.context
+
+    @property
+    def runtime(self) -> str:
+        """Either "native" or "stock"."""
+        return self._engine.session.runtime.name
+
+    @property
+    def notices(self) -> list[str]:
+        """What the command line would say on loading, such as why the runtime is not native."""
+        return list(self._engine.notices)
+
+    def generate(self, prompt: _Prompt, **options: Any) -> Result:
+        """Continue a text or a list of ids.
+
+        >>> model.generate("One, two,", max_tokens=4, temperature=0).text
+        ' three, four,'
+        """
+        ids = self._engine.encode(prompt)
+        with self._engine.session.lock:
+            return collect(ids, self.stream(ids, **options))
+
+    def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Piece]:
+        """`generate`, a token at a time. The last piece has the finish reason and the statistics."""
+        return self._engine.stream(self._engine.encode(prompt), self._engine.options(**options))
+
+    def chat(self, messages: _Messages, **options: Any) -> ChatResult:
+        """Answer a conversation, through the model's chat template.
+
+        >>> model.chat([{"role": "user", "content": "What is the capital of France?"}]).text
+        'The capital of France is Paris.'
+        """
+        settings = _take(options, _CHAT_SETTINGS)
+        with self._engine.session.lock:
+            return self._chat.complete(messages, self._engine.options(**options), **settings)
+
+    def stream_chat(self, messages: _Messages, **options: Any) -> Iterator[ChatPiece]:
+        """`chat`, a token at a time."""
+        settings = _take(options, _CHAT_SETTINGS)
+        return self._chat.stream(messages, self._engine.options(**options), **settings)
+
+    def logits(self, prompt: _Prompt) -> np.ndarray:
+        """float32 [vocabulary], for the token after the prompt."""
+        return self._engine.logits(self._engine.encode(prompt))
+
+    def score(self, text: _Prompt) -> np.ndarray:
+        """float32 [tokens - 1]: the log-probability of each token after the first, given those before it."""
+        return self._engine.score(self._engine.encode(text))
+
+    def close(self) -> None:
+        """Free the model's memory. Using it afterwards raises `ModelError`."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _take(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := options.pop(name, None)) is not None}
+
+
+def load(
+    name_or_path: _Path,
+    tokenizer: Tokenizer | _Path | None = None,
+    data_paths: Sequence[_Path] | _Path = (),
+    method: str | None = None,
+    runtime: str = "auto",
+    threads: int | None = None,
+    *,
+    revision: str | None = None,
+    quant: str | None = None,
+    context: int | None = None,
+    chat_template: _Path | None = None,
+) -> Model:
+    """Load a .pte, a folder or a Hub name. A Hugging Face checkpoint is exported once, into the cache.
+
+    ExecuTorch's thread pool belongs to the process, and so does `threads`: the last model loaded sets it for all.
+    """
+    engine = open_engine(
+        name_or_path,
+        tokenizer=tokenizer,
+        data_paths=[data_paths] if isinstance(data_paths, str | PathLike) else data_paths,
+        method=method,
+        runtime=runtime,
+        threads=threads,
+        revision=revision,
+        quant=quant,
+        context=context,
+    )
+    return Model(engine, chat_template)
+
+
+def open_engine(
+    name_or_path: _Path,
+    *,
+    tokenizer: Tokenizer | _Path | None = None,
+    data_paths: Sequence[_Path] = (),
+    revision: str | None = None,
+    quant: str | None = None,
+    context: int | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Engine:
+    """`load` without the `Model` around it, for the commands. `settings` are those of `Engine.open`."""
+    files = resolve(name_or_path, revision=revision, quant=quant, context=context, progress=progress)
+    if not isinstance(tokenizer, Tokenizer):
+        tokenizer = files.folder if tokenizer is None else resolve_tokenizer(tokenizer)
+    engine = Engine.open(files.program, tokenizer, data_paths=data_paths or files.data_paths, **settings)
+    engine.notices += files.notices
+    return engine
