@@ -1,0 +1,41 @@
+"""A Hugging Face checkpoint to an ExecuTorch .pte, written directly: no tracing and no torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+DEFAULT_CONTEXT = 2048
+
+__all__ = ["DEFAULT_CONTEXT", "FORMAT_VERSION", "check_config", "export_checkpoint"]
+
+# A run from the cache imports this module for FORMAT_VERSION alone, so the functions import the rest.
+
+
+def check_config(config: dict[str, Any], name: str, context: int = DEFAULT_CONTEXT) -> None:
+    """Raise ModelError if a checkpoint with this config.json cannot be exported. `name` is for the message."""
+    from runner.exporter.architectures import describe, text_settings
+    from runner.exporter.export import fit_context
+
+    fit_context(describe(text_settings(config, name)), context, name)
+
+
+def export_checkpoint(
+    folder: Path,
+    out_dir: Path,
+    *,
+    quant: str | None = None,
+    context: int = DEFAULT_CONTEXT,
+    base: Path | None = None,
+    calibrate: bool = False,
+    source: str = "",
+    progress: Callable[[int, int], None] | None = None,
+) -> Path:
+    """Write model.pte and the tokenizer's files into a new or empty folder, and return the .pte's path.
+
+    With `base`, `folder` is a LoRA adapter for it. `progress` gets the parameters written so far and their total.
+    """
+    from runner.exporter.export import Recipe, export
+
+    folders = [Path(folder), *([Path(base)] if base else [])]
+    return export(folders, Path(out_dir), Recipe(quant, context, calibrate, source), progress)

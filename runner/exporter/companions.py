@@ -1,0 +1,52 @@
+"""The files that go beside a .pte: the tokenizer, the chat templates and the stop ids."""
+
+import json
+import shutil
+from pathlib import Path
+
+from runner.errors import ModelError
+from runner.exporter.settings import Settings, read_object
+from tokenizer import Tokenizer, TokenizerError
+
+TOKENIZERS = ("tokenizer.json", "tekken.json", "tokenizer.model", "tokenizer.bin")  # the best first
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+GENERATION = "generation_config.json"
+
+
+def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tuple[Tokenizer | None, list[int]]:
+    """Returns the tokenizer and the stop ids. An adapter comes first in `folders`, and its files win."""
+    tokenizer_file = next(iter(_first_found(folders, TOKENIZERS)), None)
+    files = [tokenizer_file] if tokenizer_file else []
+    for name in (*TOKENIZER_SETTINGS, GENERATION):
+        files += _first_found(folders, (name,))
+    for file in files + _templates(folders):
+        target = out_dir / file.relative_to(next(folder for folder in folders if folder in file.parents[:2]))
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, target)
+    try:
+        tokenizer = Tokenizer.from_file(tokenizer_file) if tokenizer_file else None
+    except TokenizerError as error:
+        raise ModelError(str(error)) from error
+
+    generation = Settings({}, GENERATION)
+    for path in _first_found(folders, (GENERATION,)):
+        generation = Settings(read_object(path), str(path))
+    stop_ids = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
+    stop_ids = list(dict.fromkeys(stop_ids + (sorted(tokenizer.stop_ids) if tokenizer else [])))
+    text = json.dumps(generation.values | {"eos_token_id": stop_ids}, indent=2)
+    (out_dir / GENERATION).write_text(text + "\n", encoding="utf-8")
+    return tokenizer, stop_ids
+
+
+def _first_found(folders: list[Path], patterns: tuple[str, ...]) -> list[Path]:
+    """The matching files of the first folder that has any."""
+    matches = ([file for pattern in patterns for file in sorted(folder.glob(pattern))] for folder in folders)
+    return next(filter(None, matches), [])
+
+
+def _templates(folders: list[Path]) -> list[Path]:
+    """A base's template file would override the template inside an adapter's tokenizer_config.json."""
+    settings = folders[0] / TOKENIZER_SETTINGS[0]
+    has_own = settings.is_file() and read_object(settings).get("chat_template")
+    return _first_found(folders[:1] if has_own else folders, TEMPLATES)

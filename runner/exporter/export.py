@@ -1,0 +1,100 @@
+"""The steps of an export, in order."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.errors import InputError, ModelError
+from runner.exporter import DEFAULT_CONTEXT, FORMAT_VERSION
+from runner.exporter.architectures import Architecture
+from runner.exporter.calibration import Calibration, sample_tokens
+from runner.exporter.checkpoint import Checkpoint, open_checkpoint
+from runner.exporter.companions import copy_companions
+from runner.exporter.container import Container
+from runner.exporter.graph import CHUNK, build_methods
+from runner.exporter.plan import metadata_plan
+from runner.exporter.weights import WeightWriter
+
+QUANTS = ("q4", "q8", "fp32")
+MAX_CONTEXT = 2**20
+Q4_FROM_PARAMETERS = 1_000_000_000  # smaller models lose much more at 4 bits: see docs/export.md
+MAX_THREADS = 8  # past this the interpreter's lock is the limit
+
+
+@dataclass(frozen=True)
+class Recipe:
+    quant: str | None
+    context: int
+    calibrate: bool
+    source: str
+
+
+def fit_context(model: Architecture, context: int, name: str) -> int:
+    """The default context shrinks to what the model was trained on; any other that is too long is refused."""
+    if type(context) is not int or not 2 <= context <= MAX_CONTEXT:
+        raise InputError(f"context is {context!r}, but must be a whole number of tokens from 2 to {MAX_CONTEXT:,}.")
+    limit = model.rope.max_context
+    if context > limit and context != DEFAULT_CONTEXT:
+        raise ModelError(
+            f"{name}: a context of {context:,} is past {model.rope.limit_setting} ({limit:,}). "
+            f"Use --context {limit} or less."
+        )
+    return min(context, limit)
+
+
+def export(folders: list[Path], out_dir: Path, recipe: Recipe, progress: Callable[[int, int], None] | None) -> Path:
+    """`folders` is a checkpoint, or an adapter and then its base."""
+    if recipe.quant not in (None, *QUANTS):
+        raise InputError(f"quant is {recipe.quant!r}, but must be one of {', '.join(QUANTS)}.")
+    if recipe.calibrate and recipe.quant not in (None, "q4"):
+        raise InputError(f"calibrate improves 4-bit weights, but quant is {recipe.quant}. Use q4, or leave it out.")
+    checkpoint = open_checkpoint(folders[-1], folders[0] if len(folders) > 1 else None)
+    context = fit_context(checkpoint.model, recipe.context, checkpoint.config.name)
+    out_dir.mkdir(parents=True, exist_ok=True)
+    if any(out_dir.iterdir()):
+        raise ModelError(f"{out_dir} is not empty. Export to a new folder.")
+    partial = out_dir / "model.pte.partial"
+    _write(checkpoint, folders, partial, recipe, context, progress)
+    return partial.replace(out_dir / "model.pte")
+
+
+def _write(
+    checkpoint: Checkpoint,
+    folders: list[Path],
+    path: Path,
+    recipe: Recipe,
+    context: int,
+    progress: Callable[[int, int], None] | None,
+) -> None:
+    model = checkpoint.model
+    quant = recipe.quant or ("q4" if recipe.calibrate or checkpoint.parameters >= Q4_FROM_PARAMETERS else "q8")
+    tokenizer, stop_ids = copy_companions(folders, checkpoint.config, path.parent)
+    if recipe.calibrate and not tokenizer:
+        raise ModelError(f"{folders[0]} has no tokenizer to read the calibration text with. Add its tokenizer.json.")
+    calibration = None
+    if quant != "fp32":
+        calibration = Calibration(checkpoint, sample_tokens(tokenizer, checkpoint.vocab_size, recipe.calibrate))
+    metadata = {
+        "get_max_seq_len": min(CHUNK, context),
+        "get_max_context_len": context,
+        "get_bos_id": checkpoint.config.token_ids("bos_token_id")[:1],
+        "get_eos_ids": stop_ids,
+        "get_vocab_size": checkpoint.vocab_size,
+        "get_n_layers": len(model.layers),
+        "use_kv_cache": True,
+        "use_sdpa_with_kv_cache": True,
+        "enable_dynamic_shape": True,
+        "get_llama_main_format": FORMAT_VERSION,
+        "get_llama_main_source": recipe.source.encode(errors="replace")[:1024].decode(errors="ignore"),
+        "get_llama_main_quant": quant + "-calibrated" * recipe.calibrate,
+    }
+    with path.open("xb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
+        container = Container(file, program_bytes=16384 + 6144 * len(model.layers) + 64 * len(stop_ids))
+        weights = WeightWriter(checkpoint, container, pool, progress).write(
+            quant, context, calibration, recipe.calibrate
+        )
+        plans = build_methods(model, weights, container, context)
+        plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
+        container.finish(plans, weights.constant_segment, weights.constant_offsets)

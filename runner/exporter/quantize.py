@@ -1,0 +1,85 @@
+"""Round matrices to the two integer formats that XNNPACK multiplies by int8 activations.
+
+q8: int8 [rows, columns] and a float32 scale for each row.
+q4: value + 8 in each nibble, the even column low, and a positive bf16 scale for each 32 columns of a row.
+"""
+
+import numpy as np
+
+GROUP = 32
+TINY = 1e-20  # keeps the scale of an all-zero row or group positive, as XNNPACK demands
+STRETCHES = (-0.6, -0.2, 0.2, 0.6, 1.1)  # how many steps past the grid's end a group's extreme may lie
+
+Quantized = tuple[np.ndarray, np.ndarray]  # data and scales
+
+
+def from_bf16(bits: np.ndarray) -> np.ndarray:
+    return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+
+
+def to_bf16(values: np.ndarray) -> np.ndarray:
+    return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+
+
+def quantize_q8(weight: np.ndarray) -> Quantized:
+    scales = np.maximum(np.abs(weight).max(axis=1), TINY) / np.float32(127)
+    return np.rint(weight / scales[:, None]).astype(np.int8), scales
+
+
+def quantize_q4(weight: np.ndarray, importance: np.ndarray) -> Quantized:
+    """Round to nearest, with scales that minimize the squared error weighted by each column's importance."""
+    rows = len(weight)
+    groups = np.ascontiguousarray(weight.reshape(-1, GROUP).T)  # a group in each column, so that sums vectorize
+    scales = _search_scales(groups, np.tile(importance.reshape(-1, GROUP).T, rows))
+    return _pack(_levels(groups, from_bf16(scales))).T.reshape(rows, -1), scales.reshape(rows, -1)
+
+
+def error_feedback(covariance: np.ndarray) -> np.ndarray:
+    """Row k: how much of each earlier column's rounding error column k can make up for.
+
+    This is GPTQ in its LDL form (QuIP's LDLQ), which needs one Cholesky factor and no inverse.
+    """
+    factor = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
+    return np.ascontiguousarray((factor / np.diag(factor)).T, np.float32)
+
+
+def quantize_q4_with_feedback(weight: np.ndarray, importance: np.ndarray, feedback: np.ndarray) -> Quantized:
+    """Round column by column, moving each one to cancel the error that the earlier ones left in the output."""
+    columns = np.ascontiguousarray(weight.T)
+    levels, errors = np.empty_like(columns), np.empty_like(columns)
+    scales = []
+    for start in range(0, len(columns), GROUP):
+        group = slice(start, start + GROUP)
+        targets = columns[group] + feedback[group, :start] @ errors[:start]
+        scales.append(_search_scales(targets, importance[group, None]))
+        scale = from_bf16(scales[-1])
+        for k, target in enumerate(targets, start):
+            levels[k] = _levels(target + feedback[k, start:k] @ errors[start:k], scale)
+            errors[k] = columns[k] - levels[k] * scale
+    return _pack(levels).T, np.stack(scales, axis=1)
+
+
+def _levels(values: np.ndarray, scales: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    out = np.multiply(values, 1 / scales, out=out)
+    return np.rint(out, out=out).clip(-8, 7, out=out)
+
+
+def _pack(levels: np.ndarray) -> np.ndarray:
+    codes = (levels + 8).astype(np.uint8)
+    return codes[0::2] | (codes[1::2] << 4)
+
+
+def _search_scales(groups: np.ndarray, importance: np.ndarray) -> np.ndarray:
+    """bf16 scales for [32, n] groups: try a few grids, refit each by least squares, and keep the best."""
+    high, low = np.maximum(groups.max(axis=0), TINY), -groups.min(axis=0)
+    best_scales, best_gain = np.maximum(high / 7, low / 8), np.zeros_like(high)
+    levels, weighted = np.empty_like(groups), np.empty_like(groups)
+    for stretch in STRETCHES:
+        _levels(groups, np.maximum(high / (7 + stretch), low / (8 + stretch)), out=levels)
+        np.multiply(levels, importance, out=weighted)
+        overlap = np.einsum("ij,ij->j", weighted, groups)
+        scales = overlap / np.maximum(np.einsum("ij,ij->j", weighted, levels), TINY)
+        gain = scales * overlap  # by how much this grid lowers the squared error
+        best_scales = np.where(gain > best_gain, scales, best_scales)
+        np.maximum(best_gain, gain, out=best_gain)
+    return to_bf16(best_scales)

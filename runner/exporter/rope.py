@@ -1,0 +1,93 @@
+"""Rotary positions. Every kind of scaling only changes the cos and sin tables."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from runner.exporter.settings import Settings, is_number
+
+KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians a position, for each rotated pair
+    max_context: int
+    limit_setting: str = "max_position_embeddings"  # what to name when a longer context is asked for
+    amplitude: float = 1.0
+
+    def tables(self, positions: int, head_dim: int) -> tuple[np.ndarray, np.ndarray]:
+        """cos and sin, [1, positions, 1, head_dim], for `x * cos + swap_halves(x) * sin`."""
+        angle = np.outer(np.arange(positions, dtype=np.float32), np.array(self.frequencies, np.float32))
+        cos, sin = self.amplitude * np.cos(angle), self.amplitude * np.sin(angle)
+        unrotated = np.zeros((positions, head_dim - 2 * len(self.frequencies)), np.float32)
+        return np.hstack([cos, cos, unrotated + 1])[None, :, None], np.hstack([-sin, sin, unrotated])[None, :, None]
+
+
+def read_rope(config: Settings, parameters: Settings, head_dim: int, theta_key: str = "rope_theta") -> Rope:
+    """`parameters` is rope_parameters as transformers 5 writes it, or the older rope_scaling."""
+    kind = parameters.choice("rope_type" if parameters.get("rope_type") else "type", KINDS, "default")
+    theta = parameters.number("rope_theta", config.number(theta_key))
+    share = parameters.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    rotated = int(head_dim * share)
+    if share != 1 and config.get("model_type") != "phi3" or rotated % 2 or not 0 < rotated <= head_dim:
+        raise (parameters if parameters.get("partial_rotary_factor") else config).unsupported("partial_rotary_factor")
+    if theta <= 1:
+        raise (parameters if parameters.get("rope_theta") else config).invalid(theta_key, "above 1")
+    for key in ("mscale", "mscale_all_dim", "short_mscale", "long_mscale", "mrope_section"):
+        if parameters.get(key):
+            raise parameters.unsupported(key)
+
+    trained = config.count("max_position_embeddings")
+    key = "original_max_position_embeddings"
+    original = config.count(key, parameters.count(key, trained, least=2), least=2)
+    plain = Rope(tuple(theta ** -(np.arange(0, rotated, 2) / rotated)), trained)
+    if kind in ("default", "dynamic"):  # dynamic scaling only starts past the trained length
+        return plain
+    if kind == "linear":
+        return _slowed(plain, parameters.number("factor"), 1.0, original)
+    if kind == "llama3":
+        return _llama3(plain, parameters, original)
+    if kind == "yarn" and config.get("model_type") != "phi3":  # early Phi-3 configs call LongRoPE "yarn"
+        return _yarn(plain, parameters, original, theta)
+    return _longrope(plain, parameters, original)
+
+
+def _slowed(rope: Rope, factor: float, share: np.ndarray | float, original: int) -> Rope:
+    """Divide each frequency by `factor`, fully where `share` is 1 and not at all where it is 0."""
+    frequencies = np.array(rope.frequencies) * (1 - share + share / factor)
+    return Rope(tuple(frequencies), max(rope.max_context, int(original * factor)))
+
+
+def _llama3(rope: Rope, parameters: Settings, original: int) -> Rope:
+    low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
+    if high < low:
+        raise parameters.invalid("high_freq_factor", "at least low_freq_factor")
+    turns = original * np.array(rope.frequencies) / (2 * math.pi)
+    return _slowed(rope, parameters.number("factor"), 1 - np.interp(turns, [low, high], [0, 1]), original)
+
+
+def _yarn(rope: Rope, parameters: Settings, original: int, theta: float) -> Rope:
+    pairs = len(rope.frequencies)
+    factor = parameters.number("factor", rope.max_context / original)
+    low, high = (
+        pairs * math.log(original / (2 * math.pi * turns)) / math.log(theta)
+        for turns in (parameters.number("beta_fast", 32), parameters.number("beta_slow", 1))
+    )
+    if parameters.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    share = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
+    amplitude = parameters.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return replace(_slowed(rope, factor, share, original), amplitude=amplitude)
+
+
+def _longrope(rope: Rope, parameters: Settings, original: int) -> Rope:
+    """Past the original length every earlier position changes too, which a KV cache cannot follow."""
+    short = parameters.get("short_factor")
+    if not isinstance(short, list) or len(short) != len(rope.frequencies) or not all(map(is_number, short)):
+        raise parameters.invalid("short_factor", f"a list of {len(rope.frequencies)} positive numbers")
+    factor = max(parameters.number("factor", rope.max_context / original), 1)
+    amplitude = parameters.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(original)))
+    return Rope(tuple(np.array(rope.frequencies) / short), original, "longrope's original length", amplitude)

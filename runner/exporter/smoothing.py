@@ -1,0 +1,101 @@
+"""Decide from a matrix's inputs how to prepare it for rounding.
+
+A few input channels are far larger than the rest. They multiply their column's rounding error, and they set the int8
+step of the whole token. Dividing such a channel by s and multiplying its column by s changes nothing in exact
+arithmetic and eases both (as in AWQ and SmoothQuant). The division costs nothing at run time: it goes into the norm's
+weights, or into the rows of the matrix that produces the channel.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from runner.exporter.architectures import ATTENTION, MLP
+from runner.exporter.checkpoint import HEAD, Checkpoint, layer_prefix
+from runner.exporter.quantize import error_feedback
+from runner.exporter.tensors import Tensor, row_blocks
+
+ONE = np.float32(1)
+FLOOR = 0.2  # of the median energy, added to each channel's: one that the text left quiet may not stay so
+STRENGTH = 0.25
+SHRINKAGE = 0.5  # how far the covariance moves to its diagonal, given as many tokens as columns
+SAMPLED_BLOCKS = 8
+NORMALIZE = True
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    columns: np.ndarray | np.float32 = ONE  # multipliers
+    rows: np.ndarray | np.float32 = ONE
+    importance: np.ndarray | np.float32 = ONE  # the energy of each input channel, once divided by `columns`
+    feedback: np.ndarray | None = None
+
+
+def condition_layer(
+    checkpoint: Checkpoint, index: int, inputs: dict[str, np.ndarray], feedback: bool
+) -> dict[str, Conditioning]:
+    model = checkpoint.model
+    q, k, v, o, gate, up, down = (layer_prefix(index) + name for name in ATTENTION + MLP)
+
+    def condition(modules: list[str], shared: tuple[int, int, int] | None = None) -> Conditioning:
+        return _condition([checkpoint.weight(module) for module in modules], inputs[modules[0]], feedback, shared)
+
+    # The query heads that read one value head must share its scales.
+    heads = (model.kv_heads, model.heads // model.kv_heads, model.head_dim)
+    attention, output, mlp, hidden = (
+        condition([q, k, v]),
+        condition([o], heads),
+        condition([gate, up]),
+        condition([down]),
+    )
+    return {
+        q: attention,
+        k: attention,
+        v: replace(attention, rows=1 / output.columns.reshape(heads)[:, 0].ravel()),
+        o: output,
+        gate: mlp,
+        up: replace(mlp, rows=1 / hidden.columns),
+        down: hidden,
+    }
+
+
+def condition_head(checkpoint: Checkpoint, inputs: np.ndarray) -> Conditioning:
+    return _condition([checkpoint.weight(HEAD)], inputs, feedback=False)
+
+
+def _condition(
+    matrices: list[Tensor], inputs: np.ndarray, feedback: bool, shared: tuple[int, int, int] | None = None
+) -> Conditioning:
+    if NORMALIZE:
+        inputs = _unit_rows(inputs)
+    energy = _floored(np.square(inputs).mean(axis=0))
+    weight_energy = _floored(sum(map(_column_energy, matrices)))
+    ratio = energy / weight_energy
+    if shared:
+        ratio = energy.reshape(shared).mean(axis=1) / weight_energy.reshape(shared).mean(axis=1)
+        ratio = np.repeat(ratio, shared[1], axis=0).ravel()
+    # The output's error goes as sum(energy / s^2) * sum(weight_energy * s^2), which the fourth root minimizes.
+    columns = (ratio / np.median(ratio)) ** np.float32(STRENGTH)
+    importance = energy / np.square(columns)
+    if not feedback:
+        return Conditioning(columns, importance=importance)
+    scaled = inputs / columns
+    tokens, width = scaled.shape
+    covariance = scaled.T @ scaled / np.float32(tokens + SHRINKAGE * width)
+    np.fill_diagonal(covariance, importance)
+    return Conditioning(columns, importance=importance, feedback=error_feedback(covariance))
+
+
+def _unit_rows(matrix: np.ndarray) -> np.ndarray:
+    return matrix / np.sqrt(np.square(matrix).mean(axis=1, keepdims=True) + 1e-30)
+
+
+def _floored(energy: np.ndarray) -> np.ndarray:
+    return energy + FLOOR * np.median(energy) + np.float32(1e-6)
+
+
+def _column_energy(matrix: Tensor) -> np.ndarray:
+    """From a sample of the rows. Each has scales of its own, so only its shape counts, not its size."""
+    blocks = row_blocks(matrix)
+    sample = np.vstack([matrix.read(*block) for block in blocks[:: -(-len(blocks) // SAMPLED_BLOCKS)]])
+    return np.square(_unit_rows(sample)).mean(axis=0)

@@ -1,0 +1,125 @@
+"""Read safetensors files a few rows at a time.
+
+The `safetensors` package gives bf16 only through torch, and a memory map would count the whole checkpoint as resident.
+"""
+
+import math
+import reprlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from runner.errors import ModelError
+from runner.exporter.quantize import from_bf16
+from runner.exporter.settings import MAX_JSON_BYTES, Settings, parse_object, read_object
+
+DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+BLOCK = 2**17  # weights handled at once: a block and its temporaries stay in the L2 cache
+
+
+class Tensor(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Rows start to stop, as a new float32 array."""
+
+
+def read_all(tensor: Tensor) -> np.ndarray:
+    return tensor.read(0, tensor.shape[0])
+
+
+def row_blocks(tensor: Tensor, size: int = BLOCK) -> list[tuple[int, int]]:
+    rows, step = tensor.shape[0], max(1, size // math.prod(tensor.shape[1:]))
+    return [(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        dtype, row = DTYPES[self.dtype], math.prod(self.shape[1:])
+        raw = np.empty((stop - start, *self.shape[1:]), dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * row * dtype.itemsize)
+            if file.readinto(raw.data) != raw.nbytes:
+                raise ModelError(f"{self.path} changed while it was being read. Export again.")
+        values = from_bf16(raw) if self.dtype == "BF16" else raw.astype(np.float32, copy=False)
+        if not np.isfinite(values).all():
+            raise ModelError(f"{self.path}: tensor {self.name!r} holds NaN or infinity. Use an undamaged checkpoint.")
+        return values
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One part of a fused matrix."""
+
+    whole: Tensor
+    first: int
+    shape: tuple[int, ...]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.whole.read(self.first + start, self.first + stop)
+
+
+def read_file(path: Path) -> dict[str, StoredTensor]:
+    if not path.is_file():
+        raise ModelError(f"{path} does not exist. Download the whole checkpoint, in the safetensors format.")
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = file.read(1024)
+        header_size = int.from_bytes(head[:8], "little")
+        if head[8:9] != b"{" or header_size > MAX_JSON_BYTES:
+            from tokenizer.files import describe_foreign
+
+            kind = describe_foreign(head) if head[8:9] != b"{" else None
+            raise ModelError(f"{path} is {kind or 'damaged'}, not a safetensors file. Download it again.")
+        file.seek(8)
+        header = parse_object(file.read(header_size), path)
+    header.pop("__metadata__", None)
+    return {name: _entry(path, name, entry, 8 + header_size, size) for name, entry in header.items()}
+
+
+def _entry(path: Path, name: str, entry: Any, data_start: int, file_size: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]} if (
+            0 <= start <= stop
+            and len(shape) <= 8
+            and all(type(size) is int and size >= 0 for size in shape)
+            and (dtype not in DTYPES or math.prod(shape) * DTYPES[dtype].itemsize == stop - start)
+        ):
+            if data_start + stop > file_size:
+                raise ModelError(f"{path} is incomplete: it ends before tensor {name!r} does. Download it again.")
+            return StoredTensor(path, name, dtype, tuple(shape), data_start + start)
+    raise ModelError(f"{path}: the header's entry for tensor {name!r} is damaged. Download it again.")
+
+
+def read_folder(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors of model.safetensors, or else of the shards that the index lists."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return read_file(single)
+    places = Settings(read_object(index), str(index)).section("weight_map").values
+    for shard in places.values():
+        # By name, not by resolved path: the Hub's cache is made of links that lead out of the folder.
+        if not isinstance(shard, str) or not shard.isprintable() or len(shard) > 255 or Path(shard).name != shard:
+            raise ModelError(f"{index} names {reprlib.repr(shard)}, which is not a file in its folder. Correct it.")
+    shards = {shard: read_file(folder / shard) for shard in dict.fromkeys(places.values())}
+    tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    # The index decides when a stale copy of a tensor lies in another shard.
+    return tensors | {name: shards[shard][name] for name, shard in places.items() if name in shards[shard]}
+
+
+def require_floats(tensor: StoredTensor) -> None:
+    if tensor.dtype not in DTYPES:
+        raise ModelError(
+            f"{tensor.path}: tensor {tensor.name!r} has type {tensor.dtype!r}, as in an already quantized model. "
+            "Export the fp32, fp16 or bf16 checkpoint."
+        )

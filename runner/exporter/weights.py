@@ -1,0 +1,165 @@
+"""Convert a checkpoint's tensors and stream them into the file, layer by layer."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.exporter.architectures import ATTENTION, MLP
+from runner.exporter.calibration import Calibration
+from runner.exporter.checkpoint import EMBEDDING, FINAL_NORM, HEAD, Checkpoint, layer_prefix
+from runner.exporter.container import Container, Span
+from runner.exporter.layers import read_vectors
+from runner.exporter.plan import Constant
+from runner.exporter.quantize import GROUP, quantize_q4, quantize_q4_with_feedback, quantize_q8
+from runner.exporter.rope import Rope
+from runner.exporter.smoothing import Conditioning, condition_head, condition_layer
+from runner.exporter.tensors import BLOCK, read_all, row_blocks
+
+FEEDBACK_BLOCK = 2**23  # weights; error feedback steps through columns, so it needs many rows at once
+BLOCKS_AHEAD = 32  # bounds the memory that converted blocks take while they wait for the disk
+
+
+class Matrix(NamedTuple):
+    kind: str
+    shape: tuple[int, ...]
+    data: Span
+    scales: Span | None = None
+    bias: Span | None = None
+
+
+@dataclass
+class Weights:
+    """Where everything lies in the file. Delegates read the matrices; the rest forms the constant segment."""
+
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+    averagers: dict[int, Matrix] = field(default_factory=dict)  # by width
+    embedding: list[Constant] = field(default_factory=list)  # the table, then its scales
+    ropes: dict[Rope, list[Constant]] = field(default_factory=dict)  # cos and sin
+    constants: dict[str, Constant] = field(default_factory=dict)
+    constant_segment: Span = Span(0, 0)
+    constant_offsets: list[int] = field(default_factory=lambda: [0])  # entry 0 stands for "not a constant"
+
+
+class WeightWriter:
+    def __init__(
+        self, checkpoint: Checkpoint, container: Container, pool: Executor, progress: Callable[[int, int], None] | None
+    ) -> None:
+        self._checkpoint, self._container, self._pool, self._progress = checkpoint, container, pool, progress
+        self._weights = Weights()
+        self._vectors = read_vectors(checkpoint)
+        self._total = checkpoint.parameters
+        self._done = sum(tensor.shape[0] for tensor in checkpoint.tensors.values() if len(tensor.shape) == 1)
+
+    def write(self, quant: str, context: int, calibration: Calibration | None, feedback: bool) -> Weights:
+        checkpoint, model, matrices = self._checkpoint, self._checkpoint.model, self._weights.matrices
+        for index in range(len(model.layers)):
+            self._write_layer(index, quant, calibration, feedback)
+
+        head = Conditioning()
+        if calibration:
+            head = condition_head(checkpoint, calibration.head_input())
+            self._vectors[FINAL_NORM] /= head.columns
+        head_kind = "fp32" if quant == "fp32" else "q8"  # at 4 bits the head alone adds half as much error again
+        if not checkpoint.tied:
+            matrices[HEAD] = self._write_matrix(HEAD, head_kind, head)
+        for width in sorted({model.width, model.head_dim}):
+            row, bias = (np.full(size, value, np.float32) for size, value in ((width, 1 / width), (1, model.norm_eps)))
+            self._weights.averagers[width] = Matrix("fp32", (1, width), self._write(row), bias=self._write(bias))
+
+        # The constant segment is one run of bytes. A tied head points into it, at the embedding.
+        start = self._container.tell()
+        if checkpoint.tied:
+            matrices[EMBEDDING] = matrices[HEAD] = self._write_matrix(EMBEDDING, head_kind, head)
+            self._vectors[EMBEDDING] /= head.columns
+        else:
+            matrices[EMBEDDING] = self._write_matrix(EMBEDDING, quant, Conditioning(), swap_nibbles=True)
+        self._write_constants(start, context)
+        return self._weights
+
+    def _write_layer(self, index: int, quant: str, calibration: Calibration | None, feedback: bool) -> None:
+        prefix = layer_prefix(index)
+        plans = {prefix + name: Conditioning() for name in ATTENTION + MLP}
+        if calibration:
+            plans = condition_layer(self._checkpoint, index, calibration.run_layer(index), feedback)
+            self._vectors[prefix + "input_layernorm"] /= plans[prefix + ATTENTION[0]].columns
+            self._vectors[prefix + self._checkpoint.model.mlp_norm] /= plans[prefix + MLP[0]].columns
+        for module, conditioning in plans.items():
+            self._weights.matrices[module] = self._write_matrix(module, quant, conditioning)
+
+    def _write_matrix(self, module: str, kind: str, conditioning: Conditioning, swap_nibbles: bool = False) -> Matrix:
+        tensor = self._checkpoint.weight(module)
+        rows, columns = tensor.shape
+        if kind == "q4" and columns % GROUP:
+            kind = "q8"
+        row_scales = np.broadcast_to(conditioning.rows, rows)
+        importance = np.broadcast_to(conditioning.importance, columns)
+        feedback = conditioning.feedback if kind == "q4" else None
+
+        def convert(block: tuple[int, int]) -> tuple[np.ndarray, np.ndarray | None]:
+            weight = tensor.read(*block)
+            if kind == "fp32":
+                return weight, None
+            weight *= conditioning.columns
+            weight *= row_scales[slice(*block), None]
+            if kind == "q8":
+                return quantize_q8(weight)
+            if feedback is not None:
+                return quantize_q4_with_feedback(weight, importance, feedback)
+            data, scales = quantize_q4(weight, importance)
+            # The embedding kernel wants the even column in the high nibble.
+            return (data << 4 | data >> 4) if swap_nibbles else data, scales
+
+        scales: list[np.ndarray] = []
+
+        def chunks(blocks: list[tuple[int, int]]) -> Iterator[np.ndarray]:
+            for first in range(0, len(blocks), BLOCKS_AHEAD):
+                for data, block_scales in self._pool.map(convert, blocks[first : first + BLOCKS_AHEAD]):
+                    scales.extend([] if block_scales is None else [block_scales])
+                    yield data
+
+        data = self._container.write(chunks(row_blocks(tensor, BLOCK if feedback is None else FEEDBACK_BLOCK)))
+        bias = self._checkpoint.tensors.get(f"{module}.bias")
+        self._advance(rows * columns)
+        return Matrix(
+            kind,
+            tensor.shape,
+            data,
+            self._container.write(scales) if scales else None,
+            self._write(read_all(bias) * row_scales) if bias else None,
+        )
+
+    def _write_constants(self, start: int, context: int) -> None:
+        weights, model = self._weights, self._checkpoint.model
+
+        def register(span: Span, shape: Iterable[int], dtype: str = "FLOAT") -> Constant:
+            weights.constant_offsets.append(span.offset - start)
+            return Constant(len(weights.constant_offsets) - 1, tuple(shape), dtype)
+
+        kind, (rows, columns), data, scales, _ = weights.matrices[EMBEDDING]
+        if scales is None:
+            weights.embedding = [register(data, (rows, columns))]
+        elif kind == "q8":
+            weights.embedding = [register(data, (rows, columns), "CHAR"), register(scales, (rows,))]
+        else:
+            table = register(data, (rows, columns // 2), "BYTE")
+            weights.embedding = [table, register(scales, (rows, columns // GROUP), "BFLOAT16")]
+
+        for rope in dict.fromkeys(layer.rope for layer in model.layers if layer.rope):
+            weights.ropes[rope] = [register(self._write(t), t.shape) for t in rope.tables(context, model.head_dim)]
+        arrays = dict(self._vectors)
+        if any(layer.window and layer.window < context for layer in model.layers):
+            arrays |= {"positions": np.arange(context)[None], "visible": np.zeros(1), "hidden": np.full(1, -math.inf)}
+        weights.constants = {name: register(self._write(array), array.shape) for name, array in arrays.items()}
+        weights.constant_segment = Span(start, self._container.tell() - start)
+
+    def _write(self, array: np.ndarray) -> Span:
+        return self._container.write([array.astype(np.float32, copy=False)])
+
+    def _advance(self, parameters: int) -> None:
+        self._done += parameters
+        if self._progress:
+            self._progress(self._done, self._total)

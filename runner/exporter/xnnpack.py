@@ -1,0 +1,157 @@
+"""Record the steps between two attention calls as one XNNPACK delegate."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner.exporter.architectures import Architecture
+from runner.exporter.container import Container, Span, round_up
+from runner.exporter.flatbuffer import Table, xnnpack_schema
+from runner.exporter.layers import Decoder
+from runner.exporter.plan import Plan
+from runner.exporter.quantize import GROUP
+from runner.exporter.weights import Matrix, Weights
+
+NO_ID = 0xFFFFFFFF
+NAMED = 2**64 - 1  # the offset of data that lies outside the delegate
+INPUT, OUTPUT = 1, 2
+HEADER = struct.Struct("<4x4sHIIIQ2x")
+
+
+class Value(NamedTuple):
+    id: int
+    shape: list[int]  # at the largest number of tokens
+
+
+class Delegate(Decoder[Value]):
+    def __init__(self, model: Architecture, weights: Weights, plan: Plan, container: Container) -> None:
+        super().__init__(model)
+        self._weights, self._plan, self._container = weights, plan, container
+        self._tensors: list[Table] = []
+        self._quantization: dict[int, tuple[str, Table]] = {}
+        self._nodes: list[Table] = []
+        self._data: list[Table] = [{}]  # entry 0 stands for "not a constant"
+        self._inputs: dict[int, Value] = {}
+        self.args: list[int] = []
+
+    def input(self, tensor: int) -> Value:
+        if tensor not in self._inputs:
+            self._inputs[tensor] = self._bind(self._value(self._plan.shape(tensor)), tensor, INPUT)
+        return self._inputs[tensor]
+
+    def output(self, value: Value, tensor: int) -> None:
+        self._bind(value, tensor, OUTPUT)
+
+    def graph(self) -> Table:
+        values = (
+            ("XNNQuantizedTensorValue", {"tensor_value": tensor, "quant_params": self._quantization[index]})
+            if index in self._quantization
+            else ("XNNTensorValue", tensor)
+            for index, tensor in enumerate(self._tensors)
+        )
+        return {
+            "version": "0",
+            "xnodes": self._nodes,
+            "xvalues": [{"xvalue_union": value} for value in values],
+            "num_externs": len(self.args),
+            "input_ids": [tensor["id_out"] for tensor in self._tensors if tensor.get("flags") == INPUT],
+            "output_ids": [tensor["id_out"] for tensor in self._tensors if tensor.get("flags") == OUTPUT],
+            "constant_data": self._data,
+        }
+
+    def op(self, name: str, *inputs: Value) -> Value:
+        shape = list(np.broadcast_shapes(*(tuple(value.shape) for value in inputs)))
+        fields = ("input_id",) if len(inputs) == 1 else ("input1_id", "input2_id")
+        return self._node(name, self._value(shape), **{f: value.id for f, value in zip(fields, inputs, strict=True)})
+
+    def vector(self, name: str) -> Value:
+        # An input, not a constant: the runtime frees a delegate's constants while Multiply still points to them.
+        return self.input(self._plan.constant(self._weights.constants[name]))
+
+    def project(self, x: Value, modules: Sequence[str]) -> list[Value]:
+        matrices = [self._weights.matrices[module] for module in modules]
+        if matrices[0].scales:
+            quantized = self._value(x.shape, "qdint8", ("PerTokenDynamicQuant", {"num_nonbatch_dims": 1}))
+            x = self._node("Convert", quantized, input_id=x.id)
+        return [self._linear(x, matrix) for matrix in matrices]
+
+    def mean_square(self, x: Value) -> Value:
+        # The schema has no mean along the last axis, but a matrix of one row computes it.
+        return self._linear(self.op("Square", x), self._weights.averagers[x.shape[-1]])
+
+    def reshape(self, x: Value, axes: int, tail: list[int]) -> Value:
+        head = x.shape[:-axes]
+        new_shape = [1, 0][: len(head)] + tail  # 0 is worked out at run time: the number of tokens
+        out = self._value(head + tail)
+        return self._node("StaticReshape", out, num_dims=len(new_shape), new_shape=new_shape, input_id=x.id)
+
+    def rearrange(self, x: Value, ranges: list[tuple[int, int]]) -> Value:
+        rank = len(x.shape)
+        whole = [0] * (rank - 1)  # a size of 0 takes the whole axis
+        inputs = {f"input{number}_id": NO_ID for number in range(1, 6)}
+        for number, (start, stop) in enumerate(ranges, 1):
+            part = self._value([*x.shape[:-1], stop - start])
+            offsets, sizes = [*whole, start], [*whole, stop - start]
+            self._node("StaticSlice", part, num_dims=rank, offsets=offsets, sizes=sizes, input_id=x.id)
+            inputs[f"input{number}_id"] = part.id
+        return self._node(f"Concatenate{len(ranges)}", self._value(x.shape), axis=rank - 1, **inputs)
+
+    def _linear(self, x: Value, matrix: Matrix) -> Value:
+        shape = list(matrix.shape)
+        data = self._named(matrix.data, matrix.scales)
+        if matrix.scales is None:
+            weight = self._value(shape, data=data)
+        elif matrix.kind == "q8":
+            scales = {"scale": [], "scale_buffer_idx": self._named(matrix.scales), "num_scales": shape[0]}
+            weight = self._value(shape, "qcint8", ("PerChannelQuant", scales), data)
+        else:
+            count = math.prod(shape) // GROUP
+            scales = {"scale": [], "scale_buffer_idx": self._named(matrix.scales), "num_scales": count}
+            weight = self._value(shape, "qbint4", ("PerChannelGroupQuant", scales | {"group_size": GROUP}), data)
+        bias = self._value(shape[:1], data=self._named(matrix.bias)).id if matrix.bias else NO_ID
+        out = self._value([*x.shape[:-1], shape[0]])
+        return self._node("FullyConnected", out, input1_id=x.id, filter_id=weight.id, bias_id=bias)
+
+    def _named(self, span: Span, scales: Span | None = None) -> int:
+        # The key is a hash of all that gets packed, since the runtime's cache of packed weights trusts it alone.
+        key = span.digest + (scales.digest if scales else "")
+        self._container.name(key, span)
+        self._data.append({"offset": NAMED, "size": span.size, "named_key": key})
+        return len(self._data) - 1
+
+    def _value(
+        self, shape: list[int], dtype: str = "fp32", quantization: tuple[str, Table] | None = None, data: int = 0
+    ) -> Value:
+        value = Value(len(self._tensors), shape)
+        self._tensors.append(
+            {
+                "datatype": f"xnn_datatype_{dtype}",
+                "num_dims": len(shape),
+                "dims": shape,
+                "constant_buffer_idx": data,
+                "external_id": NO_ID,
+                "id_out": value.id,
+            }
+        )
+        if quantization:
+            self._quantization[value.id] = quantization
+        return value
+
+    def _bind(self, value: Value, tensor: int, flag: int) -> Value:
+        self._tensors[value.id] |= {"external_id": len(self.args), "flags": flag}
+        self.args.append(tensor)
+        return value
+
+    def _node(self, name: str, out: Value, **fields: Any) -> Value:
+        node = (f"XNN{name}", fields | {"output_id": out.id})
+        self._nodes.append({"xnode_union": node, "debug_handle": len(self._nodes)})
+        return out
+
+
+def serialize_graph(graph: Table) -> bytes:
+    data = xnnpack_schema().serialize(graph)
+    end = round_up(HEADER.size + len(data), 16)
+    return (HEADER.pack(b"XH00", HEADER.size - 2, HEADER.size, len(data), end, 0) + data).ljust(end, b"\0")
