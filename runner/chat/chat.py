@@ -1,30 +1,29 @@
 """From a conversation to a turn that is ready to run: checks, the template, the context and constraints."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.chat.history import drop_oldest_turns
 from runner.chat.messages import Message, check_messages, plain_data
-from runner.chat.prompt import PromptEncoder
+from runner.chat.prompt import Prompt, PromptEncoder
 from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from runner.chat.reply import ChatPiece, ChatResult
 from runner.chat.template import ChatTemplate, load_template
 from runner.chat.tools import CallParser, HermesCalls, LlamaCalls, Toolset, call_form, check_tools, json_rule
 from runner.chat.turn import Cancelled, Turn
 from runner.errors import ContextError, InputError
-from runner.generation.options import Options
-
-if TYPE_CHECKING:
-    from runner.generation import Engine
+from runner.generation import Engine, Options
+from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN
 
 
 class Chat:
     """Keeps no history: each call gets the whole conversation, and the engine reuses what its cache holds."""
 
-    def __init__(self, engine: "Engine", folder: Path, template_path: Path | str | None = None) -> None:
+    def __init__(self, engine: Engine, folder: Path, template_path: Path | str | None = None) -> None:
         self._engine = engine
         self._folder = folder
         self._template_path = template_path
@@ -55,36 +54,21 @@ class Chat:
     ) -> Turn:
         """Check and encode a conversation without running the model. `truncate` lets the oldest turns go."""
         toolset = check_tools(tools, tool_choice, parallel_tool_calls)
-        source = self.require_template().source(bool(toolset.tools))
+        source = self._require_template().source(bool(toolset.tools))
         form = call_form(source)
         conversation = _with_calls_visible(check_messages(messages), source)
         if toolset.allowed:
             options = self._constrain_calls(options, toolset, form)
         arguments = _template_arguments(chat_template_kwargs, options)
 
-        def encode(kept: list[Message]) -> tuple[str, list[int]]:
-            return self._encoder.encode(kept, toolset.tools or None, arguments)
-
-        text, ids = encode(conversation)
-        notices: tuple[str, ...] = ()
-        context = self._engine.context
-        longest = context - max(1, min(options.max_tokens or context, context // 4))  # leaves room for the reply
-        if truncate and len(ids) > longest:
-            conversation, dropped = drop_oldest_turns(
-                conversation, lambda kept: len(encode(kept)[1]) <= longest, self._count_tokens, context // 4
-            )
-            if dropped:
-                text, ids = encode(conversation)
-                turns = "turn was" if dropped == 1 else f"{dropped:,} turns were"
-                notices = (f"The oldest {turns} left out to fit the context of {context:,} tokens.",)
-        self._check_fits(ids)
+        encode = functools.partial(self._encoder.encode, tools=toolset.tools or None, arguments=arguments)
+        (text, ids), notices = self._fit(conversation, encode, options) if truncate else (encode(conversation), ())
 
         opened = text.rstrip().endswith(THINK_OPEN)
         wants_reasoning = arguments.get("enable_thinking") and THINK_OPEN in source
         if options.constrained and wants_reasoning and not opened and not text.rstrip().endswith(THINK_CLOSE):
             # A constraint would keep the model from opening the block itself.
             ids, opened = ids + self._engine.tokenizer.encode_parts([(THINK_OPEN, True)]), True
-            self._check_fits(ids)
         options, stop_ids = self._stop_at_end_of_turn(options)
         return Turn(
             engine=self._engine,
@@ -98,7 +82,13 @@ class Chat:
             notices=notices,
         )
 
-    def require_template(self) -> ChatTemplate:
+    def check_template(self) -> None:
+        """Fail now, rather than at the first message, if there is no template or it is broken."""
+        template = self._require_template()
+        with contextlib.suppress(InputError):  # it may well refuse this conversation and take others
+            template.render([{"role": "user", "content": "Hello"}])
+
+    def _require_template(self) -> ChatTemplate:
         if self.template is None:
             raise InputError(
                 f"The model in {self._folder} has no chat template, so it is probably a base model. "
@@ -108,17 +98,33 @@ class Chat:
 
     @functools.cached_property
     def _encoder(self) -> PromptEncoder:
-        return PromptEncoder(self.require_template(), self._engine.tokenizer)
+        return PromptEncoder(self._require_template(), self._engine.tokenizer, self._engine.context)
 
-    def _count_tokens(self, text: str) -> int:
-        return len(self._engine.tokenizer.encode_parts([(text, False)]))
+    def _fit(
+        self, messages: list[Message], encode: Callable[[list[Message]], Prompt], options: Options
+    ) -> tuple[Prompt, tuple[str, ...]]:
+        """The prompt, less its oldest turns if they leave the reply too little room, and a notice of that."""
+        context = self._engine.context
+        longest = context - min(options.max_tokens or context, context // 4)
 
-    def _check_fits(self, ids: list[int]) -> None:
-        if len(ids) >= self._engine.context:
-            raise ContextError(
-                f"The conversation has {len(ids)} tokens, and this model's context of {self._engine.context} must "
-                "also hold the reply. Shorten it, or export with a longer --context."
-            )
+        def with_room(kept: list[Message]) -> Prompt | None:
+            try:
+                prompt = encode(kept)
+            except ContextError:
+                return None
+            return prompt if len(prompt.ids) <= longest else None
+
+        if prompt := with_room(messages):
+            return prompt, ()
+        kept, dropped = drop_oldest_turns(messages, lambda kept: bool(with_room(kept)), self._count, context // 4)
+        turns = "turn was" if dropped == 1 else f"{dropped:,} turns were"
+        notice = f"The oldest {turns} left out to fit the context of {context:,} tokens."
+        return encode(kept), (notice,) if dropped else ()
+
+    def _count(self, text: str) -> int:
+        """Tokens in `text`, up to where it could not fit anyway."""
+        start = text[: MAX_CHARACTERS_PER_TOKEN * self._engine.context]
+        return len(self._engine.tokenizer.encode_parts([(start, False)]))
 
     def _stop_at_end_of_turn(self, options: Options) -> tuple[Options, tuple[int, ...]]:
         marker = self._encoder.end_of_turn

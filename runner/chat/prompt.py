@@ -10,16 +10,15 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from runner.chat.messages import Message
 from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from runner.chat.template import ChatTemplate
 from runner.chat.tools import CALL_CLOSE, CALL_OPEN
-from runner.errors import InputError
-
-if TYPE_CHECKING:
-    from tokenizer import Tokenizer
+from runner.errors import ContextError, InputError
+from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN, tokenizer_errors
+from tokenizer import Tokenizer
 
 # The model writes these itself, so in its earlier replies they stay what they were. None of them opens a turn.
 REPLY_TAGS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
@@ -28,10 +27,16 @@ _STAND_INS = range(0x20000, 0x2A6D0)
 _PROBE = "A reply of the assistant"
 
 
+class Prompt(NamedTuple):
+    text: str
+    ids: list[int]
+
+
 class PromptEncoder:
-    def __init__(self, template: ChatTemplate, tokenizer: "Tokenizer") -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, context: int) -> None:
         self._template = template
         self._tokenizer = tokenizer
+        self._context = context
         self._source = "".join(template.sources.values())
         # Some turn markers are not flagged as special (DeepSeek's), but then the template spells them.
         written = (token for token in tokenizer.added_tokens if token.strip() and token in self._source)
@@ -45,10 +50,8 @@ class PromptEncoder:
         self._risky = re.compile(_any_of(risky))
         self._risky_in_reply = re.compile(f"(?!{_any_of(REPLY_TAGS)})(?:{_any_of(risky)})")
 
-    def encode(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None, arguments: dict[str, Any]
-    ) -> tuple[str, list[int]]:
-        """The prompt's text and its ids. The template writes any BOS, so none is added."""
+    def encode(self, messages: list[Message], tools: list[dict[str, Any]] | None, arguments: dict[str, Any]) -> Prompt:
+        """The template writes any BOS, so none is added. A prompt that leaves no room to reply is refused."""
         stand_ins = self._pick_stand_ins(json.dumps([messages, tools, arguments], ensure_ascii=False))
 
         def hide(value: Any, risky: re.Pattern[str] = self._risky) -> Any:
@@ -59,11 +62,17 @@ class PromptEncoder:
             if message["role"] == "assistant":
                 message["content"] = hide(original["content"], self._risky_in_reply)
         masked = self._template.render(hidden, tools=hide(tools), arguments=hide(arguments))
+        if len(masked) > MAX_CHARACTERS_PER_TOKEN * self._context:
+            raise self._too_long(f"{len(masked):,} characters")
         for opener, stand_in in stand_ins.items():  # tojson(ensure_ascii=True) will have escaped them
             masked = masked.replace(_escaped(stand_in), stand_in if opener.isascii() else _escaped(opener))
         text = masked.translate({ord(stand_in): opener for opener, stand_in in stand_ins.items()})
         hidden_at = (found.start() for found in re.finditer(_any_of(stand_ins.values()), masked))
-        return text, self._tokenizer.encode_parts(self._split(text, hidden_at))
+        with tokenizer_errors(InputError):
+            ids = self._tokenizer.encode_parts(self._split(text, hidden_at))
+        if len(ids) >= self._context:
+            raise self._too_long(f"{len(ids):,} tokens")
+        return Prompt(text, ids)
 
     @functools.cached_property
     def end_of_turn(self) -> str | None:
@@ -76,6 +85,12 @@ class PromptEncoder:
         after = text.partition(_PROBE)[2].lstrip()
         spelt_out = re.match(r"<[^<>\s]+>", after)
         return self._control_at(after, 0) or (spelt_out[0] if spelt_out else None)
+
+    def _too_long(self, amount: str) -> ContextError:
+        return ContextError(
+            f"The conversation has {amount} but this model holds {self._context:,} tokens, its reply included. "
+            "Shorten it, or export with a longer context."
+        )
 
     def _pick_stand_ins(self, given: str) -> dict[str, str]:
         taken = {*given, *self._source}

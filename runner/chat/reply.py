@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from runner.chat.messages import Message
 from runner.chat.reasoning import ReasoningParser
 from runner.chat.tools import CallParser, ToolCall
-from runner.generation.results import Piece, Result, collect
+from runner.generation import Piece, Result, collect
 
 _ALL_REASONING = (
     "The reasoning used all {tokens:,} tokens, so there is no answer. Allow more tokens, "

@@ -2,24 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from runner.chat.prompt import REPLY_TAGS
 from runner.chat.reasoning import THINK_CLOSE, ReasoningParser
 from runner.chat.reply import ChatPiece, ChatResult, collect_reply, sort_pieces
 from runner.chat.tools import CallParser, Toolset
-from runner.generation.options import Options
-from runner.generation.results import Piece, Stats
-
-if TYPE_CHECKING:
-    from runner.generation import Engine
+from runner.generation import Engine, Options, Piece, Stats
 
 Cancelled = Callable[[], bool] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    engine: "Engine"
+    engine: Engine
     prompt_ids: list[int]
     options: Options
     stop_ids: tuple[int, ...]

@@ -1,0 +1,83 @@
+"""The user's side of `llama-main chat`: messages from a terminal, with editing and history, or from a pipe."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from runner.cache import cache_dir
+from runner.cli.inputs import MAX_FILE_BYTES
+from runner.errors import InputError
+
+if TYPE_CHECKING:
+    from prompt_toolkit.history import History
+
+_FENCE = '"""'
+_ReadLine = Callable[[str], str]  # from a prompt to a line; raises EOFError at the end
+
+
+def read_messages() -> Iterator[str]:
+    """Until Ctrl-D or the end of the pipe."""
+    on_terminal = sys.stdin.isatty()
+    read_line = _terminal_reader() if on_terminal else _read_piped_line
+    while True:
+        try:
+            message = _read_message(read_line)
+        except EOFError:
+            return
+        except KeyboardInterrupt:  # at the prompt it only clears what was typed
+            if not on_terminal:
+                raise
+            continue
+        if message.strip():
+            yield message
+
+
+def _read_message(read_line: _ReadLine) -> str:
+    first = read_line(">>> ")
+    if not first.startswith(_FENCE) or _FENCE in first[len(_FENCE) :].rstrip().removesuffix(_FENCE):
+        return first
+    lines = [first.removeprefix(_FENCE)]
+    while not lines[-1].rstrip().endswith(_FENCE):
+        try:
+            lines.append(read_line("... "))
+        except EOFError:
+            lines.append(_FENCE)
+    return "\n".join(lines).rstrip().removesuffix(_FENCE).strip("\n")
+
+
+def _read_piped_line(prompt: str) -> str:
+    line = sys.stdin.buffer.readline(MAX_FILE_BYTES + 1)
+    if not line:
+        raise EOFError
+    if len(line) > MAX_FILE_BYTES:
+        raise InputError(f"A piped line is longer than {MAX_FILE_BYTES >> 20} MB, which is the limit. Shorten it.")
+    try:
+        return line.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise InputError("The piped input is not UTF-8 text. Convert it to UTF-8.") from None
+
+
+def _terminal_reader() -> _ReadLine:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    # With stdout redirected, the prompt still has to reach the user.
+    output = create_output(always_prefer_tty=True)
+    session: PromptSession[str] = PromptSession(history=_history(), key_bindings=keys, output=output)
+    return session.prompt
+
+
+def _history() -> "History":
+    from prompt_toolkit.history import FileHistory, InMemoryHistory
+
+    path = cache_dir() / "chat-history"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        path.open("ab").close()
+    except OSError:
+        return InMemoryHistory()
+    return FileHistory(path)

@@ -1,0 +1,104 @@
+"""`llama-main run`: one prompt, one reply."""
+
+import os
+import re
+import sys
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from runner.cli.inputs import argument_text, read_stream
+from runner.cli.options import model_options, open_model, sampling_options
+from runner.cli.output import notify, notify_if_cut_short, write, write_json
+from runner.cli.replies import or_default, show, system_option, template_arguments, template_options
+
+if TYPE_CHECKING:
+    from runner.chat.turn import Turn
+    from runner.generation import Engine, Options
+
+_LOOKS_LIKE_A_MODEL = re.compile(r"[\w.~/-]*/[\w./-]+|\S+\.(pte|gguf)")
+
+
+@click.command("run")
+@click.argument("model", required=False)
+@click.argument("prompt", required=False)
+@system_option
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with ids and statistics.")
+@template_options
+@sampling_options
+@model_options
+def command(
+    model: str | None,
+    prompt: str | None,
+    system: str | None,
+    raw: bool,
+    as_json: bool,
+    no_think: bool,
+    chat_template: str | None,
+    sampling: dict[str, Any],
+    loading: dict[str, Any],
+) -> None:
+    """Answer one prompt. The reply goes to stdout; reasoning and notices go to stderr.
+
+    MODEL is a .pte, a folder or a Hub name; without it, a small default is used. Piped input goes before PROMPT.
+
+    \b
+      llama-main run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
+      cat notes.txt | llama-main run "Summarize this."
+    """
+    if raw and (system is not None or no_think or chat_template):
+        raise click.UsageError("--raw uses no template, so it cannot go with --system, --no-think or --chat-template.")
+    if prompt is None and model is not None and not (os.path.exists(model) or _LOOKS_LIKE_A_MODEL.fullmatch(model)):
+        model, prompt = None, model
+    text = _with_piped_input(argument_text(prompt or ""))
+
+    from runner.chat import Chat
+    from runner.chat.sandbox import sandbox
+
+    if not raw:
+        sandbox.start()
+    with closing(open_model(or_default(model), loading)) as engine:
+        options = engine.options(**sampling)
+        chat = Chat(engine, engine.folder, chat_template)
+        if raw or chat.template is None:
+            if not raw:
+                notify("This model has no chat template, so it continues the prompt as it is. --raw hides this notice.")
+            _continue(engine, f"{system}\n\n{text}" if system else text, options, as_json)
+            return
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        messages.append({"role": "user", "content": text})
+        _answer(chat.prepare(messages, options, chat_template_kwargs=template_arguments(no_think)), as_json)
+
+
+def _with_piped_input(prompt: str) -> str:
+    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
+    if not piped and not prompt:
+        raise click.UsageError('There is no prompt. Give one, as in llama-main run MODEL "Hello", or pipe it in.')
+    return piped.removesuffix("\n") + "\n\n" + prompt if piped and prompt else piped or prompt
+
+
+def _answer(turn: "Turn", as_json: bool) -> None:
+    from runner.chat.reply import collect_reply
+
+    reply = turn.complete() if as_json else collect_reply(turn.prompt_ids, show(turn.stream()))
+    if as_json:
+        write_json(turn.engine, reply, **({"reasoning": reply.reasoning} if reply.reasoning else {}))
+        notify(*reply.notices)
+    notify_if_cut_short(turn.engine, turn.options, reply.finish_reason, reply.stats)
+
+
+def _continue(engine: "Engine", text: str, options: "Options", as_json: bool) -> None:
+    from runner.generation import collect
+
+    ids, pieces = engine.encode(text), []
+    for piece in engine.stream(ids, options):
+        write("" if as_json else piece.text)
+        pieces.append(piece)
+    result = collect(ids, pieces)
+    if as_json:
+        write_json(engine, result)
+    elif not result.text.endswith("\n"):
+        write("\n")
+    notify_if_cut_short(engine, options, result.finish_reason, result.stats)

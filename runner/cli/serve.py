@@ -1,0 +1,78 @@
+"""`llama-main serve`: an OpenAI-compatible server."""
+
+import ipaddress
+import os
+import signal
+from contextlib import closing
+from typing import Any
+
+import click
+
+from runner.cli.inputs import argument_text
+from runner.cli.options import model_options, open_model
+from runner.cli.output import notify
+from runner.cli.replies import or_default, template_options
+
+
+@click.command("serve", context_settings={"show_default": True})
+@click.argument("model", required=False)
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 takes any free port.")
+@click.option("--api-key", envvar="LLAMA_MAIN_API_KEY", show_envvar=True, metavar="KEY", help="Require this key.")
+@click.option("--allow-origin", multiple=True, metavar="URL", help="Let pages from here call it. May be repeated.")
+@click.option("--max-queue", type=click.IntRange(0), default=32, help="Requests that may wait; more get a 429.")
+@click.option("--max-body-mb", type=click.IntRange(1), default=4, help="The largest request.")
+@click.option(
+    "--timeout", type=click.IntRange(1, 86400), default=30, help="Seconds before a stalled client is dropped."
+)
+@template_options
+@model_options
+def command(
+    model: str | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    allow_origin: tuple[str, ...],
+    max_queue: int,
+    max_body_mb: int,
+    timeout: int,
+    no_think: bool,
+    chat_template: str | None,
+    loading: dict[str, Any],
+) -> None:
+    """Serve a model with OpenAI's API: /v1/chat/completions, /v1/completions, /v1/models and /health.
+
+    MODEL is a .pte, a folder or a Hub name; without it, a small default is used.
+    """
+    if api_key is not None and not api_key.strip():
+        raise click.UsageError("--api-key is empty. Give a key, or leave the flag out.")
+
+    from runner.chat import Chat
+    from runner.server import Server, Service, Settings, listen
+
+    model = or_default(model)
+    settings = Settings(
+        model_name=argument_text(os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model, "MODEL"),
+        api_key=api_key and argument_text(api_key.strip(), "--api-key"),
+        origins=[origin.rstrip("/") for origin in allow_origin],
+        max_waiting=max_queue,
+        max_body_bytes=max_body_mb << 20,
+        timeout_seconds=timeout,
+        think=not no_think,
+    )
+    # The port comes first, so that one in use is reported before a long download.
+    with listen(host, port) as listener, closing(open_model(model, loading)) as engine:
+        chat = Chat(engine, engine.folder, chat_template)
+        engine.options()  # a bad generation_config.json, like a bad template, should fail now and not per request
+        if chat.template is None:
+            notify("This model has no chat template, so only /v1/completions will work.")
+        else:
+            chat.check_template()
+        address, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            notify(f"Anyone who can reach {address} can use this server. Set --api-key to prevent that.")
+        server = Server(Service(engine, chat, settings))
+        # uvicorn raises the signal again once it has shut down, and the default action would skip our own clean-up.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        notify(f"Serving {settings.model_name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        server.run([listener])

@@ -1,0 +1,104 @@
+"""The queue in front of the model: one thread runs one job at a time, in the order of arrival."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from runner.generation import Piece
+from runner.server.errors import ApiError, as_api_error
+
+Work = Callable[[Callable[[], bool]], Iterator[Piece]]  # from "is it cancelled?" to a generation
+
+
+class Job:
+    """Made on the event loop, run on the model's thread. The model never waits for the reader: the context bounds
+    how many pieces can pile up."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._loop = asyncio.get_running_loop()
+        self._output: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+        self._ended = threading.Event()
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        while True:
+            item = await self._output.get()
+            if isinstance(item, ApiError):
+                raise item
+            yield item
+            if item.finish_reason:
+                return
+
+    def end(self, error: ApiError) -> None:
+        """Stop the work at its next token or prefill chunk. A reader that is still there gets `error`."""
+        self._ended.set()
+        self._send(error)
+
+    def run(self) -> None:
+        try:
+            for piece in self._work(self._ended.is_set):
+                if not self._ended.is_set():
+                    self._send(piece)
+        except Exception as error:  # whatever it was, the thread must live for the next job
+            self._send(as_api_error(error))
+
+    def _send(self, item: Piece | ApiError) -> None:
+        self._loop.call_soon_threadsafe(self._output.put_nowait, item)
+
+
+class JobQueue:
+    def __init__(self, max_waiting: int) -> None:
+        self._max_waiting = max_waiting
+        self._jobs: deque[Job] = deque()  # waiting
+        self._running: Job | None = None
+        self._closed = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run_jobs, name="model", daemon=True)
+        self._thread.start()
+
+    def __len__(self) -> int:
+        """The jobs that are running or waiting."""
+        with self._changed:
+            return len(self._jobs) + (self._running is not None)
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if self._closed:
+                raise _shutting_down()
+            if len(self) > self._max_waiting:
+                message = f"The model is busy and {self._max_waiting} requests are waiting. Try again shortly."
+                raise ApiError(429, message, code="queue_full")
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def cancel(self, job: Job) -> None:
+        """A waiting job gives up its place at once. For a finished one this does nothing."""
+        job.end(ApiError(499, "The client hung up."))
+        with self._changed:
+            if job in self._jobs:
+                self._jobs.remove(job)
+
+    def close(self) -> None:
+        """End every job, and wait until the model is no longer in use."""
+        with self._changed:
+            self._closed = True
+            for job in filter(None, [self._running, *self._jobs]):
+                job.end(_shutting_down())
+            self._jobs.clear()
+            self._changed.notify()
+        self._thread.join()
+
+    def _run_jobs(self) -> None:
+        while True:
+            with self._changed:
+                self._running = None
+                self._changed.wait_for(lambda: self._jobs or self._closed)
+                if self._closed:
+                    return
+                self._running = self._jobs.popleft()
+            self._running.run()
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code="shutting_down")
