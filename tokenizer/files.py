@@ -1,5 +1,18 @@
-"""Recognises the files that people pass by mistake, so that a message can say what they are."""
+"""Finds and reads a tokenizer's file, and recognises the files that people pass by mistake."""
 
+from pathlib import Path
+
+from tokenizer.errors import TokenizerError
+
+MAX_FILE_BYTES = 256 * 2**20
+FILE_NAMES = (
+    "tokenizer.json",
+    "tekken.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tokenizer.bin",
+)
 _HTML_STARTS = (b"<!doctype html", b"<html", b"<head", b"<body")
 
 
@@ -27,3 +40,27 @@ def describe_foreign(head: bytes) -> str | None:
     if head.startswith((b"\x1f\x8b\x08", b"\xfd7zXZ\0")):
         return "a compressed file (unpack it first)"
     return None
+
+
+def locate(path: Path) -> Path:
+    """The file itself, or the tokenizer in a folder."""
+    if not path.is_dir():
+        return path
+    for name in FILE_NAMES:
+        if (path / name).exists():
+            return path / name
+    raise TokenizerError(f"this folder has none of {', '.join(FILE_NAMES)}. Give the tokenizer's file.")
+
+
+def read_whole(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if foreign := describe_foreign(file.peek(256)):
+                raise TokenizerError(f"this is {foreign}, not a tokenizer's file.")
+            too_large = path.stat().st_size > MAX_FILE_BYTES
+            data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)  # a pipe has no size
+    except OSError as error:
+        raise TokenizerError(f"cannot be read ({error.strerror}). Check the path.") from None
+    if too_large or len(data) > MAX_FILE_BYTES:
+        raise TokenizerError(f"the file is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a tokenizer.")
+    return data

@@ -1,0 +1,57 @@
+"""The cache of definitions. A file is a checksum, a line of JSON, then the bytes of the arrays: data only."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import zlib
+from array import array
+from pathlib import Path
+
+from tokenizer.definition import Definition
+
+_VERSION = 1  # raise it whenever a format is read into anything different
+
+
+def path_for(source: bytes, cache_dir: Path) -> Path:
+    return cache_dir / f"{hashlib.sha256(source).hexdigest()[:32]}-{sys.byteorder}-v{_VERSION}.tokenizer"
+
+
+def _checksum(path: Path, body: bytes) -> bytes:
+    """Covers the name too, so that one entry cannot pass for another."""
+    return zlib.crc32(body, zlib.crc32(path.name.encode())).to_bytes(4)
+
+
+def load(path: Path) -> Definition | None:
+    """None if the file is missing or damaged."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            checksum, body = file.read(4), file.read()
+    except OSError:
+        return None
+    if checksum != _checksum(path, body):
+        return None
+    position = body.index(b"\n") + 1
+    settings, layout = json.loads(body[:position])
+    tables = {}
+    for name, typecode, size in layout:
+        tables[name] = array(typecode)
+        tables[name].frombytes(memoryview(body)[position : position + size])
+        position += size
+    return Definition(settings, tables)
+
+
+def save(path: Path, definition: Definition) -> None:
+    """A full or read-only disk costs only speed."""
+    layout = [(name, table.typecode, len(table) * table.itemsize) for name, table in definition.tables.items()]
+    body = b"".join([json.dumps([definition.settings, layout]).encode(), b"\n", *definition.tables.values()])
+    temporary = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    with contextlib.suppress(OSError):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with temporary.open("wb") as file:
+                file.writelines([_checksum(path, body), body])
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)

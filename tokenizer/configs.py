@@ -1,0 +1,61 @@
+"""Which tokens begin and end a text. A tokenizer.json does not say; the files beside it do."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenizer.errors import TokenizerError
+from tokenizer.fields import Fields, checked, parse_json
+from tokenizer.files import read_whole
+
+_FILES = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "config.json")
+_USUAL_BOS = ("<|begin_of_text|>", "<bos>", "<s>", "<｜begin▁of▁sentence｜>", "<|startoftext|>", "<BOS_TOKEN>")
+_USUAL_ENDS = (
+    *("<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", "<|endoftext|>", "<EOS_TOKEN>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<end_of_turn>", "<turn|>", "<|end|>"),
+    *("<|return|>", "<|call|>", "<|END_OF_TURN_TOKEN|>", "<|end_of_turn|>", "<|EOT|>", "[|endofturn|]"),
+)
+
+_Lookup = Callable[[str], int | None]
+
+
+class Markers(NamedTuple):
+    bos_id: int | None
+    eos_id: int | None
+    stop_ids: frozenset[int]
+
+
+def find_markers(
+    folder: Path, lookup: _Lookup, special: Mapping[str, int], bos: int | None, eos: int | None
+) -> Markers:
+    """`bos` and `eos` are what the tokenizer's own file implies, if anything."""
+    begins: list[int] = []
+    ends: list[int] = []
+    for path in filter(Path.is_file, (folder / name for name in _FILES)):
+        try:
+            config = Fields(parse_json(read_whole(path)))
+            begins += _named_ids(config, "bos", lookup)
+            ends += _named_ids(config, "eos", lookup)
+        except TokenizerError as error:
+            raise TokenizerError(f"{path}: {error}") from None
+    if not ends:
+        # In the format of gpt-oss, <|end|> closes one message of a turn that goes on.
+        names = [name for name in _USUAL_ENDS if name != "<|end|>" or "<|return|>" not in special]
+        ends = [eos] * (eos is not None) + [special[name] for name in names if name in special]  # type: ignore[assignment]
+    if bos is None:
+        bos = next(iter(begins + [special[name] for name in _USUAL_BOS if name in special]), None)
+    return Markers(bos, ends[0] if ends else None, frozenset(ends))
+
+
+def _named_ids(config: Fields, role: str, lookup: _Lookup) -> Iterator[int]:
+    key = f"{role}_token"
+    if config.has(key):
+        name = config.child(key).get("content", str) if isinstance(config.values[key], dict) else config.get(key, str)
+        if (token_id := lookup(name)) is not None:
+            yield token_id
+    value = config.values.get(f"{key}_id")
+    for item in value if isinstance(value, list) else [value]:
+        if item not in (None, -1):
+            yield checked(item, int, config.at(f"{key}_id"))
+    if config.has("text_config"):
+        yield from _named_ids(config.child("text_config"), role, lookup)

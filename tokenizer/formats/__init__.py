@@ -1,0 +1,45 @@
+"""Recognises a tokenizer file by its content, and reads it into a `Definition`."""
+
+import codecs
+import gc
+import re
+
+from tokenizer.definition import Definition
+from tokenizer.errors import TokenizerError
+from tokenizer.fields import Fields, parse_json
+from tokenizer.formats import llama2c, sentencepiece, tiktoken, tokenizer_json
+
+_EXPECTED = "Give a tokenizer.json, or a tiktoken, SentencePiece, Tekken or llama2.c tokenizer."
+
+
+def read(data: bytes) -> Definition:
+    # Parsing makes up to a million small lists and no cycles. Collecting meanwhile would double its time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _read(data)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _read(data: bytes) -> Definition:
+    if not data:
+        raise TokenizerError(f"the file is empty. {_EXPECTED}")
+    if llama2c.recognises(data):
+        return llama2c.read(data)
+    if sentencepiece.recognises(data):
+        return sentencepiece.read(data)
+    if re.match(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]", data):
+        return _read_json(Fields(parse_json(data)))
+    if re.match(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+=*[ \t]+[0-9]+\s", data):
+        return tiktoken.read_tiktoken(data.removeprefix(codecs.BOM_UTF8))
+    raise TokenizerError(f"this is not a tokenizer in any known format. {_EXPECTED}")
+
+
+def _read_json(file: Fields) -> Definition:
+    if file.has("config") and file.has("vocab"):
+        return tiktoken.read_tekken(file)
+    if not file.has("model"):
+        raise TokenizerError(f'this JSON has no "model", so it is not a tokenizer. {_EXPECTED}')
+    return tokenizer_json.read(file)

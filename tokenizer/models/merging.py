@@ -1,0 +1,48 @@
+"""Keeps the cost of byte-pair merging linear, by giving the merge loop only short inputs."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from tokenizer.models.vocabulary import Vocabulary
+
+NO_MERGE = 2**30 - 1  # a rank after all others
+WINDOW = 48
+
+Merge = Callable[[Any], tuple[list[Any], list[int]]]  # symbols -> tokens, and the symbol at which each starts
+
+
+def merge_in_windows(merge: Merge, symbols: Sequence[Any]) -> list[Any]:
+    """The tokens of `merge(symbols)`, a window at a time. Slices of `symbols` must be hashable.
+
+    Tokens are the encoding of their text exactly when each two neighbours are the encoding of theirs. So the last few
+    tokens are merged again with the next window, and if the first of them comes out the same, all before it stand.
+    """
+    merge = cache(merge)  # for this word only: the windows of a run of spaces are all alike
+    tokens: list[Any] = []
+    starts: list[int] = []
+    for end in range(WINDOW, len(symbols) + WINDOW, WINDOW):
+        redone = 2
+        while True:
+            kept = max(len(tokens) - redone, 0)
+            offset = starts[kept] if kept else 0
+            new_tokens, new_starts = merge(symbols[offset:end])
+            if not kept or new_tokens[0] == tokens[kept]:
+                break
+            redone *= 2
+        tokens[kept:] = new_tokens
+        starts[kept:] = [offset + start for start in new_starts]
+    return tokens
+
+
+def glued_to_space(vocabulary: Vocabulary) -> str:
+    """The characters that come before a ▁ inside some token. After any other, text can be cut before a ▁."""
+    return "".join(sorted(set(re.findall(f"▁(?<=([^{re.escape(vocabulary.separator)}])▁)", vocabulary.text))))
+
+
+def word_cutter(glued: str) -> Callable[[str], list[str]]:
+    if not glued:
+        return re.compile(".[^▁]*", re.DOTALL).findall
+    run = "▁+" if "▁" in glued else "▁"
+    return re.compile(f"(?:{run}|[^▁])[^▁]*+(?:(?<=[{re.escape(glued)}]){run}[^▁]*+)*+").findall

@@ -1,0 +1,166 @@
+"""The public class."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+
+from tokenizer import compiled, files
+from tokenizer.added_tokens import AddedToken
+from tokenizer.configs import Markers, find_markers
+from tokenizer.decoders import build_decoder
+from tokenizer.definition import Definition
+from tokenizer.encoder import Encoder
+from tokenizer.errors import TokenizerError
+from tokenizer.fields import Fields, check_unicode
+from tokenizer.models import build_model
+from tokenizer.patterns import Span
+from tokenizer.post_processors import build_frame
+from tokenizer.stream import Decoding, StreamDecoder
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except TokenizerError as error:
+        raise TokenizerError(f"{path}: {error}") from None
+
+
+class Tokenizer:
+    """Turns text into token ids and back. One tokenizer can serve several threads.
+
+    >>> tok = Tokenizer.from_file("gemma-3/tokenizer.json")
+    >>> tok.encode("Who is")
+    [2, 15938, 563]
+    >>> tok.decode([2, 15938, 563])
+    'Who is'
+    """
+
+    path: Path  # the file that was read
+    added_tokens: dict[str, int]  # the tokens that are matched in text as they are spelt
+    special_tokens: dict[str, int]  # those of them that are markers, not text
+    base_vocab_size: int  # one more than the model's highest id, added tokens aside
+    vocab_size: int  # one more than the highest id
+
+    def __init__(self, path: Path, definition: Definition) -> None:
+        """Use `from_file`."""
+        file = Fields(definition.settings)
+        model = build_model(file.child("model"), definition.tables)
+        added = [AddedToken(*row) for row in file.get("added_tokens", list)]
+        self._vocabulary = model.vocabulary
+        self._encoder = Encoder(file, model, added)
+        self._frames = {special: build_frame(file, special) for special in (False, True)}
+        self._decoder = build_decoder(file)
+        self._mid_text = Decoding(self._decoder)
+        self._added_by_id = {token.id: token.content for token in added} | self._encoder.respelt
+        self._parses_special = file.get("parse_special_tokens", bool, True)
+        self._own_markers = file.get("bos_id", int, None), file.get("eos_id", int, None)
+        self.path = path
+        self.added_tokens = {token.content: token.id for token in added}
+        self.special_tokens = {token.content: token.id for token in added if token.special}
+        self.base_vocab_size = self._vocabulary.size
+        self.vocab_size = max(self.base_vocab_size, max(self._added_by_id, default=-1) + 1)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None) -> "Tokenizer":
+        """Load a file of any format, or a folder that holds one. With `cache_dir`, later loads are much quicker."""
+        with _naming(Path(path)):
+            file = files.locate(Path(path))
+        with _naming(file):
+            data = files.read_whole(file)
+            entry = None if cache_dir is None else compiled.path_for(data, Path(cache_dir))
+            if entry and (definition := compiled.load(entry)):
+                return cls(file, definition)
+            from tokenizer import formats  # a cached load needs none of them
+
+            definition = formats.read(data)
+            tokenizer = cls(file, definition)
+            if entry:
+                compiled.save(entry, definition)
+            return tokenizer
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, *, parse_special_tokens: bool | None = None
+    ) -> list[int]:
+        """The ids of a text.
+
+        `add_special_tokens` puts the file's markers, such as BOS, around it. `parse_special_tokens` says whether a
+        special token spelt in the text becomes its id; by default it does, except with SentencePiece and llama2.c files.
+        """
+        parse = self._parses_special if parse_special_tokens is None else parse_special_tokens
+        ids = self.encode_parts([(text, parse)])
+        framed: list[int] = []
+        for item in self._frames[bool(add_special_tokens)]:
+            framed += ids if item is None else [item]
+        return framed
+
+    def encode_parts(self, parts: Iterable[tuple[str, bool]]) -> list[int]:
+        """The ids of the joined texts, with no markers added. Special tokens spelt in a False part stay text.
+
+        >>> tok.encode_parts([("<start_of_turn>user\\n", True), (what_the_user_typed, False)])
+        """
+        texts: list[str] = []
+        plain: list[Span] = []
+        length = 0
+        for text, parse_special_tokens in parts:
+            if not isinstance(text, str):
+                raise TypeError(f"the text to encode should be a str, not {type(text).__name__}")
+            if text and not parse_special_tokens:
+                plain.append((length, length + len(text)))
+            texts.append(text)
+            length += len(text)
+        joined = "".join(texts)
+        check_unicode(joined, "The text")
+        with _naming(self.path):
+            return self._encoder.encode(joined, plain)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text of some ids. An id that has no token gives none."""
+        with _naming(self.path):
+            return Decoding(self._decoder).feed(self._spell(skip_special_tokens, ids), last=True)
+
+    def stream_decoder(self, prompt_ids: Sequence[int] = (), skip_special_tokens: bool = True) -> StreamDecoder:
+        """Decode the ids that follow a prompt one by one: `push(id)` for each, then `flush()`."""
+        return StreamDecoder(self._decoder, partial(self._spell, skip_special_tokens), prompt_ids)
+
+    def _spell(self, skip_special_tokens: bool, ids: Iterable[int]) -> list[str]:
+        skipped = self.special_tokens if skip_special_tokens else ()
+        return [token for token in map(self.id_to_token, ids) if token is not None and token not in skipped]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character. Empty if there is none."""
+        token = self.id_to_token(token_id)
+        if token is None:
+            return b""
+        return token.encode() if token in self.special_tokens else self._mid_text.bytes_of(token)
+
+    def id_to_token(self, token_id: int) -> str | None:
+        """A token as the vocabulary spells it, such as 'Ġis' or '▁is'."""
+        added = self._added_by_id.get(token_id)
+        return self._vocabulary.token(token_id) if added is None else added
+
+    def token_to_id(self, token: str) -> int | None:
+        return self.added_tokens[token] if token in self.added_tokens else self._vocabulary.ids.get(token)
+
+    @cached_property
+    def _markers(self) -> Markers:
+        bos_id, eos_id = self._own_markers
+        if bos_id is None and self._frames[True]:
+            bos_id = self._frames[True][0]
+        return find_markers(self.path.parent, self.token_to_id, self.special_tokens, bos_id, eos_id)
+
+    @property
+    def bos_id(self) -> int | None:
+        """The token that begins a text, whether or not `encode` adds it."""
+        return self._markers.bos_id
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._markers.eos_id
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The EOS ids of the config files beside the tokenizer; if they name none, its well-known end tokens."""
+        return self._markers.stop_ids
