@@ -65,7 +65,7 @@ def _fields(item: Item) -> dict[str, object]:
 
 
 def _row(item: Item) -> list[str]:
-    recipe = [item.quant or "default", str(item.context)] if item.kind == "export" else ["", ""]
+    recipe = [item.quant or "", str(item.context or "")]
     used = f"{datetime.fromtimestamp(item.entry.last_used):%Y-%m-%d %H:%M}"
     return [item.kind, *recipe, _size(item.entry.size), used, click.format_filename(item.model or "")]
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import InputError, ModelError
+from runner.exporter import DEFAULT_CONTEXT, check_config, export_checkpoint
 from runner.sources import layout
 from runner.sources.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX, Progress
 from runner.sources.places import Folder, Place, Repository, existing_path, open_repository
 
-DEFAULT_CONTEXT = 2048
 QUANTS = ("q4", "q8", "fp32")
 
 
@@ -28,6 +28,8 @@ class Recipe:
             raise InputError(f"quant is {quant!r}, but must be one of {', '.join(QUANTS)}.")
         if context is not None and (type(context) is not int or context < 2):
             raise InputError(f"context is {context!r}, but must be a whole number of tokens, 2 or more.")
+        if calibrate and quant not in (None, "q4"):
+            raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")
         return cls(quant, context or DEFAULT_CONTEXT, calibrate)
 
 
@@ -52,23 +54,28 @@ class Checkpoint:
             raise ModelError(f"{place.name} has no {ADAPTER_WEIGHTS}. Save the adapter with safe_serialization=True.")
         return cls(place, cls(_open_base(place, progress, refresh)))
 
+    @property
+    def public_name(self) -> str:
+        """For files that may be shipped: a folder is named without the path to it."""
+        return self.place.name if isinstance(self.place, Repository) else self.place.folder.name
+
     def version(self) -> str:
         """Differs whenever an export would."""
         names = self._small_files() + [name for name in self.place.files if name.endswith(".safetensors")]
         if isinstance(self.place, Folder):
             # Shards may be named anything. One that is missing, or outside the folder, is the exporter's to refuse.
-            names += [name for name in self._weights() if name not in names and (self.place.folder / name).exists()]
+            names += [
+                name for name in self._weights() if name not in names and os.path.exists(self.place.folder / name)
+            ]
         return layout.key_of(self.place.version(names), self.base and self.base.version())
 
-    def fetch(self) -> None:
+    def fetch(self, context: int = DEFAULT_CONTEXT) -> None:
         """Download what an export needs; but no weights until the config is known to be one that we can export."""
-        from runner.exporter import check_config
-
         if self.base:
-            self.base.fetch()
+            self.base.fetch(context)
         else:
             self.place.fetch([CONFIG])
-            check_config(layout.read_object(self.place.folder / CONFIG), self.place.name)
+            check_config(layout.read_object(self.place.folder / CONFIG), self.place.name, context)
         self.place.fetch(self._small_files())
         weights = self._weights()
         if isinstance(self.place, Repository) and (lacking := [n for n in weights if n not in self.place.files]):
@@ -80,8 +87,6 @@ class Checkpoint:
 
     def export(self, out: Path, recipe: Recipe, progress: Progress | None) -> None:
         """Write the .pte and the tokenizer's files into an empty folder. `fetch` comes first."""
-        from runner.exporter import export_checkpoint
-
         before = self.version()
         label = f"Exporting {os.path.basename(self.place.name)}"
         export_checkpoint(
@@ -91,8 +96,7 @@ class Checkpoint:
             context=recipe.context,
             base=self.base.place.folder if self.base else None,
             calibrate=recipe.calibrate,
-            # The file may be shipped, so it names a folder without the path to it.
-            source=self.place.name if isinstance(self.place, Repository) else self.place.folder.name,
+            source=self.public_name,
             progress=progress and (lambda done, total: progress(label, done, total)),
         )
         if self.version() != before:

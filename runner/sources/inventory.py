@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from runner import cache
 from runner.errors import ModelError
+from runner.program import read_program
 from runner.sources.layout import read_object
 from runner.sources.manifest import Manifest
+from runner.sources.store import PROGRAM
 
 
 @dataclass(frozen=True)
@@ -39,5 +41,8 @@ def _identify(entry: cache.Entry) -> Item:
         with suppress(OSError, ModelError, KeyError):
             return Item(entry, "name", str(read_object(entry.path)["name"]))
     elif manifest := Manifest.read(entry.path):
-        return Item(entry, "export", manifest.source, manifest.quant, manifest.context)
+        with suppress(ModelError, LookupError):
+            metadata = read_program(entry.path / PROGRAM).metadata
+            quant, context = metadata["get_llama_main_quant"][0], metadata["get_max_context_len"][0]
+            return Item(entry, "export", manifest.source, quant, context)
     return Item(entry, "damaged")

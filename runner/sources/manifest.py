@@ -17,20 +17,18 @@ NAME = ".llama-main.json"
 @dataclass
 class Manifest:
     source: str
-    quant: str | None
-    context: int
     hashes: dict[str, list[str]]  # more than one only while a file is being replaced
     signatures: dict[str, list[int]]
 
     @classmethod
-    def of(cls, folder: Path, source: str, quant: str | None, context: int) -> "Manifest":
+    def of(cls, folder: Path, source: str) -> "Manifest":
         """Describe a finished export, once its files are really on the disk."""
         names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
         for name in names:
             with (folder / name).open("rb+") as file:
                 os.fsync(file.fileno())
         hashes = {name: [sha256(folder / name)] for name in names}
-        return cls(source, quant, context, hashes, {name: signature(folder / name) for name in names})
+        return cls(source, hashes, {name: signature(folder / name) for name in names})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from runner import cache
 from runner.errors import ModelError
-from runner.sources import disk, manifest
+from runner.sources import disk
 from runner.sources.checkpoint import Checkpoint, Recipe
-from runner.sources.layout import Progress
+from runner.sources.layout import CONFIG, Progress, tokenizer_files
 from runner.sources.manifest import Manifest
+from runner.sources.places import Folder
 from runner.sources.resolution import open_checkpoint
 from runner.sources.store import PROGRAM
 
@@ -27,27 +28,36 @@ def export(
     context: int | None = None,
     calibrate: bool = False,
     progress: Progress | None = None,
-    finish: Callable[[Path], object] | None = None,
 ) -> Path:
     """Write a Hugging Face checkpoint or LoRA adapter as `output/model.pte`, with its tokenizer's files.
 
     >>> export("HuggingFaceTB/SmolLM2-360M-Instruct", "smol", quant="q4")
     PosixPath('smol/model.pte')
-
-    `finish` may rewrite the files in the folder that it is given, before they are moved into `output`.
     """
-    recipe, output = Recipe.of(quant, context, calibrate), Path(os.path.expanduser(output))
+    return publish(name_or_path, output, Recipe.of(quant, context, calibrate), revision, progress)
+
+
+def publish(
+    name_or_path: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    recipe: Recipe,
+    revision: str | None,
+    progress: Progress | None,
+    finish: Callable[[Path], None] | None = None,
+) -> Path:
+    """`export`, where `finish` may add files to the folder that it is given before they all move into `output`."""
+    output = Path(os.path.expanduser(output))
     if output.exists() and not output.is_dir():
         raise ModelError(f"{output} is a file, but an export is a folder. Give a new or empty folder.")
     checkpoint = open_checkpoint(name_or_path, revision, progress, refresh=True)
     _refuse_early(checkpoint, output)
-    checkpoint.fetch()
+    checkpoint.fetch(recipe.context)
     try:
         with _staged(output) as stage:
             checkpoint.export(stage, recipe, progress)
             if finish:
                 finish(stage)
-            _move_in(stage, output, Manifest.of(stage, checkpoint.place.folder.name, recipe.quant, recipe.context))
+            _move_in(stage, output, Manifest.of(stage, checkpoint.public_name))
     except OSError as error:
         if disk.is_full(error):
             raise ModelError(f"The disk of {output} is full. Free some space, or export to another disk.") from error
@@ -100,8 +110,13 @@ def _move_in(stage: Path, output: Path, new: Manifest) -> None:
     for name in sorted(kept):
         if not new.vouches_for(output, name):  # a copy of what we would write can stay, and stays the user's
             raise _not_ours(output / name)
-    if os.path.lexists(output / manifest.NAME) and not Manifest.read(output):
-        raise _not_ours(output / manifest.NAME)
+    # Another model's template or tokenizer would be read as this one's.
+    for name in tokenizer_files(Folder.open(output).files):
+        if name not in ours and name not in new.hashes and name != CONFIG:
+            raise _not_ours(output / name)
+    for folder in sorted({(output / name).parent for name in new.hashes} - {output}):
+        if folder.is_symlink() or folder.is_file():
+            raise _not_ours(folder)
     written = {name: hashes for name, hashes in new.hashes.items() if name not in kept}
 
     # If we are killed below, the next export knows both the old files and the new as ours, and no run finds a .pte
@@ -111,6 +126,6 @@ def _move_in(stage: Path, output: Path, new: Manifest) -> None:
     for name in sorted(ours, key=lambda name: name != PROGRAM):
         (output / name).unlink()
     for name in sorted(written, key=lambda name: name == PROGRAM):
-        (output / name).parent.mkdir(exist_ok=True)
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
         (stage / name).replace(output / name)
     replace(new, hashes=written, signatures={}).write(output)

@@ -90,10 +90,13 @@ def open_checkpoint(
     name_or_path: str | os.PathLike[str], revision: str | None, progress: Progress | None, *, refresh: bool = False
 ) -> Checkpoint:
     path = existing_path(name_or_path)
-    place, file = (None, None) if path else open_repository(name_or_path, revision, progress, refresh=refresh)
-    if file or (path and not path.is_dir()):
-        raise ModelError(f"{name_or_path} is one file, not a checkpoint. Give a Hugging Face folder or an org/name.")
-    return Checkpoint.open(place or Folder.open(Path(str(path))), progress, refresh)
+    if path is None:
+        repository, file = open_repository(name_or_path, revision, progress, refresh=refresh)
+        if not file:
+            return Checkpoint.open(repository, progress, refresh)
+    elif path.is_dir():
+        return Checkpoint.open(Folder.open(path), progress, refresh)
+    raise ModelError(f"{name_or_path} is one file, not a checkpoint. Give a Hugging Face folder or an org/name.")
 
 
 def resolve_checkpoint(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from runner import cache
 from runner.errors import ModelError
+from runner.exporter import FORMAT_VERSION
 from runner.sources import disk
 from runner.sources.checkpoint import Checkpoint, Recipe
 from runner.sources.layout import ModelFiles, Progress, key_of, signature
@@ -19,13 +20,11 @@ PROGRAM = "model.pte"
 
 
 def cached_export(checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None) -> ModelFiles:
-    from runner.exporter import FORMAT_VERSION
-
     key = key_of(checkpoint.place.name, recipe.quant, recipe.context)
     folder = cache.cache_dir() / "exports" / f"{key}-{key_of(checkpoint.version(), FORMAT_VERSION)}"
     if not _is_whole(folder):
         cache.size_limit()  # a mistake in it should not wait for the end of the export
-        checkpoint.fetch()
+        checkpoint.fetch(recipe.context)
         try:
             _build(folder, key, checkpoint, recipe, progress)
         except OSError as error:
@@ -64,7 +63,7 @@ def _build(folder: Path, key: str, checkpoint: Checkpoint, recipe: Recipe, progr
         partial.mkdir()
         try:
             checkpoint.export(partial, recipe, progress)
-            Manifest.of(partial, checkpoint.place.name, recipe.quant, recipe.context).write(partial)
+            Manifest.of(partial, checkpoint.place.name).write(partial)
             partial.rename(folder)
         finally:
             cache.delete(partial)
