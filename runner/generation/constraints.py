@@ -26,10 +26,7 @@ class _Vocabulary:
         self.eos_token_id = end
         special = {token: text.encode() for text, token in tokenizer.special_tokens.items() if token < size}
         self.special_token_ids = list(special)
-        self.tokens = [
-            special.get(token) or (b"" if tokenizer.id_to_token(token) is None else tokenizer.token_bytes(token))
-            for token in range(size)
-        ]
+        self.tokens = [special.get(token) or tokenizer.token_bytes(token) for token in range(size)]
         # One entry past the model's tokens is an end that no model emits, for a model with no stop id.
         self.tokens.append(b"<|none|>")
         self.special_token_ids.append(size)

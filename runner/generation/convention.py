@@ -125,7 +125,7 @@ def _read_call(program: Program, name: str) -> Call:
         raise _unusable(program, name, f"takes {len(method.inputs)} inputs, not tokens and a position")
     tokens, position = (*method.inputs, None)[:2]
     embedder = None
-    if tokens and _fits(tokens, _FLOATS, 3) and "token_embedding" in program.methods:
+    if tokens and position and _fits(tokens, _FLOATS, 3) and "token_embedding" in program.methods:
         embedder, tokens = "token_embedding", _embedder_tokens(program, tokens)
     if not (tokens and _fits(tokens, _INTEGERS, 2) and tokens.shape[0] == 1):
         raise _unusable(program, name, f"takes {_spelt(tokens)}, not token ids of shape [1, tokens]")

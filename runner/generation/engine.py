@@ -50,7 +50,8 @@ class Engine:
         self.tokenizer, self.session = tokenizer, session
         self.folder = Path(tokenizer.path).parent
         self.context = session.context
-        self.stop_ids = frozenset([*tokenizer.stop_ids, *declared_ids(session.program, "get_eos_ids", "get_eos_id")])
+        with tokenizer_errors(ModelError):  # these read the config files
+            self.stop_ids = tokenizer.stop_ids.union(declared_ids(session.program, "get_eos_ids", "get_eos_id"))
         self.notices = [session.runtime.notice] if session.runtime.notice else []  # for the user, once
         # Models pad their vocabulary, but not by this much.
         if tokenizer.vocab_size < 0.9 * session.vocab_size - 256:

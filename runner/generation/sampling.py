@@ -55,7 +55,8 @@ class Sampler:
         scores[self._bias_ids] += self._bias
         if self._penalizes:
             seen = scores[self._seen]
-            seen = np.where(seen > 0, seen / options.repetition_penalty, seen * options.repetition_penalty)
+            with np.errstate(over="ignore"):
+                seen = np.where(seen > 0, seen / options.repetition_penalty, seen * options.repetition_penalty)
             seen -= options.frequency_penalty * self._counts + options.presence_penalty * (self._counts > 0)
             scores[self._seen] = seen
         if allowed is not None:

@@ -1,0 +1,67 @@
+import random
+
+import pytest
+
+import runner
+from runner.generation.speculation import Lookup, Odds
+from tests.generation.models import load, prompts
+from tests.support import PTE
+
+# A random model does not quote its prompt, but one held to a pattern does, and now and then departs from it.
+REPEATS = "(one two three four (five|six|seven) ){40}"
+
+
+@pytest.fixture(scope="module", params=["fp32", "q4"])
+def model(request):
+    with runner.load(PTE / "hf-llama", quant=request.param, context=128, runtime="native", threads=1) as model:
+        yield model
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 9, "seed": 1, "top_p": 0.9, "frequency_penalty": 0.5}, {"max_tokens": 61}], ids=str
+)
+def test_speculation_changes_no_token_and_no_logit(model, options):
+    options = {"regex": REPEATS, "logprobs": 2, "reuse_prefix": False, **options}
+    plain, guessed = (model.generate("River", speculate=on, **options) for on in (False, True))
+    assert (guessed.token_ids, guessed.finish_reason) == (plain.token_ids, "length")
+    assert guessed.logprobs == plain.logprobs
+    assert 0 == plain.stats.drafted_tokens < guessed.stats.accepted_tokens <= guessed.stats.drafted_tokens
+
+
+def test_guesses_left_in_the_cache_do_not_reach_another_reply(model):
+    options = {"regex": REPEATS, "max_tokens": 90}
+    expected = model.generate("River", speculate=False, **options).token_ids
+    other = model.generate("Stone", max_tokens=4).token_ids
+    found = []
+    for piece in model.stream("River", **options):
+        found.append(piece.token_id)
+        if len(found) % 9 == 0:
+            assert model.generate("Stone", max_tokens=4).token_ids == other
+    assert found == expected
+
+
+def test_other_exporters_files_are_not_speculated_on():
+    with load("full-logits") as model:
+        assert model.generate("River", regex=REPEATS).stats.drafted_tokens == 0
+
+
+def test_scores_through_forward_all_are_those_of_single_steps():
+    ids = prompts("kv-static")[2]["ids"]
+    with runner.load(PTE / "hf-llama", quant="fp32", context=128) as ours, load("kv-static") as stepwise:
+        assert ours.score(ids) == pytest.approx(stepwise.score(ids), abs=1e-3)
+
+
+def test_the_longest_match_gives_the_guess():
+    assert Lookup().guess([9, 1, 2, 3, 4, 5, 8, 1, 2, 3, 6, 9, 1, 2, 3], 2) == ([4, 5], 4)
+    assert Lookup().guess([1, 2, 1, 2, 1], 5) == ([2, 1, 2, 1, 2], 3)
+    assert Lookup().guess([1, 2, 3, 4], 5) == ([], 0)
+
+
+def test_guessing_stops_where_it_fails_and_grows_where_it_pays():
+    generator = random.Random(0)
+    for chance, expected in ((0.05, 0), (1, 7)):
+        odds = Odds()
+        for _ in range(30):
+            odds.expect([1], 12)
+            odds.observe(1 if generator.random() < chance else 2)
+        assert odds.worthwhile(12) == expected
