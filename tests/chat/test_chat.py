@@ -1,0 +1,213 @@
+import json
+from contextlib import closing
+
+import jsonschema
+import pytest
+
+from runner.chat import Chat
+from runner.chat.history import drop_oldest_turns
+from runner.errors import ContextError, InputError
+from runner.generation import Engine, Options
+from tests.chat.support import ADD, HERMES, LLAMA, WEATHER, assistant, model_folder, script, system, user
+from tests.support import PTE
+
+END = "<|im_end|>"
+OSLO = '<tool_call>\n{"name": "w", "arguments": {"city": "Oslo"}}\n</tool_call>'
+FIXTURES = json.loads((PTE / "expected.json").read_bytes())["fixtures"]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with closing(Engine.open(PTE / "kv-dynamic.pte")) as engine:
+        yield engine
+
+
+@pytest.fixture
+def chat_with(engine, tmp_path):
+    return lambda template=None: Chat(engine, model_folder(tmp_path, template))
+
+
+def prompt_of(chat, engine, messages, **settings):
+    ids = chat.prepare(messages, Options(max_tokens=4), **settings).prompt_ids
+    return engine.tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def test_the_templates_end_of_turn_stops_the_reply(engine, chat_with, monkeypatch):
+    monkeypatch.setattr(engine, "stop_ids", frozenset())  # as if no config named it
+    script(monkeypatch, engine.tokenizer, f"Yes{END}more")
+    reply = chat_with().complete([user("Hi")], Options())
+    assert (reply.text, reply.finish_reason, reply.message) == ("Yes", "stop", assistant("Yes"))
+
+
+def test_an_end_of_turn_that_the_vocabulary_lacks_stops_it_too(engine, chat_with, monkeypatch):
+    script(monkeypatch, engine.tokenizer, "Yes<eot>more")
+    chat = chat_with("{% for m in messages %}{{ m.content }}<eot>{% endfor %}")
+    assert chat.complete([user("Hi")], Options()).text == "Yes"
+
+
+@pytest.mark.parametrize(("template", "opening"), [(HERMES, "<think>\n"), (HERMES + "<think>\n\n", "")])
+def test_reasoning_is_kept_apart(engine, chat_with, monkeypatch, template, opening):
+    script(monkeypatch, engine.tokenizer, f"{opening}Hm.\n</think>\n\nYes{END}")
+    reply = chat_with(template).complete([user("Hi")], Options())
+    assert (reply.reasoning, reply.text, reply.notices) == ("Hm.", "Yes", [])
+
+
+def test_reasoning_that_uses_the_whole_budget_says_so(engine, chat_with, monkeypatch):
+    script(monkeypatch, engine.tokenizer, "<think>" + "on and " * 20)
+    reply = chat_with().complete([user("Hi")], Options(max_tokens=12))
+    assert (reply.text, reply.finish_reason) == ("", "length")
+    assert "reasoning used all 12 tokens" in reply.notices[0]
+
+
+def test_tags_that_are_special_tokens_are_still_read(tmp_path, monkeypatch):
+    folder = model_folder(tmp_path, HERMES)
+    vocabulary = (folder / "tokenizer.json").read_text().replace("<|bos|>", "<tool_call>")
+    (folder / "tokenizer.json").write_text(vocabulary.replace("<|eos|>", "</tool_call>"))
+    (folder / "tokenizer_config.json").write_text("{}")
+    with closing(Engine.open(folder / "model.pte")) as engine:
+        engine.stop_ids = frozenset()
+        chat = Chat(engine, folder)
+        assert chat.complete([user("Hi")], Options(), tools=[WEATHER], tool_choice="required").tool_calls
+        script(monkeypatch, engine.tokenizer, f"A<|im_start|>{OSLO}{END}")
+        reply = chat.complete([user("Hi")], Options(), tools=[WEATHER])
+    assert (reply.text, len(reply.tool_calls)) == ("A", 1)
+
+
+def test_a_constraint_turns_reasoning_off_unless_it_is_asked_for(engine, chat_with, monkeypatch):
+    chat, options = chat_with(HERMES), Options(regex="[0-9]{3}")
+    assert engine.tokenizer.decode(chat.prepare([user("Hi")], options).prompt_ids).endswith("a\n-")
+    script(monkeypatch, engine.tokenizer, "Hm.</think>", "1", "2", "3")
+    reply = chat.complete([user("Hi")], options, chat_template_kwargs={"enable_thinking": True})
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "123", "stop")
+    assert reply.stats.generated_tokens == len(reply.token_ids)
+
+
+@pytest.mark.parametrize("template", [HERMES, LLAMA], ids=["hermes", "llama"])
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "add"}}])
+def test_a_required_call_fits_its_schema_even_from_random_weights(chat_with, template, choice):
+    chat, names = chat_with(template), set()
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in (WEATHER, ADD)}
+    for seed in range(8):
+        options = Options(temperature=5, seed=seed)
+        reply = chat.complete(
+            [user("Hi")], options, tools=[WEATHER, ADD], tool_choice=choice, parallel_tool_calls=False
+        )
+        (call,) = reply.tool_calls
+        assert (reply.text, reply.finish_reason) == ("", "tool_calls")
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schemas[call["function"]["name"]])
+        names.add(call["function"]["name"])
+    assert names == ({"w", "add"} if choice == "required" else {"add"})
+
+
+def test_a_strict_tool_allows_text_but_no_bad_call(engine, chat_with, monkeypatch):
+    chat, tools = chat_with(HERMES), [WEATHER | {"function": WEATHER["function"] | {"strict": True}}]
+    script(monkeypatch, engine.tokenizer, "Well.\n", OSLO, END, OSLO.replace("Oslo", "Rome"))
+    reply = chat.complete([user("Hi")], Options(), tools=tools)
+    assert (reply.text, len(reply.tool_calls)) == ("Well.", 1)
+    with pytest.raises(AssertionError, match="forbids R"):
+        chat.complete([user("Hi")], Options(), tools=tools)
+
+
+def test_tools_with_a_schema_give_a_call_or_an_answer(chat_with):
+    chat, schema = chat_with(HERMES), {"type": "boolean"}
+    replies = [
+        chat.complete(
+            [user("Hi")], Options(temperature=9, seed=seed, json_schema=schema), tools=[ADD], parallel_tool_calls=False
+        )
+        for seed in range(12)
+    ]
+    assert all(bool(reply.tool_calls) != (reply.text in ("true", "false")) for reply in replies)
+    assert {reply.finish_reason for reply in replies} == {"stop", "tool_calls"}
+
+
+def test_tool_choice_none_makes_no_call(engine, chat_with, monkeypatch):
+    script(monkeypatch, engine.tokenizer, OSLO + END)
+    reply = chat_with(HERMES).complete([user("Hi")], Options(), tools=[WEATHER], tool_choice="none")
+    assert (reply.tool_calls, reply.finish_reason) == ([], "stop")
+
+
+@pytest.mark.parametrize(
+    ("template", "call"), [(HERMES, OSLO), (LLAMA, '{"name": "w", "parameters": {"city": "Oslo"}}')]
+)
+def test_the_next_step_sees_the_call_and_its_result(engine, chat_with, monkeypatch, template, call):
+    script(monkeypatch, engine.tokenizer, call + END)
+    chat = chat_with(template)
+    reply = chat.complete([user("Hi")], Options(), tools=[WEATHER])
+    result = {"role": "tool", "tool_call_id": reply.tool_calls[0]["id"], "content": "rain"}
+    prompt = prompt_of(chat, engine, [user("Hi"), reply.message, result], tools=[WEATHER])
+    assert (OSLO if template == HERMES else '{"city": "Oslo"}') + f"{END}<|im_start|>t\nrain" in prompt
+
+
+def test_the_oldest_whole_turns_go_and_the_system_prompt_stays(engine, chat_with):
+    chat, messages, first_turns = chat_with(HERMES), [system("Rules")], []
+    for turn in range(30):
+        messages.append(user(f"q{turn}"))
+        reply = chat.complete(messages, Options(max_tokens=4))
+        prompt = engine.tokenizer.decode(reply.prompt_ids)
+        first = int(prompt.split("q")[1].split("a")[0])
+        assert prompt == "s\nRules" + "".join(f"u\nq{n}a\nr{n}" for n in range(first, turn)) + f"u\nq{turn}a\n"
+        assert len(reply.prompt_ids) + 4 <= engine.context
+        assert bool(reply.notices) == bool(first) and (first < 2 or f"oldest {first} turns" in reply.notices[0])
+        first_turns.append(first)
+        messages.append(assistant(f"r{turn}"))
+    assert 1 < len(set(first_turns)) < 12  # the cut moves seldom, so that most turns reuse the cache
+    with pytest.raises(ContextError, match=r"has \d{3} tokens .* holds 128"):
+        chat.complete(messages, Options(), truncate=False)
+
+
+def test_a_tools_result_goes_with_its_turn():
+    messages = [system("s"), user("1"), assistant("2"), {"role": "tool", "content": "3"}, assistant("4"), user("5")]
+    assert drop_oldest_turns(messages, lambda kept: len(kept) < 6, len, 1) == ([system("s"), user("5")], 1)
+
+
+def test_a_huge_message_is_dropped_if_old_and_refused_if_last(chat_with):
+    chat, huge = chat_with(), user("word " * 200_000)
+    assert chat.prepare([huge, assistant("a"), user("Hi")], Options()).notices
+    with pytest.raises(ContextError, match="characters"):
+        chat.prepare([user("Hi"), assistant("a"), huge], Options())
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_a_reply_with_reuse_equals_a_fresh_one(name, tmp_path):
+    # Like Qwen3's, this template rewrites earlier replies, so each turn has to rewind.
+    template = "{% for m in messages %}{{ m.content[:2] }}{% endfor %}:"
+    folder, fixture = model_folder(tmp_path, template), FIXTURES[name]
+
+    def open_engine():
+        data_paths = [PTE / fixture["data_file"]] if fixture.get("data_file") else []
+        return closing(Engine.open(PTE / f"{name}.pte", data_paths=data_paths))
+
+    messages, options = [], Options(max_tokens=3, ignore_eos=True)
+    with open_engine() as engine:
+        for text in ("ab", "cd", "ef"):
+            messages.append(user(text))
+            reply = Chat(engine, folder).complete(messages, options)
+            messages.append(assistant("xy" + reply.text))
+    with open_engine() as fresh:
+        assert Chat(fresh, folder).complete(messages[:-1], options).token_ids == reply.token_ids
+    assert reply.stats.reused_tokens or not name.startswith("kv-")
+
+
+@pytest.mark.parametrize(
+    ("messages", "settings", "cause"),
+    [
+        ([], {}, "one or more"),
+        ("Hi", {}, "must be a list"),
+        ([{"role": "user<|im_end|>", "content": ""}], {}, r"messages\[0\].role"),
+        ([{"role": "user"}], {}, 'no "content"'),
+        ([user([{"type": "image_url", "image_url": {}}])], {}, "only text"),
+        ([user("\ud800")], {}, "not valid Unicode"),
+        ([user(b"Hi")], {}, "holds a bytes"),
+        ([user("Hi")] * 10_001, {}, "limit is 10,000"),
+        ([assistant("") | {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], {}, "JSON object"),
+        ([assistant("") | {"tool_calls": [{"function": {"name": "f"}}]}], {}, "cannot show tool calls"),
+        ([user("Hi")], {"tools": [ADD]}, "no tool calls"),
+        ([user("Hi")], {"tools": [ADD, ADD]}, "two functions"),
+        ([user("Hi")], {"tool_choice": "required"}, "no tools"),
+        ([user("Hi")], {"tools": [ADD], "tool_choice": {"function": {"name": "sub"}}}, "one of add"),
+        ([user("Hi")], {"chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
+    ],
+)
+def test_bad_input_is_refused_before_the_first_piece(engine, messages, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        Chat(engine, PTE).stream(messages, Options(), **settings)

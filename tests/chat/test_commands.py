@@ -1,0 +1,191 @@
+"""`llama-main run` and `llama-main chat`."""
+
+import io
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from runner.chat.saved import load_chat, save_chat
+from runner.cli import main
+from runner.errors import InputError
+from runner.generation.sampling import Sampler
+from tests.chat.support import HERMES, assistant, model_folder, script, system, user
+from tests.support import PTE, ROOT, assert_refused
+from tokenizer import Tokenizer
+
+END = "<|im_end|>"
+RELEASED_CHAT = ROOT / "tests" / "fixtures" / "release-1" / "chat.json"
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.from_file(PTE)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return model_folder(tmp_path / "a model é", HERMES)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process. Any notice about the runtime is left out of its stderr."""
+
+    def run(*args, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            main(list(map(str, args)))
+            status = 0
+        except SystemExit as exit:
+            status = exit.code
+        out, err = capsys.readouterr()
+        err = "".join(line for line in err.splitlines(True) if "stock" not in line)
+        return subprocess.CompletedProcess(args, status, out, err)
+
+    return run
+
+
+@pytest.fixture
+def prompt_of(cli, tokenizer):
+    def run(*args, **options):
+        result = cli("run", *args, "--json", "--max-tokens", 2, **options)
+        return tokenizer.decode(json.loads(result.stdout)["prompt_ids"], skip_special_tokens=False)
+
+    return run
+
+
+def test_run_builds_its_prompt(prompt_of, model, tmp_path):
+    assert prompt_of(model, "Hi") == f"<|im_start|>u\nHi{END}<|im_start|>a\n"
+    assert prompt_of(model, "Hi", "--raw") == "Hi"
+    assert prompt_of(model, "Hi", "--system", "Be", "--no-think") == (
+        f"<|im_start|>s\nBe{END}<|im_start|>u\nHi{END}<|im_start|>a\n-"
+    )
+    assert prompt_of(model, "--raw", stdin=b"\xef\xbb\xbfa\r\nb\n") == "a\r\nb\n"
+    assert prompt_of(model, "Sum up", "--raw", stdin=b"text\n") == "text\n\nSum up"
+    (tmp_path / "t.jinja").write_text("Q: {{ messages[0].content }}")
+    assert prompt_of(model, "Hi", "--chat-template", tmp_path / "t.jinja") == "Q: Hi"
+
+
+def test_run_without_a_model_uses_the_default(prompt_of, model, monkeypatch):
+    monkeypatch.setattr("runner.sources.DEFAULT_MODEL", str(model))
+    assert prompt_of("Is 1/2 more?", "--raw") == "Is 1/2 more?"
+    assert prompt_of("--raw", stdin=b"Hi") == "Hi"
+
+
+def test_run_without_a_template_is_raw_and_says_so(cli, model, tokenizer):
+    (model / "chat_template.jinja").unlink()
+    (model / "tokenizer_config.json").write_text("{}")
+    result = cli("run", model, "Hi", "--json", "--max-tokens", 2)
+    assert json.loads(result.stdout)["prompt_ids"] == tokenizer.encode("Hi")
+    assert "no chat template" in result.stderr
+    assert_refused(cli("chat", model), "no chat template", "--chat-template")
+
+
+def test_run_writes_the_answer_alone_to_stdout(cli, model, tokenizer, monkeypatch):
+    script(monkeypatch, tokenizer, *[f"<think>Hm\x1b[2J</think>Yes{END}"] * 2)
+    result = cli("run", model, "Hi")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "Yes\n", "Hm\\x1b[2J\n\n")
+    reply = json.loads(cli("run", model, "Hi", "--json").stdout)
+    assert (reply["text"], reply["reasoning"], reply["finish_reason"]) == ("Yes", "Hm\x1b[2J", "stop")
+
+
+def test_run_with_a_schema_as_an_editor_saves_it(cli, model, tmp_path):
+    (tmp_path / "s.json").write_text('{\n"enum": ["a", "b"]}\n', "utf-8-sig", newline="\r\n")
+    assert json.loads(cli("run", model, "Hi", "--json-schema", tmp_path / "s.json").stdout) in ("a", "b")
+
+
+def test_run_refuses_in_one_line(cli, model):
+    assert_refused(cli("run", model), "no prompt")
+    assert_refused(cli("run", model, "Hi", "--raw", "--system", "x"), "--raw")
+    assert_refused(cli("run", model, "Hi", "--chat-template", "absent.jinja"), "absent.jinja")
+    assert_refused(cli("run", model, "x y " * 100), "128")
+    assert_refused(cli("run", model, stdin=b"\xff"), "UTF-8")
+    assert_refused(cli("run", "absent.pte", stdin=b"Hi"), "absent.pte")
+
+
+def test_chat_commands(cli, model, tokenizer, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    script(monkeypatch, tokenizer, f"A{END}B{END}C{END}")
+    lines = ["one", "/save 'a b.json'", "/reset", '"""two', "/lines", '"""', "/save c.json", "/load a b.json"]
+    lines += ["x y " * 100, "/load absent", "/nonsense", "/usr/bin?", "/stats", "/help", "/save c2.json", "/exit", "no"]
+    result = cli("chat", model, "--system", "S", stdin="\r\n".join(lines).encode("utf-8-sig"))
+    assert result.returncode == 0 and result.stdout.startswith("A\nB\nC\nprompt ") and "/load FILE" in result.stdout
+    assert all(words in result.stderr for words in ("holds 128", "absent cannot be read", "no command /nonsense"))
+    assert load_chat(tmp_path / "c.json") == [system("S"), user("two\n/lines"), assistant("B")]
+    assert json.loads((tmp_path / "c2.json").read_bytes()) == [
+        *(system("S"), user("one"), assistant("A"), user("/usr/bin?"), assistant("C"))
+    ]
+
+
+def test_ctrl_c_ends_only_the_reply(cli, model, tokenizer, monkeypatch):
+    tokens = iter([*"ab!c", END])
+
+    def choose(self, logits, allowed):
+        token = next(tokens)
+        if token == "!":
+            signal.raise_signal(signal.SIGINT)
+        return tokenizer.token_to_id(token)
+
+    monkeypatch.setattr(Sampler, "choose", choose)
+    result = cli("chat", model, stdin=b"one\ntwo\n")
+    assert (result.returncode, result.stdout) == (0, "ab!\nc\n")
+
+
+def test_chat_says_when_turns_are_left_out(cli, model):
+    result = cli("chat", model, "--max-tokens", 3, stdin=b"a short turn\n" * 30)
+    assert result.returncode == 0 and 0 < result.stderr.count("left out to fit") < 20
+
+
+def test_chat_on_a_terminal(model, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "runner", "chat", model, "--regex", r"ok\x1b\[31337m"]
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    seen = bytearray()
+
+    def type_after(awaited, keys):
+        start = len(seen)
+        while awaited not in seen[start:] or b"\x1b[?2004h" not in seen[seen.index(awaited, start) :]:
+            assert select.select([ours], [], [], 120)[0], seen  # that code is written once the editor has the keys
+            seen.extend(os.read(ours, 4096))
+        os.write(ours, keys)
+
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
+        try:
+            type_after(b"/help", b"dropped\x03")
+            type_after(b"\x1b[?2004l", b"ac\x1b[Db\x05\x1b\rd\r")  # Left, End and Alt-Enter
+            type_after(b"31337m", f"/save {tmp_path / 'saved.json'}\r".encode())
+            type_after(b"Saved", b"\x04")
+            while process.poll() is None:
+                if select.select([ours], [], [], 0.05)[0]:
+                    os.read(ours, 4096)
+        finally:
+            process.kill()
+            os.close(ours), os.close(theirs)
+    assert process.returncode == 0
+    assert b"ok\\x1b[31337m" in seen and b"\x1b[31337m" not in seen
+    assert load_chat(tmp_path / "saved.json")[0] == user("abc\nd")
+
+
+def test_a_chat_saved_by_the_first_release_opens(cli, model, tmp_path):
+    expected = [system("Be brief."), user("2 + 2?\nDanke 🙂"), assistant("4") | {"reasoning_content": "Add them."}]
+    typed = f"/load {RELEASED_CHAT}\nAnd?\n/save {tmp_path / 'next.json'}\n"
+    assert cli("chat", model, "--max-tokens", 2, stdin=typed.encode()).returncode == 0
+    assert load_chat(tmp_path / "next.json")[:4] == [*expected, user("And?")]
+    (tmp_path / "edited.json").write_text(RELEASED_CHAT.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert load_chat(tmp_path / "edited.json") == expected
+
+
+@pytest.mark.parametrize("content", ["notes", "{}", "[1]", '[{"role": "user"', "[" * 5000], ids=range(5))
+def test_another_file_is_neither_loaded_nor_overwritten(tmp_path, content):
+    path = tmp_path / "other.json"
+    path.write_text(content)
+    for action in (load_chat, lambda path: save_chat(path, [user("Hi")])):
+        with pytest.raises(InputError, match="other.json .*is not a saved chat"):
+            action(path)
+    assert path.read_text() == content
