@@ -14,9 +14,14 @@ from pathlib import Path
 
 from runner.errors import InputError
 
-_SECTIONS = ("exports", "names", "tokenizers")
 KEY_LENGTH = 32  # hex digits; the name of each of our entries starts with a key
-_OURS = re.compile(rf"(?P<key>[0-9a-f]{{{KEY_LENGTH},}})([.-].+)?")
+_KEY, _TEMPORARY = f"[0-9a-f]{{{KEY_LENGTH}}}", r"\.[0-9a-f]+\.tmp"
+# Each subfolder, and what follows the key in our names there.
+_SECTIONS = {
+    "exports": rf"-{_KEY}|\.partial",
+    "names": rf"\.json({_TEMPORARY})?",
+    "tokenizers": rf"-\w+-v\d+(\.tokenizer|{_TEMPORARY})",
+}
 _DEFAULT_LIMIT = "20G"
 _IN_USE_SECONDS = 60  # another process may have been given the entry and not have opened it yet
 
@@ -46,7 +51,6 @@ class Entry:
     """One file or folder of ours."""
 
     path: Path
-    key: str
     size: int
     last_used: float
 
@@ -62,12 +66,11 @@ class Entry:
 def entries() -> list[Entry]:
     """Everything of ours in the cache, the least recently used first."""
     found = []
-    for section in _SECTIONS:
+    for section, ending in _SECTIONS.items():
         for path in (cache_dir() / section).glob("*"):
-            match = _OURS.fullmatch(path.name)
-            if match and path.suffix != ".lock" and not path.is_symlink():
+            if re.fullmatch(f"{_KEY}({ending})", path.name) and not path.is_symlink():
                 with suppress(FileNotFoundError):  # another process removed it meanwhile
-                    found.append(Entry(path, match["key"], _size(path), path.stat().st_mtime))
+                    found.append(Entry(path, _size(path), path.stat().st_mtime))
     return sorted(found, key=lambda entry: entry.last_used)
 
 
@@ -76,14 +79,21 @@ def _size(path: Path) -> int:
 
 
 @contextmanager
-def locked(key: str, *, wait: bool = True) -> Iterator[None]:
-    """Be the only writer of a key's exports. The lock dies with its process. Not waiting raises TimeoutError."""
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold a lock file. The lock dies with its process. Not waiting raises TimeoutError if it is taken."""
     from filelock import FileLock
 
-    path = cache_dir() / "exports" / f"{key}.lock"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path, timeout=-1 if wait else 0):
-        yield
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)  # whoever waits sees that its file has gone, and makes another
+
+
+def export_lock(export: Path) -> Path:
+    """One lock covers all the versions of a key, finished or not."""
+    return export.with_name(f"{export.name[:KEY_LENGTH]}.lock")
 
 
 def remove(entry: Entry) -> bool:
@@ -92,7 +102,7 @@ def remove(entry: Entry) -> bool:
         delete(entry.path)
         return True
     try:
-        with locked(entry.key, wait=False):
+        with locked(export_lock(entry.path), wait=False):
             delete(entry.path)
     except TimeoutError:
         return False

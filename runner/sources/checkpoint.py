@@ -59,6 +59,10 @@ class Checkpoint:
         """For files that may be shipped: a folder is named without the path to it."""
         return self.place.name if isinstance(self.place, Repository) else self.place.folder.name
 
+    @property
+    def export_label(self) -> str:
+        return f"Exporting {self.public_name}"
+
     def version(self) -> str:
         """Differs whenever an export would."""
         names = self._small_files() + [name for name in self.place.files if name.endswith(".safetensors")]
@@ -88,7 +92,6 @@ class Checkpoint:
     def export(self, out: Path, recipe: Recipe, progress: Progress | None) -> None:
         """Write the .pte and the tokenizer's files into an empty folder. `fetch` comes first."""
         before = self.version()
-        label = f"Exporting {os.path.basename(self.place.name)}"
         export_checkpoint(
             self.place.folder,
             out,
@@ -97,7 +100,7 @@ class Checkpoint:
             base=self.base.place.folder if self.base else None,
             calibrate=recipe.calibrate,
             source=self.public_name,
-            progress=progress and (lambda done, total: progress(label, done, total)),
+            progress=progress and (lambda done, total: progress(self.export_label, done, total)),
         )
         if self.version() != before:
             raise ModelError(f"{self.place.name} changed while it was being exported. Try again once it is saved.")

@@ -129,6 +129,8 @@ def _explain(error: BaseException, repo: str, revision: str) -> ModelError:
             f"The disk of {constants.HF_HUB_CACHE} is too full to download {repo}. "
             "Free some space, or set HF_HUB_CACHE to a folder on another disk."
         )
+    if isinstance(error, OSError) and error.filename:
+        return ModelError(f"{repo} cannot be downloaded: {error}. Set HF_HOME to a folder that you can write to.")
     if isinstance(error, errors.GatedRepoError):
         return ModelError(f"{repo} is gated. Ask for access at {page}, then {_LOG_IN}.")
     if isinstance(error, errors.RevisionNotFoundError | errors.RemoteEntryNotFoundError):

@@ -84,19 +84,15 @@ def _not_ours(file: Path) -> ModelError:
 @contextmanager
 def _staged(output: Path) -> Iterator[Path]:
     """An empty folder on the output's disk, for one export at a time."""
-    from filelock import FileLock
-
     is_new = not output.exists()
-    output.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(output / _LOCK):
+        with cache.locked(output / _LOCK):
             try:
                 cache.delete(output / _STAGE)  # left by an export that was killed
                 (output / _STAGE).mkdir()
                 yield output / _STAGE
             finally:
                 cache.delete(output / _STAGE)
-                (output / _LOCK).unlink(missing_ok=True)
     finally:
         if is_new:
             with suppress(OSError):

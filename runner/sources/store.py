@@ -52,7 +52,9 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _build(folder: Path, key: str, checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None) -> None:
-    with cache.locked(key):
+    if progress:
+        progress(checkpoint.export_label, 0, 1)  # something to see while another process has the lock
+    with cache.locked(cache.export_lock(folder)):
         if _is_whole(folder):  # another process made it while we waited
             return
         for stale in folder.parent.glob(f"{key}-*"):

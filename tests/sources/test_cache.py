@@ -26,7 +26,7 @@ def killed_midway(call, *args):
     """Another process stops in the middle of an export, and is killed when the block ends."""
     code = (
         "import sys, runner.sources as s; "
-        f"s.{call}(*sys.argv[1:], progress=lambda *_: (print(flush=True), sys.stdin.read()))"
+        f"s.{call}(*sys.argv[1:], progress=lambda label, done, total: done and (print(flush=True), sys.stdin.read()))"
     )
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", code, *args], cwd=ROOT, stdin=pipe, stdout=pipe) as child:
@@ -147,7 +147,10 @@ def test_a_full_disk_falls_back_to_a_temporary_folder(checkpoint, cache_folder, 
 def test_list_and_clear_touch_only_what_is_ours(checkpoint, cache_folder, cli):
     runner.load(checkpoint, quant="q4", context=64).close()
     key = "0123456789abcdef" * 2
-    theirs = [cache_folder / name for name in ("notes.txt", "exports/mine/model.pte", "tokenizers/tokenizer.json", key)]
+    theirs = [
+        cache_folder / name
+        for name in ("notes.txt", "exports/mine/model.pte", "tokenizers/tokenizer.json", f"exports/{key}.pte")
+    ]
     for file in theirs:
         file.parent.mkdir(exist_ok=True)
         file.write_text("keep")
@@ -162,7 +165,7 @@ def test_list_and_clear_touch_only_what_is_ours(checkpoint, cache_folder, cli):
     assert cli("cache", "clear", checkpoint).returncode == 0
     assert {entry.section for entry in cache.entries()} == {"tokenizers"}
     assert cli("cache", "clear").returncode == 0
-    left = {file for file in cache_folder.rglob("*") if file.is_file() and file.suffix != ".lock"}
+    left = {file for file in cache_folder.rglob("*") if file.is_file()}
     assert left == set(theirs)
     assert (checkpoint / "config.json").exists()
 

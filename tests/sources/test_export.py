@@ -149,7 +149,7 @@ def test_a_terminal_gets_progress_bars(hub, files):
     hub.push("org/tiny", files)
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
-    command = [sys.executable, "-m", "runner", "inspect", "org/tiny"]
+    command = [sys.executable, "-m", "runner", "bench", "org/tiny", "-r", "1"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=theirs) as child:
         os.close(theirs)
         shown = b""
@@ -158,4 +158,4 @@ def test_a_terminal_gets_progress_bars(hub, files):
                 shown += chunk
     os.close(ours)
     assert child.returncode == 0
-    assert b"Downloading model.safetensors" in shown and b"Exporting tiny" in shown
+    assert b"Downloading model.safetensors" in shown and b"Exporting org/tiny" in shown

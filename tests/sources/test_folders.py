@@ -24,8 +24,8 @@ def test_a_checkpoint_is_exported_once_and_continues_as_transformers_does(checkp
     reference = EXPECTED["references"][EXPECTED["fixtures"]["kv-dynamic"]["reference"]]["prompts"][0]
     for name in (checkpoint, f"{checkpoint}/", tmp_path / "link"):
         with runner.load(name, quant="fp32") as model:
-            result = model.generate(reference["prompt_ids"], max_tokens=16, temperature=0, ignore_eos=True)
-        assert result.token_ids == reference["greedy_ids"]
+            result = model.generate(reference["ids"], max_tokens=16, temperature=0, ignore_eos=True)
+        assert result.token_ids == reference["continuation_ids"]
         (checkpoint / "notes.json").write_text("not a file of the model")
     assert len(exports) == 1
 

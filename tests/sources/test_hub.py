@@ -203,7 +203,8 @@ def test_a_full_disk_says_what_to_do(hub, files, monkeypatch):
 
 def test_a_home_that_cannot_be_written_costs_only_time(hub, files, tmp_path, cache_folder):
     hub.push("org/tiny", files)
-    for blocked in (tmp_path / "hf", cache_folder):
+    (tmp_path / "hf").mkdir()
+    for blocked in (tmp_path / "hf/hub", cache_folder):
         blocked.write_text("permissions do not stop root, but a file in the way does")
     found = resolve("org/tiny")
     assert found.program.is_file()
@@ -215,7 +216,7 @@ def test_progress_covers_the_download_and_the_export(hub, files, capfd):
     last = {}
     resolve("org/tiny", progress=lambda label, done, total: last.update({label: (done, total)}))
     assert last["Downloading model.safetensors"] == (len(files["model.safetensors"]),) * 2
-    assert last["Exporting tiny"][0] == last["Exporting tiny"][1] > 0
+    assert last["Exporting org/tiny"][0] == last["Exporting org/tiny"][1] > 0
     assert capfd.readouterr() == ("", "")
 
 

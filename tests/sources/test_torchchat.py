@@ -17,10 +17,10 @@ def test_a_short_name_runs_with_torchchats_flags(hub, files, cli):
     hub.gated.add("meta-llama/Llama-3.2-1B")
     reference = EXPECTED["references"][EXPECTED["fixtures"]["kv-dynamic"]["reference"]]["prompts"][0]
     tokenizer = Tokenizer.from_file(PTE / "tokenizer.json")
-    prompt = tokenizer.decode(reference["prompt_ids"])
+    prompt = tokenizer.decode(reference["ids"])
     flags = f"--max-new-tokens 16 --temperature 0 --dtype fp32 --device cpu --compile --hf-token {TOKEN}".split()
     result = cli("generate", "Llama3.2-1B-base", "--prompt", prompt, *flags)
-    assert result.stdout == tokenizer.decode(reference["prompt_ids"] + reference["greedy_ids"]) + "\n"
+    assert result.stdout == tokenizer.decode(reference["ids"] + reference["continuation_ids"]) + "\n"
     for rate in ("total", "first token", "next tokens"):
         assert f"Average tokens/sec ({rate}): " in result.stderr
 
