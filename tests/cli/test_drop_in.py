@@ -132,7 +132,7 @@ def test_our_own_flags_reach_the_loop(run, tmp_path):
         ([], [0], []),
         (["--num_bos=0"], [], []),
         (["--num_bos=1"], [0], []),
-        (["--num_bos=2", "--num_eos=1"], [0, 0], [1]),
+        (["--num_bos=2", "--num_eos=1"], [0, 0], [3]),
     ],
 )
 def test_bos_and_eos(run, with_bos, flags, before, after):
