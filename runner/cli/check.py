@@ -1,0 +1,79 @@
+"""llama-main check"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from runner.cli.inputs import read_text
+from runner.cli.options import model_options
+from runner.cli.output import notify, visible, write
+from runner.cli.progress import terminal_progress
+from runner.validation.check import Checker, Request
+from runner.validation.device_folder import write_device_folder
+from runner.validation.sizes import parse_bytes
+from runner.validation.subject import Subject
+from runner.validation.verdicts import Verdict
+
+_NAME_WIDTH = 19
+
+
+@click.command()
+@click.argument("model")
+@click.option("--memory", type=parse_bytes, metavar="SIZE", help="Fail unless the model fits, for example in 2G.")
+@click.option("--reference", metavar="CHECKPOINT", help="Also measure how far it is from this checkpoint in fp32.")
+@click.option("--text", type=read_text, metavar="FILE", help="The text for --reference.  [default: a built-in one]")
+@click.option("--fix", is_flag=True, help="Write a tokenizer that the device gets right, and check with that one.")
+@click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="The folder that --fix writes.")
+@click.option("--assume-nfc", is_flag=True, help="With --fix, leave NFC out: the app normalizes its own text.")
+@click.option("--device-tokenizer", type=click.Path(exists=True, path_type=Path), help="Check with one made earlier.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@model_options
+def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) -> None:
+    """Find out whether MODEL will work, here and under ExecuTorch's C++ runner on a phone.
+
+    The exit status is 1 if any check fails.
+    """
+    _refuse_conflicts(loading, flags)
+    with terminal_progress() as progress:
+        subject = Subject.find(model, progress=progress, **loading)
+    report: dict[str, Any] = {"model": str(subject.program.path), "tokenizer": str(subject.vocabulary.file)}
+    if flags["fix"]:
+        folder = write_device_folder(subject.tokenizer_path, flags["output"], assume_nfc=flags["assume_nfc"])
+        notify(*folder.lines())
+        report["fix"] = {"path": str(folder.path), "changes": folder.changes}
+    if device_tokenizer := flags["output"] or flags["device_tokenizer"]:
+        subject.vocabulary.device_path = device_tokenizer
+    checks = []
+    with terminal_progress() as progress:
+        request = Request(memory=flags["memory"], reference=flags["reference"], text=flags["text"], progress=progress)
+        for name, verdict in Checker(subject, request).verdicts():
+            checks.append({"name": name, **asdict(verdict)})
+            if not as_json:
+                write(_lines(name, verdict))
+    failed = sum(check["status"] == "fail" for check in checks)
+    summary = f"{failed} of {len(checks)} checks failed." if failed else "No check failed."
+    write((json.dumps({"ok": not failed, **report, "checks": checks}) if as_json else summary) + "\n")
+    if failed:
+        raise click.exceptions.Exit(1)
+
+
+def _refuse_conflicts(loading: dict[str, Any], flags: dict[str, Any]) -> None:
+    conflicts = {
+        "--fix and -o DIR go together.": flags["fix"] != bool(flags["output"]),
+        "--assume-nfc needs --fix.": flags["assume_nfc"] and not flags["fix"],
+        "--fix writes a new tokenizer, so leave --device-tokenizer out.": flags["fix"] and flags["device_tokenizer"],
+        "--text needs --reference.": flags["text"] is not None and not flags["reference"],
+        "check runs both runtimes, so leave --runtime out.": loading.pop("runtime") != "auto",
+    }
+    for message, applies in conflicts.items():
+        if applies:
+            raise click.UsageError(message)
+
+
+def _lines(name: str, verdict: Verdict) -> str:
+    lines = [f"{verdict.status.upper()}  {name:<{_NAME_WIDTH}} {verdict.detail}"]
+    lines += [" " * (_NAME_WIDTH + 7) + verdict.remedy] if verdict.remedy else []
+    return "".join(visible(line).replace("\n", "\\n") + "\n" for line in lines)

@@ -1,0 +1,112 @@
+"""The flags and the output that scripts/validate_desktop.py and scripts/validate_android.py share."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from runner.cli.inputs import argument_text
+from runner.cli.options import split_paths
+from runner.cli.output import notify, write
+from runner.cli.progress import terminal_progress
+from runner.errors import RunnerError
+from runner.sources import disk
+from runner.validation import reports
+from runner.validation.cases import Case, make_cases, read_cases
+from runner.validation.targets import Target
+from runner.validation.validate import Plan, Validation
+
+_DAY_SECONDS = 86_400
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_CASE_KEYS = ("model", "tokenizer", "data_paths", "method", "max_tokens", "min_prefill", "min_decode")
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) <= _DAY_SECONDS:
+        raise ValueError(f"{text} is not from 0 to {_DAY_SECONDS:,} seconds")
+    return float(text)
+
+
+def shared_flags(repeats: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    flags = [
+        click.argument("list_path", metavar="[LIST.toml]", required=False, type=_FILE),
+        click.option(
+            "--model", multiple=True, metavar="MODEL", help="A .pte, a folder or a Hub name. May be repeated."
+        ),
+        click.option("--tokenizer", metavar="PATH", help="[default: the model's own]"),
+        click.option("--data-paths", type=split_paths, metavar="A,B", help="The .ptd files that hold the weights."),
+        click.option("--method", metavar="NAME", help="The method to call."),
+        click.option("--prompt", "prompts", multiple=True, type=argument_text, metavar="TEXT", help="A raw prompt."),
+        click.option("--chat", "chats", multiple=True, type=argument_text, metavar="TEXT", help="A user's message."),
+        click.option(
+            "--expect",
+            "expected",
+            multiple=True,
+            type=argument_text,
+            metavar="TEXT",
+            help="How the answer starts: one for each --prompt, then one for each --chat.",
+        ),
+        click.option("--max-tokens", type=int, metavar="N", help="[default: 32]"),
+        click.option("--min-prefill", type=float, metavar="RATE", help="Fail below this many prompt tokens a second."),
+        click.option("--min-decode", type=float, metavar="RATE", help="Fail below this many new tokens a second."),
+        click.option("--threads", type=click.IntRange(1, 256), help="[default: the binary's own choice]"),
+        click.option(
+            "--repeats", type=click.IntRange(1, 1000), default=repeats, help=f"Runs of each case.  [default: {repeats}]"
+        ),
+        click.option("--timeout", type=seconds, default="600", metavar="SECONDS", help="For one run.  [default: 600]"),
+        click.option("--json", "json_path", type=_FILE, help="Write the results as JSON; - prints that and no table."),
+        click.option("--junit", "junit_path", type=_FILE, help="Write the results as JUnit XML."),
+    ]
+    return lambda command: functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
+
+
+def run_script(command: click.Command) -> None:
+    """Like `command()`, but an error is one line and Ctrl-C gives 130, as with llama-main itself."""
+    try:
+        sys.exit(command.main(standalone_mode=False))
+    except click.ClickException as error:
+        notify(f"error: {error.format_message()}")
+        sys.exit(error.exit_code)
+    except (RunnerError, OSError) as error:
+        notify(f"error: {error}")
+        sys.exit(1)
+    except click.Abort:
+        sys.exit(130)
+
+
+def validate(open_target: Callable[[], Target], flags: dict[str, Any], **plan: Any) -> None:
+    """Run what `shared_flags` describe, and report it. The list is checked before the target is touched."""
+    cases = _cases(flags)
+    target = open_target()
+    with terminal_progress() as progress:
+        validation = Validation(
+            target, Plan(repeats=flags["repeats"], threads=flags["threads"], progress=progress, **plan)
+        )
+        outcomes = list(validation.outcomes(cases))
+    files = {flags["json_path"]: reports.as_json, flags["junit_path"]: reports.as_junit}
+    write(files.pop(Path("-"), reports.as_table)(target.name, outcomes))
+    for path, report in files.items():
+        if path:
+            disk.write(path, report(target.name, outcomes))
+    if validation.lost:
+        raise validation.lost
+    if any(outcome.status != "pass" for outcome in outcomes):
+        raise click.exceptions.Exit(1)
+
+
+def _cases(flags: dict[str, Any]) -> list[Case]:
+    given = {key: flags[key] for key in _CASE_KEYS if flags[key] not in (None, ())}
+    asked: list[dict[str, Any]] = [{"prompt": text} for text in flags["prompts"]]
+    asked += [{"messages": [{"role": "user", "content": text}]} for text in flags["chats"]]
+    if bool(asked) == bool(flags["list_path"]):
+        raise click.UsageError("Give either a list (a TOML file), or --model with --prompt or --chat.")
+    if len(flags["expected"]) not in (0, len(asked)):
+        raise click.UsageError(f"There are {len(flags['expected'])} --expect for {len(asked)} --prompt and --chat.")
+    if flags["list_path"]:
+        return read_cases(flags["list_path"], given)
+    for settings, start in zip(asked, flags["expected"], strict=False):
+        settings["expect"] = start
+    return [case for settings in asked for case in make_cases(given | settings, "The command line")]

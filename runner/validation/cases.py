@@ -1,0 +1,120 @@
+"""The list that both validation scripts run: read from a TOML file, or made from flags."""
+
+import math
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.chat.messages import check_messages
+from runner.errors import InputError
+
+MAX_LIST_BYTES, MAX_CASES = 16 << 20, 10_000
+_TEXT, _TEXTS, _COUNT, _RATE = "text", "text or a list of texts", "a whole number from 1", "a number from 0"
+_KEYS = {
+    "name": _TEXT,
+    "model": _TEXTS,
+    "tokenizer": _TEXT,
+    "data_paths": _TEXTS,
+    "method": _TEXT,
+    "prompt": _TEXT,
+    "messages": "a list of tables",
+    "expect": _TEXT,
+    "max_tokens": _COUNT,
+    "min_prefill": _RATE,
+    "min_decode": _RATE,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str
+    model: str
+    tokenizer: str | None = None
+    data_paths: tuple[str, ...] = ()
+    method: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    expect: str | None = None  # how the answer starts
+    max_tokens: int = 32
+    min_prefill: float = 0  # tokens a second
+    min_decode: float = 0
+
+
+def read_cases(path: Path, overrides: dict[str, Any]) -> list[Case]:
+    """Keys at the top of the file are defaults for each [[case]]. `overrides`, from flags, win over both."""
+    with path.open("rb") as file:
+        data = file.read(MAX_LIST_BYTES + 1)
+    if len(data) > MAX_LIST_BYTES:
+        raise InputError(
+            f"{path} is larger than {MAX_LIST_BYTES >> 20} MB, the limit for a list. Is it the right file?"
+        )
+    try:
+        defaults = tomllib.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a TOML file in UTF-8 ({error}). Correct it.") from None
+    tables = defaults.pop("case", None)
+    if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+        raise InputError(f"{path} has no [[case]] tables. Add one for each prompt.")
+    _check(defaults, str(path))
+    cases: list[Case] = []
+    for number, table in enumerate(tables, 1):
+        where = f"{path}, case {number}"
+        _check(table, where)
+        cases += make_cases(_beside(path, defaults | table) | overrides, where)
+        if len(cases) > MAX_CASES:
+            raise InputError(f"{path} has more than {MAX_CASES:,} cases, which is the limit. Split it.")
+    return cases
+
+
+def make_cases(settings: dict[str, Any], where: str) -> list[Case]:
+    """One case for each of the models in `settings`."""
+    _check(settings, where)
+    if not settings.get("model"):
+        raise InputError(f"{where} names no model. Give a .pte, a folder or a Hub name.")
+    if ("prompt" in settings) == ("messages" in settings):
+        raise InputError(f"{where} needs either a prompt or messages, and not both.")
+    if "messages" in settings:
+        try:
+            settings = settings | {"messages": check_messages(settings["messages"])}
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+    words = (settings.get("prompt") or settings["messages"][-1]["content"]).split()
+    settings = {"name": " ".join(words)[:32], **settings, "data_paths": tuple(_listed(settings.get("data_paths", [])))}
+    return [Case(**settings | {"model": model}) for model in _listed(settings["model"])]
+
+
+def _check(settings: dict[str, Any], where: str) -> None:
+    for key, value in settings.items():
+        if key not in _KEYS:
+            raise InputError(f"{where} has the unknown key {key[:40]!r}. Use only {', '.join(_KEYS)}.")
+        if not _fits(value, _KEYS[key]):
+            raise InputError(f"{where}: {key} is {value!r:.40}. It must be {_KEYS[key]}, not empty and with no NUL.")
+
+
+def _fits(value: Any, kind: str) -> bool:
+    if kind == _TEXT:
+        return isinstance(value, str) and value != "" and "\0" not in value
+    if kind == _TEXTS:
+        return all(_fits(item, _TEXT) for item in _listed(value))
+    if kind == _COUNT:
+        return type(value) is int and 1 <= value < 1 << 31
+    if kind == _RATE:
+        return type(value) in (int, float) and 0 <= value < math.inf
+    return isinstance(value, list)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _beside(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Paths start from the list's own folder. A name that is not there may be one on the Hub."""
+
+    def located(name: str) -> str:
+        candidate = os.path.join(path.parent, os.path.expanduser(name))
+        return candidate if os.path.exists(candidate) else name
+
+    found = {key: list(map(located, _listed(settings[key]))) for key in ("model", "data_paths") if key in settings}
+    return settings | found | ({"tokenizer": located(settings["tokenizer"])} if "tokenizer" in settings else {})

@@ -1,0 +1,179 @@
+"""What `llama-main inspect` reports, for a .pte of any backend, with no weights loaded."""
+
+import math
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner.errors import ContextError, ModelError
+from runner.generation.convention import Convention, declared_ids
+from runner.program import Method, Program, TensorSpec, xnnpack
+from runner.runtime import native
+from runner.validation.subject import Prompt, Subject
+
+_WEIGHT_TYPES = {
+    "qbint4": "4-bit in groups",
+    "qcint4": "4-bit per channel",
+    "qcint8": "8-bit per channel",
+    "qint8": "8-bit per tensor",
+}
+_QUANTIZED_OPERATORS = {
+    "quantized_decomposed::embedding_byte": "8-bit embeddings",
+    "quantized_decomposed::embedding_4bit": "4-bit embeddings",
+    "quantized_decomposed::embedding_2bit": "2-bit embeddings",
+    "quantized_decomposed::quantize_per_token": "8-bit KV cache",
+    "llama::custom_quantized_sdpa": "8-bit KV cache",
+    "llama::quantized_moe_ffn": "quantized experts",
+    "torchao::": "torchao low-bit kernels",
+}
+# A metadata method that only this exporter writes. The first match wins.
+_EXPORTERS = {
+    "get_llama_main_format": "llama-main",
+    "get_ar_len": "ExecuTorch's Qualcomm exporter",
+    "get_dtype": "optimum-executorch",
+    "tokenizer_type": "torchchat",
+    "use_sdpa_with_kv_cache": "ExecuTorch's export_llm",
+}
+
+
+def describe(subject: Subject) -> dict[str, Any]:
+    """Plain data. `generation` is None, and `problem` says why, for a file that no generate loop of ours can drive."""
+    program = subject.program
+    try:
+        generation, problem = _generation(subject.convention), None
+    except ModelError as error:
+        generation, problem = None, str(error)
+    backends = sorted({backend for method in program.methods.values() for backend in method.backends})
+    return {
+        "path": str(program.path),
+        "bytes": program.path.stat().st_size,
+        "data_paths": list(map(str, subject.data_paths)),
+        "needs_data_files": bool(program.external_keys(program.methods)),
+        "exporter": next((name for key, name in _EXPORTERS.items() if key in program.metadata), "unknown"),
+        "generation": generation,
+        "problem": problem,
+        "methods": {name: _method(method) for name, method in program.methods.items()},
+        "delegates": backends,
+        "runs_here": problem is None and set(backends) <= {xnnpack.BACKEND},
+        "operators": _operators(program),
+        "quantization": quantization(subject),
+        "stop_ids": _stop_ids(subject),
+        "memory": stock_memory(subject),
+        "metadata": {name: list(map(_json_safe, values)) for name, values in program.metadata.items()},
+    }
+
+
+def android_settings(subject: Subject, prompt: Prompt) -> dict[str, Any]:
+    """The arguments of LlmModule's constructor and of its `generate`."""
+    context = subject.convention.context
+    if len(prompt.ids) >= context:
+        raise ContextError(f"The prompt has {len(prompt.ids):,} tokens but this model holds {context:,}. Shorten it.")
+    chunk, cache = device_limits(subject.program)
+    # The C++ runner takes a chunk shorter than the cache to mean a ring, and then leaves the prompt out of the count.
+    counts_prompt = chunk >= cache
+    return {
+        "model_path": str(subject.program.path),
+        "tokenizer_path": str(subject.vocabulary.device_path),
+        "data_paths": list(map(str, subject.data_paths)),
+        "prompt": prompt.text,
+        "prompt_tokens": len(prompt.ids),
+        "num_bos": prompt.num_bos,
+        "num_eos": 0,
+        "seq_len": context if counts_prompt else context - len(prompt.ids),
+        "seq_len_counts_prompt": counts_prompt,
+    }
+
+
+def device_limits(program: Program) -> tuple[int, int]:
+    """The chunk and the context as the C++ runner reads them, from the metadata alone. Zero where it has none."""
+    chunk = next(iter(declared_ids(program, "get_max_seq_len")), 0)
+    return chunk, next(iter(declared_ids(program, "get_max_context_len")), chunk)
+
+
+def stock_memory(subject: Subject) -> dict[str, int]:
+    """Bytes at the peak. XNNPACK packs a copy of its weights and then lets the file's go, so they count once."""
+    weights = sum(path.stat().st_size for path in map(Path, (subject.program.path, *subject.data_paths)))
+    planned = sum(sum(method.planned_bytes) for method in _generating_methods(subject))
+    return {"weights": weights, "planned": planned, "total": weights + planned}
+
+
+def quantization(subject: Subject) -> list[str]:
+    """Only XNNPACK's delegates and the operator list show it: other backends keep theirs in opaque blobs."""
+    methods = _generating_methods(subject)
+    counts = sum((method.delegate_weights() for method in methods), Counter())
+    total = counts.total()
+    found = [
+        f"{_WEIGHT_TYPES.get(kind, kind)} ({count / total:.0%} of delegated weights)"
+        for kind, count in counts.most_common()
+        if count > total / 200
+    ]
+    operators = {operator for method in methods for operator in method.operators}
+    seen = (what for start, what in _QUANTIZED_OPERATORS.items() if any(name.startswith(start) for name in operators))
+    return found + list(dict.fromkeys(seen))
+
+
+def is_float32(subject: Subject) -> bool:
+    methods = _generating_methods(subject)
+    narrow = any(spec and spec.dtype != "float32" for method in methods for spec in method.outputs)
+    return not narrow and all(each.startswith("fp32") for each in quantization(subject))
+
+
+def _generating_methods(subject: Subject) -> list[Method]:
+    methods = subject.program.methods
+    with suppress(ModelError):
+        calls = (subject.convention.prefill, subject.convention.step)
+        return [methods[name] for name in {name for call in calls for name in (call.method, call.embedder) if name}]
+    return list(methods.values())
+
+
+def _generation(convention: Convention) -> dict[str, Any]:
+    call = convention.prefill
+    position = "each token's position" if call.every_position else "the start position"
+    parts = [
+        f"KV cache, takes {position}" if call.position_type else "no KV cache, takes the whole sequence",
+        "dynamic length" if call.fewest < call.most else "static length",
+        "logits for every token" if call.every_row and call.most > 1 else "logits for the last token",
+    ]
+    return {
+        "convention": ", ".join(parts),
+        "prefill_method": call.method,
+        "decode_method": convention.step.method,
+        "context": convention.context,
+        "context_note": convention.context_reason,
+        "chunk": convention.chunk,
+        "vocab_size": call.vocab_size,
+    }
+
+
+def _method(method: Method) -> dict[str, Any]:
+    def specs(tensors: list[TensorSpec | None]) -> list[dict[str, Any] | None]:
+        return [spec and {"dtype": spec.dtype, "shape": spec.shape, "dynamic": spec.dynamic} for spec in tensors]
+
+    return {"inputs": specs(method.inputs), "outputs": specs(method.outputs), "planned": sum(method.planned_bytes)}
+
+
+def _operators(program: Program) -> dict[str, list[str]]:
+    """Which runtimes have each. Stock has all that the native host has, and asking it takes seconds."""
+    needed = sorted({operator for method in program.methods.values() for operator in method.operators})
+    in_native = set() if native.unavailable() else native.operators()
+    if in_native.issuperset(needed):
+        return {name: ["native", "stock"] for name in needed}
+    from runner.runtime import stock
+
+    runtimes = {"native": in_native, "stock": stock.operators()}
+    return {name: [runtime for runtime, names in runtimes.items() if name in names] for name in needed}
+
+
+def _stop_ids(subject: Subject) -> dict[str, Any]:
+    found: dict[str, Any] = {"model": subject.declared_stop_ids, "tokenizer": None, "names": {}}
+    with suppress(ModelError):  # a .pte may come without its tokenizer
+        tokenizer = subject.vocabulary.tokenizer
+        found["tokenizer"] = sorted(tokenizer.stop_ids)
+        known = (token for token in {*found["model"], *found["tokenizer"]} if token < tokenizer.vocab_size)
+        found["names"] = {token: tokenizer.id_to_token(token) for token in sorted(known)}
+    return found
+
+
+def _json_safe(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

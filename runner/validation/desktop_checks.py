@@ -1,0 +1,138 @@
+"""Whether a model and its tokenizer belong together, and work on this machine."""
+
+import math
+from contextlib import closing
+from dataclasses import asdict
+from itertools import cycle, islice
+
+import numpy as np
+
+from runner.errors import ModelError
+from runner.generation import Engine, Session
+from runner.generation.convention import declared_ids
+from runner.sources import Progress
+from runner.validation.agreement import Step, noise_of
+from runner.validation.describe import stock_memory
+from runner.validation.fidelity import measure_fidelity
+from runner.validation.sizes import spell_bytes
+from runner.validation.subject import Subject
+from runner.validation.verdicts import Verdict
+
+OWN_TOKENIZER = "Use the tokenizer that the model was exported with (--tokenizer)."
+EXPORT_AGAIN = "Export the model again with `llama-main export`."
+PROSE = (
+    "The baker opens her shop early in the morning. She puts the fresh bread in the window, and the first people "
+    "come in on their way to work. In the evening she closes the door and walks home."
+)
+_GUESSING = 0.75  # of the surprise of an even guess; real models are below 0.4 on this prose
+_BROKEN_KL, _POOR_KL = 1.0, 0.3  # nats; 4-bit exports are near 0.1
+
+
+def vocabulary(subject: Subject) -> Verdict:
+    tokenizer, size = subject.vocabulary.tokenizer, subject.convention.step.vocab_size
+    detail = f"the tokenizer has {tokenizer.vocab_size:,} tokens and the model {size:,}"
+    # Models pad their vocabulary by a few percent at most.
+    if tokenizer.base_vocab_size > size or tokenizer.vocab_size < 0.9 * size - 256:
+        return Verdict("fail", detail, OWN_TOKENIZER)
+    if tokenizer.vocab_size > size:
+        return Verdict("warn", detail, f"Keep {subject.vocabulary.spell(size)} and later tokens out of prompts.")
+    return Verdict("pass", detail)
+
+
+def bos(subject: Subject) -> Verdict:
+    spell, added = subject.vocabulary.spell, subject.vocabulary.added_bos
+    declared = declared_ids(subject.program, "get_bos_id")
+    if added and declared and added[0] not in declared:
+        return Verdict(
+            "fail", f"the tokenizer adds {spell(added[0])}, but the model's is {spell(declared[0])}", OWN_TOKENIZER
+        )
+    # A declared id does not mean that one is wanted: recipes for models with none set it too.
+    return Verdict("pass", f"a raw prompt starts with {spell(added[0])}" if added else "the tokenizer adds none")
+
+
+def stop_ids(subject: Subject) -> Verdict:
+    spell, tokenizer = subject.vocabulary.spell, subject.vocabulary.tokenizer
+    markers = {*tokenizer.added_tokens.values(), *tokenizer.stop_ids}
+    if ordinary := [token for token in subject.declared_stop_ids if token not in markers]:
+        detail = f"the model stops at {spell(ordinary[0])}, which is no end marker in this tokenizer"
+        return Verdict("fail", detail, f"{OWN_TOKENIZER} If it is that one, correct get_eos_ids in the export.")
+    if not subject.stop_ids:
+        return Verdict("fail", "no token ends an answer", "Put the model's tokenizer_config.json beside the tokenizer.")
+    return Verdict("pass", ", ".join(map(spell, sorted(subject.stop_ids))))
+
+
+def prose(subject: Subject, session: Session) -> Verdict:
+    """Two tokenizers can be of one size. A model that is given the wrong one can only guess."""
+    ids = subject.vocabulary.raw_prompt(PROSE).ids[: session.capacity]
+    surprise = float(-Engine(subject.vocabulary.tokenizer, session).score(ids).mean())
+    detail = f"perplexity {math.exp(min(surprise, 50)):,.1f} on plain English"
+    if surprise > _GUESSING * math.log(session.vocab_size):
+        return Verdict("warn", f"{detail}, which is guessing", f"{OWN_TOKENIZER} If it is that one, see --reference.")
+    return Verdict("pass", detail)
+
+
+def long_prompt(subject: Subject, session: Session) -> Verdict:
+    chunk = subject.convention.chunk
+    length = min(chunk + 5, session.context - 1)
+    if length <= chunk:
+        return Verdict("pass", f"one chunk of {chunk:,} tokens holds any prompt")
+    ids = list(islice(cycle(subject.vocabulary.raw_prompt(PROSE).ids), length))
+    whole, halves = (_logits_after(session, parts) for parts in ([ids], [ids[: length // 2], ids[length // 2 :]]))
+    if _distance(whole, halves) > noise_of(subject):
+        return Verdict(
+            "fail", f"the result for {length:,} tokens depends on where they are cut into chunks", EXPORT_AGAIN
+        )
+    return Verdict("pass", f"{length:,} tokens, in chunks of {chunk:,}")
+
+
+def runtimes(subject: Subject, ids: list[int], native: list[Step], stock: list[Step]) -> Verdict:
+    for count, (ours, theirs) in enumerate(zip(native, stock, strict=False), 1):
+        if theirs.token in ours.rivals:
+            return Verdict("pass", f"native and stock agree up to a near-tie at token {count}")
+        if theirs.token != ours.token:
+            spell = subject.vocabulary.spell
+            detail = f"token {count} is {spell(ours.token)} on native but {spell(theirs.token)} on stock"
+            return Verdict("fail", detail, "Use --runtime stock for this file, and report it.", {"prompt_ids": ids})
+    return Verdict("pass", f"native and stock give the same {len(native)} tokens")
+
+
+def memory(subject: Subject, limit: int | None) -> Verdict:
+    needs = stock_memory(subject)
+    detail = (
+        f"about {spell_bytes(needs['total'])}: {spell_bytes(needs['weights'])} of weights, "
+        f"and {spell_bytes(needs['planned'])} of KV cache and buffers"
+    )
+    if limit is None:
+        return Verdict("skip", f"{detail}; --memory sets a limit", data=needs)
+    if needs["total"] <= limit:
+        return Verdict("pass", f"{detail}; the limit is {spell_bytes(limit)}", data=needs)
+    remedy = "Export with a shorter --context." if needs["weights"] < limit else "Use --quant q4, or a smaller model."
+    return Verdict("fail", f"{detail}; the limit is {spell_bytes(limit)}", remedy, needs)
+
+
+def reference(subject: Subject, checkpoint: str, text: str | None, progress: Progress | None) -> Verdict:
+    with closing(subject.open_session()) as session:
+        found = measure_fidelity(Engine(subject.vocabulary.tokenizer, session), checkpoint, text, progress=progress)
+    detail = (
+        f"mean KL {found.mean_kl:.4f} ± {found.mean_kl_error:.4f}, the same top token {found.top1_agreement:.1%}, "
+        f"perplexity {found.perplexity:.2f} against {found.reference_perplexity:.2f}, over {found.tokens:,} tokens"
+    )
+    if found.mean_kl > _BROKEN_KL:
+        return Verdict("fail", detail, f"It is another model, or a broken export. {EXPORT_AGAIN}", asdict(found))
+    if found.mean_kl > _POOR_KL:
+        return Verdict("warn", detail, "Export with --calibrate, or --quant q8.", asdict(found))
+    return Verdict("pass", detail, data=asdict(found))
+
+
+def _logits_after(session: Session, parts: list[list[int]]) -> np.ndarray:
+    session.reset()
+    *_, logits = [session.feed(part) for part in parts]
+    if logits is None:
+        raise ModelError(f"{session.program.path} gave no logits. {EXPORT_AGAIN}")
+    session.require_finite(logits)
+    return logits[np.isfinite(logits)]
+
+
+def _distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Between two sets of logits, in their standard deviations."""
+    return float((first - second).std() / (first.std() or 1))

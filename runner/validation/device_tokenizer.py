@@ -1,0 +1,87 @@
+"""ExecuTorch's C++ tokenizer, which is what a phone runs, behind a pipe."""
+
+import json
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from runner.errors import ModelError
+from runner.validation.children import child_command
+
+_TIME_LIMIT_SECONDS = 300
+_COMPLAINT = re.compile(
+    r"^E tokenizers:\S+\] (.+)|^I tokenizers:\S+\] ((?:Could not|no tokenizer).+)|what\(\): +(.+)", re.M
+)
+
+
+class DeviceTokenizerError(ModelError):
+    """The C++ tokenizer refused a file, crashed or hung."""
+
+
+class DeviceTokenizer:
+    """`path` is what llama_main would get as --tokenizer_path: only with a folder does it read the config files."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        command = [*child_command("cpp_tokenizer"), str(path)]
+        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+        try:
+            loaded = self._ask(None, "cannot load it")
+        except BaseException:
+            self.close()
+            raise
+        self.bos_id: int = loaded["bos"]
+        self.eos_id: int = loaded["eos"]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._child.kill()
+        with suppress(BrokenPipeError), self._log, self._child:
+            pass
+
+    def encode(self, texts: Sequence[str], num_bos: int = 0) -> list[list[int] | None]:
+        """Each text's ids, or None where encoding fails."""
+        return self._ask({"texts": list(texts), "num_bos": num_bos}, "cannot encode with it")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """One token at a time, as the device's runner does."""
+        return self._ask({"ids": list(ids)}, "cannot decode with it")
+
+    def _ask(self, request: dict[str, Any] | None, failure: str) -> Any:
+        assert self._child.stdin and self._child.stdout
+        watchdog = threading.Timer(_TIME_LIMIT_SECONDS, self._child.kill)
+        watchdog.start()
+        try:
+            if request:
+                self._log.truncate(self._log.seek(0))
+                with suppress(BrokenPipeError):
+                    self._child.stdin.write(json.dumps(request).encode() + b"\n")
+                    self._child.stdin.flush()
+            reply = self._child.stdout.readline()
+        finally:
+            watchdog.cancel()
+        if not reply.endswith(b"\n"):
+            raise DeviceTokenizerError(f"ExecuTorch's C++ tokenizer {failure}: {self._reason()}")
+        return json.loads(reply)
+
+    def _reason(self) -> str:
+        status = self._child.wait()
+        if status == -signal.SIGKILL:
+            return f"it took over {_TIME_LIMIT_SECONDS} s, or too much memory"
+        self._log.seek(0)
+        log = self._log.read().decode(errors="replace")
+        if complaint := _COMPLAINT.search(log):
+            return next(filter(None, complaint.groups()))[:200]
+        return f"it crashed ({signal.Signals(-status).name})" if status < 0 else log.strip().rpartition("\n")[2][:200]

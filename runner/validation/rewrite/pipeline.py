@@ -1,0 +1,167 @@
+"""Rewrites each stage of a tokenizer.json. One that has no safe equal is left for the verification to report."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from runner.validation.rewrite.added_tokens import FENCE, RESUME, START, MovedTokens, is_misread
+from runner.validation.rewrite.rules import (
+    WHITESPACE,
+    Stage,
+    escape,
+    flatten,
+    one_of,
+    replace,
+    replace_pattern,
+    sequence,
+    split,
+)
+from runner.validation.rewrite.unicode_forms import form_rules
+from tokenizer.byte_level import ALPHABET
+from tokenizer.patterns import Pattern
+
+_BEGINNING = f"[{START}{RESUME}]"
+_ONE_OF_EACH_KIND = "aZǅʰ語\u0301\u0903\u20dd1Ⅷ½_-()«»!'+$^© \t\r\n\xa0\u2028\u2029\0\u200b\ue000\uffff"
+_DROP_EMPTY_STRETCHES = [replace_pattern(f"{_BEGINNING}+{FENCE}", FENCE), replace_pattern(f"{_BEGINNING}+\\z", "")]
+
+
+@dataclass
+class Rewritten:
+    spec: Stage
+    changes: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)  # added tokens that the device knows by another name
+
+
+def rewrite(original: Stage, bos: str | None, eos: str | None, *, assume_nfc: bool = False) -> Rewritten:
+    """The device's version of a BPE tokenizer.json. `bos` and `eos` are the names of those tokens."""
+    model = original["model"] | {"vocab": dict(original["model"]["vocab"])}
+    result = Rewritten(original | {"model": model, "added_tokens": original.get("added_tokens") or []})
+    decoders = _rewrite_encoding(result, [name for name in (bos, eos) if name], assume_nfc)
+    processors = [_post_processor(stage, result) for stage in flatten(original.get("post_processor"), "processors")]
+    decoders += [new for stage in flatten(original.get("decoder"), "decoders") for new in _decoders(stage, result)]
+    result.spec["post_processor"] = sequence(processors, "processors")
+    result.spec["decoder"] = sequence(decoders, "decoders")
+    return result
+
+
+def _rewrite_encoding(result: Rewritten, named: list[str], assume_nfc: bool) -> list[Stage]:
+    """Added tokens, normalizers and pre-tokenizers, which depend on each other. Returns the decoders that they need."""
+    spec = result.spec
+    normalizers = flatten(spec.get("normalizer"), "normalizers")
+    splitters = flatten(spec.get("pre_tokenizer"), "pretokenizers")
+    if not normalizers and spec.get("normalizer"):
+        result.changes.append("dropped an empty Sequence of normalizers")
+    metaspace = _take_metaspace(splitters, result)
+    moved = MovedTokens(spec, _misread_tokens(spec, normalizers, splitters, metaspace), named, normalizers)
+    result.renamed = moved.renamed
+    if moved.tokens:
+        result.changes.append(
+            f"{len(moved.tokens)} added tokens are now found by rules, with the spacing that they ask for"
+        )
+    marked = bool(moved.tokens or metaspace)
+    rules = [new for stage in normalizers for new in _normalizers(stage, marked, assume_nfc, result)]
+    if marked:
+        always = metaspace is not None and metaspace["prepend_scheme"] == "always"
+        rules = [
+            {"type": "Prepend", "prepend": START},
+            *moved.find(normalized=False, resume=True),
+            *rules,
+            *moved.find(normalized=True, resume=always),
+            *(_metaspace_rules(metaspace) if metaspace else ()),
+            replace_pattern(_BEGINNING, ""),
+            *moved.spell(),
+        ]
+    spec["normalizer"] = sequence(rules, "normalizers")
+    splitters = [new for stage in splitters for new in _pre_tokenizers(stage, result)]
+    spec["pre_tokenizer"] = sequence([*moved.pre_tokenizers(), *splitters], "pretokenizers")
+    return moved.decoders()
+
+
+def _take_metaspace(splitters: list[Stage], result: Rewritten) -> Stage | None:
+    """Remove a leading Metaspace, leaving only its split. Its other work goes to the normalizers."""
+    if not splitters or splitters[0]["type"] != "Metaspace":
+        return None
+    stage = splitters.pop(0)
+    scheme = stage.get("prepend_scheme", "always") if stage.get("add_prefix_space", True) else "never"
+    space = escape(stage["replacement"])
+    if stage.get("split", True):
+        splitters.insert(0, split({"Regex": f"{space}[^{space}]*|[^{space}]+"}, "Isolated"))
+    result.changes.append("Metaspace is now Prepend and Replace")
+    return stage | {"prepend_scheme": scheme}
+
+
+def _misread_tokens(
+    spec: Stage, normalizers: list[Stage], splitters: list[Stage], metaspace: Stage | None
+) -> list[Stage]:
+    # A moved token has to reach the model in one piece.
+    if any(stage["type"] != "Split" or stage["pattern"] != {"String": " "} for stage in splitters):
+        return []
+    if metaspace and metaspace["prepend_scheme"] == "first":
+        return list(spec["added_tokens"])  # after one that it finds itself, the C++ tokenizer starts a new text
+    spaces = [stage["content"] for stage in normalizers if stage.get("pattern") == {"String": " "}]
+    space = metaspace["replacement"] if metaspace else next(iter(spaces), None)
+    return [token for token in spec["added_tokens"] if is_misread(token, normalizers, space)]
+
+
+def _normalizers(stage: Stage, marked: bool, assume_nfc: bool, result: Rewritten) -> list[Stage]:
+    kind = stage["type"]
+    if kind == "NFC" and assume_nfc:
+        result.changes.append("dropped NFC: the app must pass text that is already NFC")
+        return []
+    if kind in ("NFC", "NFD", "NFKC", "NFKD"):
+        rules = form_rules(kind)
+        result.changes.append(f"{kind} is now {len(rules):,} Replace rules")
+        return rules
+    if kind == "Prepend" and marked:
+        return [*_DROP_EMPTY_STRETCHES, *(replace(begin, begin + stage["prepend"]) for begin in (START, RESUME))]
+    return [stage]
+
+
+def _metaspace_rules(stage: Stage) -> Iterator[Stage]:
+    space = stage["replacement"]
+    yield replace(" ", space)
+    if begin := {"first": START, "always": _BEGINNING}.get(stage["prepend_scheme"]):
+        yield from _DROP_EMPTY_STRETCHES
+        yield replace_pattern(f"{begin}+{escape(space)}?", space)
+
+
+def _pre_tokenizers(stage: Stage, result: Rewritten) -> list[Stage]:
+    model = result.spec["model"]
+    if stage["type"] == "WhitespaceSplit":
+        result.changes.append("WhitespaceSplit is now a Split")
+        return [_keep_matches(f"[^{WHITESPACE}]+")]
+    missing = [char for char in ALPHABET if char not in model["vocab"]]
+    if stage["type"] == "ByteLevel" and missing and not model.get("unk_token"):
+        # The reference skips a byte that has no token. The C++ tokenizer loses the whole word, or fails.
+        result.changes.append(f"the {len(missing)} bytes that have no token are now skipped")
+        return [stage, _keep_matches(f"[^{one_of(missing)[1:]}+")]
+    if stage["type"] == "Split" and stage["behavior"] == "Isolated" and "Regex" in stage["pattern"]:
+        pattern = stage["pattern"]["Regex"]
+        if not all(map(Pattern(pattern, "pre_tokenizer").spans, _ONE_OF_EACH_KIND)):
+            result.changes.append("a Split now matches the text between its matches too, which the device would drop")
+            return [split({"Regex": f"{pattern}|(?:(?!{pattern})[\\s\\S])++"}, "Isolated")]
+    return [stage]
+
+
+def _keep_matches(pattern: str) -> Stage:
+    return split({"Regex": pattern}, "Removed") | {"invert": True}
+
+
+def _post_processor(stage: Stage, result: Rewritten) -> Stage:
+    if stage["type"] not in ("RobertaProcessing", "BertProcessing"):
+        return stage
+    result.changes.append(f"{stage['type']} is now a template")
+    first, last = ({"SpecialToken": {"id": stage[key][0], "type_id": 0}} for key in ("cls", "sep"))
+    a, b = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    tokens = {name: {"id": name, "ids": [id_], "tokens": [name]} for name, id_ in (stage["cls"], stage["sep"])}
+    pair = [first, a, last, b, last]
+    return {"type": "TemplateProcessing", "single": [first, a, last], "pair": pair, "special_tokens": tokens}
+
+
+def _decoders(stage: Stage, result: Rewritten) -> list[Stage]:
+    if stage["type"] == "Strip":
+        result.changes.append("dropped the Strip decoder, which on the device takes the space off every word")
+        return []
+    if stage["type"] == "Metaspace":
+        result.changes.append("the Metaspace decoder is now a Replace")
+        return [replace(stage["replacement"], " ")]
+    return [stage]

@@ -1,0 +1,18 @@
+"""Amounts of memory as people write them. A K is 1,024."""
+
+import re
+
+_UNITS = "BKMGT"
+
+
+def parse_bytes(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])I?)?B?", text.strip().upper())
+    if not found or not float(found[1]):
+        raise ValueError(f"{text!r} is not an amount of memory, such as 2G or 1500M")
+    return int(float(found[1]) * 1024 ** _UNITS.index(found[2] or "B"))
+
+
+def spell_bytes(size: int) -> str:
+    if size >= 1 << 30:
+        return f"{size / (1 << 30):,.2f} GiB"
+    return f"{size / (1 << 20):,.1f} MiB" if size >= 1 << 20 else f"{size / 1024:,.1f} KiB"

@@ -1,0 +1,146 @@
+"""The model under test: its files, and what a phone must be given with it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from runner.cache import tokenizers_dir
+from runner.chat import ChatTemplate, load_template
+from runner.chat.messages import check_messages
+from runner.errors import InputError, ModelError
+from runner.generation import Session
+from runner.generation.convention import Convention, declared_ids, recognise
+from runner.generation.engine import tokenizer_errors
+from runner.program import Program, read_program
+from runner.sources import Progress, resolve, resolve_tokenizer
+from tokenizer import Tokenizer
+
+DEVICE_FOLDER = "device"  # where `llama-main export` puts the device-safe tokenizer
+SAMPLE_QUESTION = "What is the capital of France?"
+_REPLY = "A reply of the assistant"
+
+
+class Vocabulary:
+    """A tokenizer with the chat template beside it. `path` is its file or folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with tokenizer_errors(ModelError):
+            self.tokenizer = Tokenizer.from_file(path, cache_dir=tokenizers_dir())
+        self.file = Path(self.tokenizer.path)
+        self.folder = self.file.parent
+        self.device_path = self._default_device_path()  # what a phone is given
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        return load_template(self.folder)
+
+    def _default_device_path(self) -> Path:
+        """The C++ runner takes a folder only if that holds a tokenizer.json."""
+        if not self.path.is_dir():
+            return self.path
+        if (self.path / DEVICE_FOLDER / "tokenizer.json").is_file():
+            return self.path / DEVICE_FOLDER
+        return self.path if self.file.name == "tokenizer.json" else self.file
+
+    @cached_property
+    def answer_end_id(self) -> int | None:
+        """The token after a finished answer. The template knows better than the config files."""
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
+        try:
+            text = self.template.render(turns, add_generation_prompt=False) if self.template else ""
+        except InputError:
+            text = ""
+        after = text.partition(_REPLY)[2].lstrip()
+        added = self.tokenizer.added_tokens
+        markers = [name for name in added if name.strip() and after.startswith(name)]
+        return added[max(markers, key=len)] if markers else self.tokenizer.eos_id
+
+    @cached_property
+    def added_bos(self) -> list[int]:
+        """What the tokenizer puts before a raw prompt."""
+        framed, bare = self.tokenizer.encode("a"), self.tokenizer.encode("a", False)
+        return framed[: framed.index(bare[0])] if bare else []
+
+    def spell(self, token_id: int) -> str:
+        known = token_id < self.tokenizer.vocab_size and self.tokenizer.id_to_token(token_id)
+        return f"{token_id} {known}" if known else str(token_id)
+
+    def raw_prompt(self, text: str) -> "Prompt":
+        with tokenizer_errors(InputError):
+            ids = self.tokenizer.encode(text, False)
+        bos = [] if ids[: len(self.added_bos)] == self.added_bos else self.added_bos
+        return Prompt(text, len(bos), bos + ids)
+
+    def chat_prompt(self, messages: Sequence[Any]) -> "Prompt":
+        """The template writes any BOS, so the runner must add none."""
+        if self.template is None:
+            raise ModelError(f"{self.folder} has no chat template. Give a raw prompt instead of messages.")
+        text = self.template.render(check_messages(messages))
+        with tokenizer_errors(InputError):
+            return Prompt(text, 0, self.tokenizer.encode_parts([(text, True)]))
+
+    def question(self, text: str) -> "Prompt":
+        """One user turn, or the bare text for a model with no template."""
+        return self.chat_prompt([{"role": "user", "content": text}]) if self.template else self.raw_prompt(text)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Text and a BOS count, as a llama_main takes them, and the ids that they should come to."""
+
+    text: str
+    num_bos: int
+    ids: list[int]
+
+
+@dataclass
+class Subject:
+    program: Program
+    tokenizer_path: Path
+    data_paths: tuple[Path, ...] = ()
+    method: str | None = None
+    threads: int | None = None
+
+    @classmethod
+    def find(
+        cls,
+        model: str,
+        *,
+        tokenizer: str | None = None,
+        data_paths: Sequence[str] = (),
+        method: str | None = None,
+        threads: int | None = None,
+        progress: Progress | None = None,
+        **source: Any,
+    ) -> Self:
+        """`source` is `resolve`'s revision, quant and context. Nothing is loaded."""
+        files = resolve(model, progress=progress, **source)
+        tokenizer_path = resolve_tokenizer(tokenizer) if tokenizer else files.folder
+        data = tuple(map(Path, data_paths)) or files.data_paths
+        return cls(read_program(files.program), tokenizer_path, data, method, threads)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer_path)
+
+    @cached_property
+    def convention(self) -> Convention:
+        return recognise(self.program, self.method)
+
+    @property
+    def declared_stop_ids(self) -> list[int]:
+        return list(dict.fromkeys(declared_ids(self.program, "get_eos_ids", "get_eos_id")))
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """Every token that ends an answer on the desktop."""
+        known = {*self.declared_stop_ids, *self.vocabulary.tokenizer.stop_ids, self.vocabulary.answer_end_id}
+        return {token for token in known if token is not None}
+
+    def open_session(self, runtime: str = "auto") -> Session:
+        return Session(
+            self.program, method=self.method, data_paths=self.data_paths, runtime=runtime, threads=self.threads
+        )

@@ -1,0 +1,151 @@
+"""Runs a list of cases on a target, and judges each."""
+
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from runner.errors import ContextError, ModelError, RunnerError
+from runner.sources import Progress
+from runner.validation.adb import DeviceError
+from runner.validation.agreement import compare_answers, greedy
+from runner.validation.cases import Case
+from runner.validation.differences import quoted
+from runner.validation.llama_main_output import Output
+from runner.validation.subject import Prompt, Subject
+from runner.validation.targets import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    repeats: int = 1
+    cooldown: float = 0  # seconds between runs
+    compare: bool = False  # with the desktop's own tokens
+    threads: int | None = None
+    progress: Progress | None = None
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    """Rates are medians, in tokens a second. `error` is set when the case could not be run at all."""
+
+    name: str
+    model: str
+    failures: list[str] = field(default_factory=list)
+    error: str | None = None
+    notes: list[str] = field(default_factory=list)
+    text: str = ""
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    prefill_rate: float | None = None
+    decode_rate: float | None = None
+    decode_rates: list[float | None] = field(default_factory=list)  # of each run, in order: heat shows as a slide
+    seconds: float = 0
+
+    @property
+    def status(self) -> str:
+        return "error" if self.error else "fail" if self.failures else "pass"
+
+
+class Validation:
+    """After `outcomes` ends, `lost` is the error that cut it short, if one did. Cases not reached are errors too."""
+
+    def __init__(self, target: Target, plan: Plan) -> None:
+        self._target, self._plan = target, plan
+        self._subject: tuple[object, Subject] | None = None
+        self._has_run = False
+        self.lost: DeviceError | None = None
+
+    def outcomes(self, cases: Iterable[Case]) -> Iterator[Outcome]:
+        for case in cases:
+            outcome, start = Outcome(name=case.name, model=case.model), time.monotonic()
+            try:
+                if self.lost:
+                    outcome.error = "not run: the device was lost"
+                else:
+                    self._run(case, outcome)
+            except (RunnerError, OSError) as error:
+                outcome.error = str(error)
+                self.lost = error if isinstance(error, DeviceError) else None
+            outcome.seconds = round(time.monotonic() - start, 3)
+            yield outcome
+
+    def _run(self, case: Case, outcome: Outcome) -> None:
+        subject = self._find(case)
+        vocabulary = subject.vocabulary
+        prompt = vocabulary.raw_prompt(case.prompt) if case.prompt else vocabulary.chat_prompt(case.messages or [])
+        budget = _budget(subject, prompt, case.max_tokens)
+        outputs = [self._run_once(subject, prompt, budget) for _ in range(self._plan.repeats)]
+        first = outputs[0]
+        outcome.text = first.text.decode(errors="replace").rstrip("\n")
+        outcome.prompt_tokens, outcome.new_tokens = first.prompt_tokens, first.new_tokens
+        outcome.decode_rates = [output.decode_rate for output in outputs]
+        outcome.prefill_rate = _median(output.prefill_rate for output in outputs)
+        outcome.decode_rate = _median(outcome.decode_rates)
+        outcome.failures += _unmet(case, first.text.decode(errors="replace"), outcome)
+        if any(output.text != first.text for output in outputs):
+            outcome.failures.append("its greedy text differs from one run to the next")
+        if self._plan.compare:
+            _compare(subject, prompt, budget, first, outcome)
+
+    def _run_once(self, subject: Subject, prompt: Prompt, max_tokens: int) -> Output:
+        if self._has_run:
+            time.sleep(self._plan.cooldown)
+        self._has_run = True
+        return self._target.run(subject, prompt, max_tokens)
+
+    def _find(self, case: Case) -> Subject:
+        settings = {"tokenizer": case.tokenizer, "data_paths": case.data_paths, "method": case.method}
+        if self._subject is None or self._subject[0] != (case.model, settings):
+            found = Subject.find(case.model, threads=self._plan.threads, progress=self._plan.progress, **settings)
+            self._subject = (case.model, settings), found
+        return self._subject[1]
+
+
+def _budget(subject: Subject, prompt: Prompt, max_tokens: int) -> int:
+    """The C++ runner can write past the cache, so it is never asked for more than fits."""
+    try:
+        context = subject.convention.context
+    except ModelError:  # a convention that only the target's own binary knows
+        return max_tokens
+    if len(prompt.ids) >= context:
+        raise ContextError(f"The prompt has {len(prompt.ids):,} tokens but this model holds {context:,}. Shorten it.")
+    return min(max_tokens, context - len(prompt.ids))
+
+
+def _unmet(case: Case, text: str, outcome: Outcome) -> Iterator[str]:
+    if case.expect:
+        # llama_main's own scripts write the prompt and the answer together.
+        answer = case.expect.removeprefix(case.prompt or "").strip() or case.expect
+        if not any(text.lstrip().startswith(start.lstrip() or start) for start in (case.expect, answer)):
+            yield f"it says {quoted(text.lstrip(), len(case.expect) + 16)}, not {quoted(case.expect, 200)}"
+    floors = {"prefill": (outcome.prefill_rate, case.min_prefill), "decode": (outcome.decode_rate, case.min_decode)}
+    for phase, (rate, floor) in floors.items():
+        if floor and rate is None:
+            yield f"{phase} was too short to time, so its floor is not shown to be met. Use more tokens"
+        elif rate is not None and rate < floor:
+            yield f"{phase} ran at {rate:.1f} tokens/s, below the floor of {floor:g}"
+
+
+def _compare(subject: Subject, prompt: Prompt, max_tokens: int, output: Output, outcome: Outcome) -> None:
+    try:
+        session = subject.open_session()
+    except ModelError as error:
+        outcome.notes.append(f"only the prompt's length was compared, because {error}")
+        if output.prompt_tokens != len(prompt.ids):
+            outcome.failures.append(
+                f"its prompt has {output.prompt_tokens} tokens, and the desktop's {len(prompt.ids)}"
+            )
+        return
+    with closing(session):
+        verdict = compare_answers(subject, prompt, greedy(subject, session, prompt.ids, max_tokens), output)
+    if verdict.agrees:
+        outcome.notes.append(f"as on the desktop: {verdict.detail}")
+    else:
+        outcome.failures.append(f"{verdict.detail}. Run `llama-main check` for the cause")
+
+
+def _median(rates: Iterable[float | None]) -> float | None:
+    timed = [rate for rate in rates if rate is not None]
+    return round(statistics.median(timed), 2) if timed else None

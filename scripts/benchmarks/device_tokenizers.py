@@ -1,0 +1,43 @@
+"""On how many texts ExecuTorch's C++ tokenizer gives the ids of `tokenizers`, before and after `check --fix`."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from runner.validation.device_folder import write_device_folder
+from runner.validation.device_tokenizer import DeviceTokenizer, DeviceTokenizerError
+
+
+@click.command(help=__doc__)
+@click.argument("folders", nargs=-1, required=True, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--texts", required=True, type=click.Path(exists=True, path_type=Path), help="A JSON list of strings.")
+def command(folders: tuple[Path, ...], texts: Path) -> None:
+    from tokenizers import Tokenizer
+
+    strings = json.loads(texts.read_bytes())
+    click.echo(f"| Family | Before, of {len(strings)} | After | Load time, after / before | Still differs on |")
+    click.echo("|---|---|---|---|---|")
+    for folder in folders:
+        reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        expected = [reference.encode(text).ids for text in strings]
+        with tempfile.TemporaryDirectory() as scratch:
+            found = write_device_folder(folder, Path(scratch)).comparison
+            (before, load_before), (after, load_after) = (_exact(p, strings, expected) for p in (folder, Path(scratch)))
+        ratio = f"{load_after / load_before:.1f}" if load_before else ""
+        left = ", ".join(ascii(each.text[:12]) for each in (*found.everyday, *found.rare))
+        click.echo(f"| {folder.name} | {before} | {after} | {ratio} | {left} |")
+
+
+def _exact(folder: Path, strings: list[str], expected: list[list[int]]) -> tuple[str, float]:
+    """The count of exact texts, and the seconds that it takes to start the tokenizer."""
+    start = time.perf_counter()
+    try:
+        with DeviceTokenizer(folder) as device:
+            seconds = time.perf_counter() - start
+            found = device.encode(strings, num_bos=1)
+    except DeviceTokenizerError:
+        return "does not load", 0
+    return str(sum(ids == wanted for ids, wanted in zip(found, expected, strict=True))), seconds
