@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from runner.generation import Engine, Options, Piece, Stats
 
 _UNSET = -1
-_SAMPLING_DEFAULTS = {"temperature": 0.8, "top_p": 0.9}  # llama_main's, whatever the model's own are
+_SAMPLING_DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9}  # llama_main's, whatever the model's own are
 _HELP = ("h", "help", "helpfull", "helpshort")
 # name: (type, default, meaning)
 _OWN_FLAGS: dict[str, tuple[Any, Any, str]] = {
