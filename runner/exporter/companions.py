@@ -26,14 +26,15 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
         shutil.copyfile(file, target)
     try:
         tokenizer = Tokenizer.from_file(tokenizer_file) if tokenizer_file else None
+        tokenizer_stops = sorted(tokenizer.stop_ids) if tokenizer else []
     except TokenizerError as error:
         raise ModelError(str(error)) from error
 
     generation = Settings({}, GENERATION)
     for path in _first_found(folders, (GENERATION,)):
         generation = Settings(read_object(path), str(path))
-    stop_ids = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
-    stop_ids = list(dict.fromkeys(stop_ids + (sorted(tokenizer.stop_ids) if tokenizer else [])))
+    declared = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
+    stop_ids = list(dict.fromkeys(declared + tokenizer_stops))
     text = json.dumps(generation.values | {"eos_token_id": stop_ids}, indent=2)
     (out_dir / GENERATION).write_text(text + "\n", encoding="utf-8")
     return tokenizer, stop_ids
