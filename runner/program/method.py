@@ -120,8 +120,9 @@ class Method:
             if kind == _KERNEL_CALL:
                 *arguments, result = call.scalars(1, "i")
                 writes = self._unlisted([result])
-                reads = [index for place, index in enumerate(arguments) if place == 0 or index not in writes]
-                yield self.operators[call.scalar(0, "i")], self._unlisted(reads), writes
+                # `out` is an argument too, but an operator that works in place does read its first.
+                reads = self._unlisted(arguments[:1]) + [at for at in self._unlisted(arguments[1:]) if at not in writes]
+                yield self.operators[call.scalar(0, "i")], reads, writes
             elif kind == _DELEGATE_CALL:
                 arguments, graph = list(call.scalars(1, "i")), graphs[call.scalar(0, "i")]
                 outputs = xnnpack.count_outputs(graph) if graph else 1

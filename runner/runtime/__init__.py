@@ -3,7 +3,7 @@
 from runner.runtime.choice import open_runtime, refuse_other_backends
 from runner.runtime.cpus import default_threads
 from runner.runtime.interface import Runtime, widen
-from runner.runtime.native import instruction_set, read_bandwidth
+from runner.runtime.native import instruction_set, read_bandwidth, report_crashes
 
 __all__ = [
     "Runtime",
@@ -12,5 +12,6 @@ __all__ = [
     "open_runtime",
     "read_bandwidth",
     "refuse_other_backends",
+    "report_crashes",
     "widen",
 ]

@@ -12,7 +12,7 @@ from types import ModuleType
 
 import numpy as np
 
-from runner.errors import InputError, ModelError
+from runner.errors import InputError
 from runner.runtime.cpus import default_threads
 from runner.runtime.interface import Request
 
@@ -20,6 +20,7 @@ from runner.runtime.interface import Request
 _LIBRARIES = ("", "_threadpool", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized")
 _EXECUTORCH = "1.5.1"
 _HOST = "runner.runtime._host"
+_INSTRUCTION_SETS = ("avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")
 
 
 @functools.cache
@@ -47,31 +48,50 @@ def unavailable() -> str | None:
     return loaded if isinstance(loaded, str) else None
 
 
-def host() -> ModuleType:
-    """The extension module, with its kernels chosen as LLAMA_MAIN_ISA asks."""
-    loaded = _load()
-    if isinstance(loaded, str):
-        raise ModelError(f"{loaded}.")
-    supported = loaded.instruction_sets()
-    wanted = os.environ.get("LLAMA_MAIN_ISA") or supported[0]
-    if wanted not in supported:
-        raise InputError(f"LLAMA_MAIN_ISA is {wanted!r}, which this CPU lacks. Choose from {', '.join(supported)}.")
-    loaded.use_instruction_set(wanted)
-    return loaded
-
-
 def operators() -> set[str]:
-    return set(host().operators())
+    return _host().operators()
 
 
 def instruction_set() -> str:
-    """The kernel variant in use, or "none" without the native host."""
-    return "none" if unavailable() else host().instruction_set()
+    """The kernel variant in use: the CPU's best, up to LLAMA_MAIN_ISA. "none" without the native host."""
+    if unavailable():
+        return "none"
+    cap = os.environ.get("LLAMA_MAIN_ISA") or _INSTRUCTION_SETS[0]
+    if cap not in _INSTRUCTION_SETS:
+        raise InputError(f"LLAMA_MAIN_ISA is {cap!r}. Unset it, or choose from {', '.join(_INSTRUCTION_SETS)}.")
+    allowed = _INSTRUCTION_SETS[_INSTRUCTION_SETS.index(cap) :]
+    return next(name for name in _host().instruction_sets() if name in allowed)
 
 
 def read_bandwidth(threads: int | None = None) -> float | None:
     """How fast these threads read memory that no cache holds, in GB/s. None without the native host."""
-    return None if unavailable() else host().read_bandwidth(threads or default_threads())
+    return None if unavailable() else _configured(threads or default_threads()).read_bandwidth()
+
+
+def report_crashes(line: str) -> None:
+    """From now on, a crash in native code prints this line and exits with status 1. Not for a library to call."""
+    if not unavailable():
+        _host().report_crashes(os.fsencode(line + "\n"))
+
+
+def _host() -> ModuleType:
+    loaded = _load()
+    assert not isinstance(loaded, str)
+    return loaded
+
+
+def _configured(threads: int) -> ModuleType:
+    host = _host()
+    host.configure(host.instruction_sets().index(instruction_set()), threads)
+    return host
+
+
+def _own_kernels() -> bool:
+    """Whether XNNPACK's graphs run on our kernels. On Arm, where it has KleidiAI, ours were never timed."""
+    choice = os.environ.get("LLAMA_MAIN_KERNELS") or ("own" if instruction_set().startswith("avx") else "xnnpack")
+    if choice not in ("own", "xnnpack"):
+        raise InputError(f"LLAMA_MAIN_KERNELS is {choice!r}. Unset it, or choose own or xnnpack.")
+    return choice == "own"
 
 
 class NativeRuntime:
@@ -81,13 +101,18 @@ class NativeRuntime:
     def __init__(self, request: Request) -> None:
         self._request = request
         program, methods = request.program, list(request.methods)
-        names = sorted({offset for name in methods for offset in program.methods[name].backend_name_offsets()})
+        taken = methods if _own_kernels() else []
+        names = sorted({offset for name in taken for offset in program.methods[name].backend_name_offsets()})
         paths = [os.fsencode(path) for path in (program.path, *request.data_paths)]
         try:
-            self._host = host().Host(paths, methods, names, request.share_memory, request.threads)
+            self._host = _configured(request.threads).Host(paths, methods, names, request.share_memory)
             self._host.load(methods[0])
         except RuntimeError as error:
             raise request.load_failure(str(error).rstrip(".")) from error
+
+    def delegate_counts(self) -> tuple[int, int]:
+        """How many of the loaded delegates run on our kernels, and how many our backend passed on to XNNPACK."""
+        return self._host.delegates()
 
     def run(self, method: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:

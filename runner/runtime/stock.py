@@ -1,5 +1,6 @@
 """The executorch wheel's own Python bindings: slow to start, but they have every operator that the wheel has."""
 
+import atexit
 import functools
 import importlib
 import logging
@@ -23,7 +24,9 @@ _LOG_MESSAGE = re.compile(r"\[\w+\.\w+:\d+\] (.+)")
 
 @functools.cache
 def _log_file() -> IO[bytes]:
-    return tempfile.TemporaryFile(buffering=0)
+    log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    atexit.register(log.close)
+    return log
 
 
 @contextmanager

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace llama_main {
+
+// A quantized matrix where it lies in the file. Its row sums are made during its first use, while the rows are at hand.
+struct Weights {
+  Matrix matrix;
+  std::vector<float> sums;
+};
+
+struct Product {
+  Weights* weights;
+  float* out;  // [tokens, rows]
+};
+
+// Multiplies x, which is [tokens, columns], by several matrices in one job. It is quantized once for all of them.
+void linear(const float* x, int tokens, const Product* products, int count);
+
+}  // namespace llama_main

@@ -1,0 +1,124 @@
+#include "executor.h"
+
+#include <map>
+#include <numeric>
+
+#include "compute/buffer.h"
+#include "compute/dispatch.h"
+#include "compute/pool.h"
+
+namespace llama_main {
+namespace {
+
+// Calls body(row) for each of the rows of `width` floats that a tensor has.
+template <class Body> void for_rows(const Shape& shape, size_t width, const Body& body) {
+  parallel_ranges(shape.count() / width, width, [&](size_t begin, size_t end) {
+    for (size_t row = begin; row < end; row++) body(row);
+  });
+}
+
+}  // namespace
+
+Executor::Executor(Graph graph) : graph_(std::move(graph)), home_(graph_.values.size()) {
+  fuse(graph_);
+  for (const Value& value : graph_.values) {
+    if (value.kind == Value::kInput) inputs_.push_back(data_.size());
+    if (value.kind == Value::kOutput) outputs_.push_back(data_.size());
+    data_.push_back(const_cast<float*>(value.data));
+  }
+  alias_reshapes();
+}
+
+bool Executor::has_quantized_weights() const {
+  return std::any_of(graph_.nodes.begin(), graph_.nodes.end(), [](const Node& node) { return node.kind == Node::kLinear; });
+}
+
+// A reshape copies only from one of the caller's tensors to another.
+void Executor::alias_reshapes() {
+  std::iota(home_.begin(), home_.end(), 0);
+  for (const Node& node : graph_.nodes) {
+    const int from = home_[node.in[0]], to = node.out[0];
+    if (node.kind != Node::kReshape) continue;
+    if (value(to).kind == Value::kTemporary) home_[to] = from;
+    else if (value(from).kind == Value::kTemporary) std::replace(home_.begin(), home_.end(), from, to);
+  }
+}
+
+void Executor::bind(int index, const Shape& shape, float* data) {
+  Value& value = graph_.values[index];
+  if (!(value.shape == shape)) value.shape = shape, prepared_ = false;
+  data_[index] = data;
+}
+
+void Executor::prepare() {
+  if (prepared_) return;
+  passes_.clear();
+  for (const Node& node : graph_.nodes) {
+    passes_.push_back(shape_node(node, graph_.values));
+    for (int out : node.out) require(value(out).shape.count() < size_t{1} << 31, "a tensor in an XNNPACK delegate is too large");
+  }
+  place_temporaries();
+  prepared_ = true;
+}
+
+// Each takes the first gap that fits, so that a chunk's temporaries stay within the caches.
+void Executor::place_temporaries() {
+  std::vector<const Node*> last_use(graph_.values.size());
+  for (const Node& node : graph_.nodes)
+    for (const auto* values : {&node.in, &node.out})
+      for (int index : *values) last_use[home_[index]] = &node;
+  std::map<size_t, int> live;  // by where each starts
+  auto floats = [&](int index) { return (value(index).shape.count() / kMaxLanes + 1) * kMaxLanes; };
+  places_.clear(), scratch_floats_ = 0;
+  for (const Node& node : graph_.nodes) {
+    for (auto each = live.begin(); each != live.end();) each = last_use[each->second] < &node ? live.erase(each) : ++each;
+    for (int out : node.out) {
+      if (home_[out] != out || value(out).kind != Value::kTemporary) continue;
+      size_t start = 0;
+      for (auto each = live.begin(); each != live.end() && each->first < start + floats(out); ++each)
+        start = each->first + floats(each->second);
+      live[start] = out, places_.emplace_back(out, start);
+      scratch_floats_ = std::max(scratch_floats_, start + floats(out));
+    }
+  }
+}
+
+void Executor::run() {
+  static Buffer scratch;  // one for all graphs: it is still in the cache from the layer before
+  float* base = scratch.reserve<float>(scratch_floats_);
+  for (auto [index, start] : places_) data_[index] = base + start;
+  for (size_t i = 0; i < graph_.nodes.size(); i++) run_node(graph_.nodes[i], passes_[i]);
+}
+
+void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
+  const Shape& shape = value(node.in[0]).shape;
+  const size_t width = shape.last();
+  auto in = [&](size_t place) -> const float* { return place < node.in.size() ? data(node.in[place]) : nullptr; };
+  const float* x = in(0);
+  float* out = data(node.out[0]);
+  const Kernels& k = kernels();
+  if (value(node.out[0]).shape.count() == 0) return;
+  require(passes.size() || width > 0, kDamagedDelegate);
+  switch (node.kind) {
+    case Node::kLinear:
+      products_.clear();
+      for (size_t i = 0; i < node.out.size(); i++) products_.push_back({&graph_.values[node.in[i + 1]].weights, data(node.out[i])});
+      return linear(x, shape.count() / width, products_.data(), products_.size());
+    case Node::kRowDot:
+      return for_rows(shape, width, [&](size_t row) { out[row] = k.dot(x + row * width, in(1), width) + (in(2) ? *in(2) : 0.f); });
+    case Node::kRmsNorm:
+      return for_rows(shape, width, [&](size_t row) { k.rms_norm(x + row * width, in(1), *in(2), in(3), width, out + row * width); });
+    case Node::kRotate:
+      return for_rows(shape, shape.count(2), [&](size_t token) {
+        const size_t at = token * shape.count(2);
+        k.rotate(x + at, in(1) + token * width, in(2) + token * width, shape.sizes[2], width, out + at);
+      });
+    case Node::kReshape:
+      if (x == out) return;
+      [[fallthrough]];
+    default:
+      for (const Pass& pass : passes) pass.loop.run(out + pass.out_offset, in(pass.input) + pass.in_offset, in(pass.input + 1));
+  }
+}
+
+}  // namespace llama_main

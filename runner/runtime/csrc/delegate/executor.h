@@ -1,0 +1,41 @@
+#pragma once
+
+#include "graph.h"
+#include "shapes.h"
+
+namespace llama_main {
+
+// Runs a graph. For each call: bind() the inputs, prepare(), bind() the outputs at their new shapes, run().
+class Executor {
+ public:
+  explicit Executor(Graph graph);
+
+  const std::vector<int>& inputs() const { return inputs_; }
+  const std::vector<int>& outputs() const { return outputs_; }
+  const Value& value(int index) const { return graph_.values[index]; }
+  bool has_quantized_weights() const;
+
+  void bind(int value, const Shape& shape, float* data);
+  void prepare();
+  void run();
+
+ private:
+  void alias_reshapes();
+  void place_temporaries();
+  void run_node(const Node& node, const std::vector<Pass>& passes);
+  float* data(int value) const { return data_[home_[value]]; }
+
+  Graph graph_;
+  std::vector<int> inputs_, outputs_;
+  std::vector<int> home_;  // the value whose memory each value uses
+  std::vector<float*> data_;
+  std::vector<Product> products_;
+
+  // What follows depends on the input shapes, and is kept while they stay the same.
+  bool prepared_ = false;
+  std::vector<std::vector<Pass>> passes_;
+  std::vector<std::pair<int, size_t>> places_;  // each temporary, and where it starts in the scratch memory
+  size_t scratch_floats_ = 0;
+};
+
+}  // namespace llama_main

@@ -1,0 +1,101 @@
+// Joins runs of nodes that would each make a pass over memory, or each wake the threads.
+#include <algorithm>
+
+#include "graph.h"
+
+namespace llama_main {
+namespace {
+
+class Fuser {
+ public:
+  explicit Fuser(Graph& graph) : graph_(graph), writer_(graph.values.size()), readers_(graph.values.size()) {
+    for (Node& node : graph.nodes) {
+      writer_[node.out[0]] = &node;
+      for (int value : node.in) readers_[value]++;
+    }
+  }
+
+  void run() {
+    for (Node& node : graph_.nodes) {
+      if (node.kind == Node::kLinear) join_linear(node);
+      else if (is(&node, Op::kMultiply)) fuse_silu(node) || fuse_norm(node);
+      else if (is(&node, Op::kAdd)) fuse_rotation(node);
+    }
+    auto& nodes = graph_.nodes;
+    nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [](const Node& node) { return node.out.empty(); }), nodes.end());
+  }
+
+ private:
+  static bool is(const Node* node, Op op) { return node && node->kind == Node::kElementwise && node->op == op; }
+  static bool is(const Node* node, Node::Kind kind) { return node && node->kind == kind; }
+  const Shape& shape(int value) const { return graph_.values[value].shape; }
+
+  // The node that writes this input, if it is of that kind and nothing else needs its result.
+  template <class Kind> Node* feeder(const Node* node, size_t input, Kind kind) const {
+    if (!node) return nullptr;
+    const int value = node->in[input];
+    const bool alone = readers_[value] == 1 && graph_.values[value].kind == Value::kTemporary;
+    return alone && is(writer_[value], kind) ? writer_[value] : nullptr;
+  }
+
+  static bool replace(Node& last, Node::Kind kind, std::vector<int> in, std::initializer_list<Node*> absorbed) {
+    last.kind = kind, last.in = std::move(in);
+    for (Node* node : absorbed) node->out.clear();
+    return true;
+  }
+
+  // q, k and v, or gate and up: matrices with one input become one node.
+  void join_linear(Node& node) {
+    for (Node* earlier = graph_.nodes.data(); earlier != &node; earlier++)
+      if (earlier->kind == Node::kLinear && earlier->in[0] == node.in[0] && !earlier->out.empty()) {
+        earlier->in.push_back(node.in[1]), earlier->out.push_back(node.out[0]);
+        return node.out.clear();
+      }
+  }
+
+  // (x * sigmoid(x)) * y
+  bool fuse_silu(Node& node) {
+    Node *silu = feeder(&node, 0, Op::kMultiply), *sigmoid = feeder(silu, 1, Op::kSigmoid);
+    if (!sigmoid || sigmoid->in[0] != silu->in[0]) return false;
+    node.op = Op::kSiluTimes;
+    return replace(node, Node::kElementwise, {silu->in[0], node.in[1]}, {silu, sigmoid});
+  }
+
+  // (x * rsqrt(x² · row + epsilon)) * weight
+  bool fuse_norm(Node& node) {
+    Node *unit = feeder(&node, 0, Op::kMultiply), *rsqrt = feeder(unit, 1, Op::kRsqrt);
+    Node *mean = feeder(rsqrt, 0, Node::kRowDot), *square = feeder(mean, 0, Op::kSquare);
+    if (!square || square->in[0] != unit->in[0] || mean->in.size() != 3) return false;
+    if (shape(node.in[1]).rank != 1 || shape(node.in[1]).last() != shape(unit->in[0]).last()) return false;
+    return replace(node, Node::kRmsNorm, {unit->in[0], mean->in[1], mean->in[2], node.in[1]}, {unit, rsqrt, mean, square});
+  }
+
+  bool takes_half(const Node* slice, int x, size_t which) const {
+    const size_t half = shape(x).last() / 2;
+    return slice && slice->in[0] == x && shape(x).rank == 4 && shape(x).last() % 2 == 0 &&
+           slice->offsets == Shape{4, {0, 0, 0, which * half}} && slice->sizes == Shape{4, {0, 0, 0, half}};
+  }
+
+  // x * cos + concat(second half of x, first half) * sin, over [batch, tokens, heads, dim]
+  bool fuse_rotation(Node& node) {
+    Node *straight = feeder(&node, 0, Op::kMultiply), *crossed = feeder(&node, 1, Op::kMultiply);
+    Node* swapped = feeder(crossed, 0, Node::kConcat);
+    if (!straight || !swapped || swapped->in.size() != 2 || swapped->axis != 3) return false;
+    const int x = straight->in[0], cos = straight->in[1], sin = crossed->in[1];
+    Node *second = feeder(swapped, 0, Node::kSlice), *first = feeder(swapped, 1, Node::kSlice);
+    Shape table = shape(x);
+    table.sizes[2] = 1;
+    if (!takes_half(first, x, 0) || !takes_half(second, x, 1) || !(shape(cos) == table && shape(sin) == table)) return false;
+    return replace(node, Node::kRotate, {x, cos, sin}, {straight, crossed, swapped, first, second});
+  }
+
+  Graph& graph_;
+  std::vector<Node*> writer_;
+  std::vector<int> readers_;
+};
+
+}  // namespace
+
+void fuse(Graph& graph) { Fuser(graph).run(); }
+
+}  // namespace llama_main

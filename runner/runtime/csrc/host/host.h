@@ -1,0 +1,59 @@
+#pragma once
+
+#include <executorch/extension/flat_tensor/flat_tensor_data_map.h>
+#include <executorch/extension/named_data_map/merged_data_map.h>
+#include <executorch/runtime/executor/program.h>
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "backend.h"
+#include "compute/buffer.h"
+#include "mapped_file.h"
+
+namespace llama_main {
+
+// A contiguous tensor in somebody else's memory.
+struct Array {
+  executorch::aten::ScalarType type;
+  std::vector<size_t> shape;
+  const void* data;
+};
+
+// Held for every call into native code: the threads and their scratch memory belong to the process.
+std::mutex& native_lock();
+
+// One program, loaded on ExecuTorch's runtime with our operators and backend.
+class Host {
+ public:
+  // `paths` is the program and then its data files. `backend_names` are the offsets at which "XnnpackBackend" is
+  // to become our own backend's name.
+  Host(const std::vector<std::string>& paths, const std::vector<std::string>& methods,
+       const std::vector<size_t>& backend_names, bool share_memory);
+  ~Host();
+
+  void load(const std::string& method);
+  // The outputs are valid until the next call, and their memory for as long as the host.
+  std::vector<Array> run(const std::string& method, const std::vector<Array>& inputs);
+  void reset();
+  DelegateCounts delegates() const { return delegates_; }
+
+ private:
+  struct Loaded;
+  Loaded& loaded(const std::string& method);
+  void plan_memory(const std::vector<std::string>& methods, bool shared);
+
+  std::deque<MappedFile> files_;
+  std::deque<executorch::extension::FlatTensorDataMap> data_maps_;
+  std::optional<executorch::extension::merged_data_map::MergedDataMap> data_;
+  std::optional<executorch::runtime::Program> program_;
+  std::deque<Buffer> buffers_;
+  std::map<std::string, std::vector<executorch::runtime::Span<uint8_t>>> planned_;
+  DelegateCounts delegates_;
+  std::map<std::string, std::unique_ptr<Loaded>> methods_;
+};
+
+}  // namespace llama_main

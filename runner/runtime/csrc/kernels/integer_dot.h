@@ -1,0 +1,115 @@
+// The one part that differs by CPU: each 32-bit lane gains the dot product of four activations and four weights.
+//
+//   dot8(sum, x, w)   any signed weights
+//   dot4(sum, x, w)   weights from -8 to 7, at most eight times, and then finish4(sum)
+//
+// An activation is stored as its int8 value + kActivationOffset.
+#pragma once
+
+#include "simd.h"
+
+namespace llama_main {
+namespace {
+
+#if defined(SIMD_AVX512)
+#define X86(operation, ...) _mm512_##operation(__VA_ARGS__)
+typedef __m512i Native;
+#elif defined(SIMD_AVX2)
+#define X86(operation, ...) _mm256_##operation(__VA_ARGS__)
+typedef __m256i Native;
+#endif
+
+#if defined(X86) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+
+constexpr int kActivationOffset = 128;
+
+// Eight steps of two products of at most 255 * 8 fit 16 bits, so a whole group is widened only once.
+INLINE I32 dot4(I32 sum, U8 x, I8 w) {
+  sum = (I32)X86(add_epi16, (Native)sum, X86(maddubs_epi16, (Native)x, (Native)w));
+  asm("" : "+v"(sum));  // or the compiler regroups the additions and runs out of registers
+  return sum;
+}
+INLINE I32 finish4(I32 sum) { return (I32)X86(madd_epi16, (Native)sum, X86(set1_epi16, 1)); }
+
+// maddubs would saturate here, so even and odd bytes are widened first.
+INLINE I32 dot8(I32 sum, U8 x, I8 w) {
+  sum += (I32)X86(madd_epi16, (Native)((U16)x & 255), (Native)((I16)((U16)w << 8) >> 8));
+  sum += (I32)X86(madd_epi16, (Native)((U16)x >> 8), (Native)((I16)w >> 8));
+  asm("" : "+v"(sum));
+  return sum;
+}
+
+#else
+
+#if defined(SIMD_AVX512)
+constexpr int kActivationOffset = 128;
+INLINE I32 dot8(I32 sum, U8 x, I8 w) { return (I32)_mm512_dpbusd_epi32((Native)sum, (Native)x, (Native)w); }
+#elif defined(SIMD_AVX2)
+constexpr int kActivationOffset = 128;
+INLINE I32 dot8(I32 sum, U8 x, I8 w) { return (I32)_mm256_dpbusd_avx_epi32((Native)sum, (Native)x, (Native)w); }
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr int kActivationOffset = 0;
+INLINE I32 dot8(I32 sum, U8 x, I8 w) { return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)w); }
+#else
+constexpr int kActivationOffset = 128;
+INLINE I32 dot8(I32 sum, U8 x, I8 w) {
+  const U32 even = (U32)(((U16)x & 255) * (U16)((I16)((U16)w << 8) >> 8));  // one product fits 16 bits
+  const U32 odd = (U32)(((U16)x >> 8) * (U16)((I16)w >> 8));
+  return sum + ((I32)(even << 16) >> 16) + ((I32)even >> 16) + ((I32)(odd << 16) >> 16) + ((I32)odd >> 16);
+}
+#endif
+
+INLINE I32 dot4(I32 sum, U8 x, I8 w) { return dot8(sum, x, w); }
+INLINE I32 finish4(I32 sum) { return sum; }
+
+#endif
+
+// W / 4 bf16 scales, each filling four lanes: one unit of 32 weights is four lanes of nibbles.
+INLINE F32 spread_scales(const uint16_t* scales) {
+#if defined(SIMD_AVX512)
+  const I32 pick = (int32_t)0x01008080 + (lane_numbers() >> 2) * 0x02020000;
+  return (F32)_mm512_shuffle_epi8(_mm512_set1_epi64(load<int64_t>(scales)), (Native)pick);
+#elif defined(SIMD_AVX2)
+  const I32 pick = (int32_t)0x01008080 + (lane_numbers() >> 2) * 0x02020000;
+  return (F32)_mm256_shuffle_epi8(_mm256_set1_epi32(load<int32_t>(scales)), (Native)pick);
+#else
+  U32 bits;
+  UNROLL for (int lane = 0; lane < W; lane++) bits[lane] = load<uint16_t>(scales + lane / 4);
+  return (F32)(bits << 16);
+#endif
+}
+
+// Sixteen bytes from each of W / 4 places.
+INLINE I32 load_quarters(const uint8_t* const* from, size_t step, size_t offset) {
+#if defined(SIMD_AVX512)
+  __m512i v = _mm512_castsi128_si512(load<__m128i>(from[0] + offset));
+  v = _mm512_inserti32x4(v, load<__m128i>(from[step] + offset), 1);
+  v = _mm512_inserti32x4(v, load<__m128i>(from[2 * step] + offset), 2);
+  return (I32)_mm512_inserti32x4(v, load<__m128i>(from[3 * step] + offset), 3);
+#elif defined(SIMD_AVX2)
+  return (I32)_mm256_set_m128i(load<__m128i>(from[step] + offset), load<__m128i>(from[0] + offset));
+#else
+  uint8_t bytes[4 * W];
+  UNROLL for (int i = 0; i < W / 4; i++) std::memcpy(bytes + 16 * i, from[i * step] + offset, 16);
+  return load<I32>(bytes);
+#endif
+}
+
+// The low byte of each lane, which must hold 0 to 255, over four vectors.
+INLINE U8 pack_bytes(const I32* v) {
+#if defined(X86)
+  const Native low = X86(packs_epi32, (Native)v[0], (Native)v[1]), high = X86(packs_epi32, (Native)v[2], (Native)v[3]);
+  struct InOrder {  // x86 packs within each 16 bytes
+    static constexpr int at(int lane) { return lane % (W / 4) * 4 + lane / (W / 4); }
+  };
+  const I32 packed = (I32)X86(packus_epi16, low, high);
+  return (U8)shuffle<InOrder>(packed, packed);
+#else
+  NarrowI8 parts[4];
+  UNROLL for (int i = 0; i < 4; i++) parts[i] = __builtin_convertvector(v[i], NarrowI8);
+  return load<U8>(parts);
+#endif
+}
+
+}  // namespace
+}  // namespace llama_main

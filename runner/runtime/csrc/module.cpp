@@ -1,0 +1,108 @@
+// The Python face of the host: runner.runtime._host. Only runner/runtime/native.py uses it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "compute/bandwidth.h"
+#include "compute/dispatch.h"
+#include "compute/pool.h"
+#include "host/host.h"
+#include "host/log.h"
+#include "host/operators.h"
+
+namespace nb = nanobind;
+using namespace llama_main;
+using executorch::aten::ScalarType;
+
+namespace {
+
+using Input = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+using Output = nb::ndarray<nb::numpy, nb::ro>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// numpy has no bfloat16, so its bits travel as uint16.
+const std::pair<ScalarType, nb::dlpack::dtype> kTypes[] = {
+    {ScalarType::Long, nb::dtype<int64_t>()},      {ScalarType::Float, nb::dtype<float>()},
+    {ScalarType::Int, nb::dtype<int32_t>()},       {ScalarType::Half, {uint8_t(nb::dlpack::dtype_code::Float), 16, 1}},
+    {ScalarType::BFloat16, nb::dtype<uint16_t>()}, {ScalarType::Double, nb::dtype<double>()},
+    {ScalarType::Char, nb::dtype<int8_t>()},       {ScalarType::Byte, nb::dtype<uint8_t>()},
+    {ScalarType::Bool, nb::dtype<bool>()},
+};
+
+template <class Matches> const auto& find_type(Matches matches) {
+  const auto found = std::find_if(std::begin(kTypes), std::end(kTypes), matches);
+  require(found != std::end(kTypes), "a tensor has a type that the host does not know");
+  return *found;
+}
+
+std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& method, const std::vector<Input>& inputs) {
+  std::vector<Array> arrays;
+  for (const Input& input : inputs) {
+    const ScalarType type = find_type([&](const auto& each) { return each.second == input.dtype(); }).first;
+    arrays.push_back({type, {input.shape_ptr(), input.shape_ptr() + input.ndim()}, input.data()});
+  }
+  {
+    const nb::gil_scoped_release release;
+    arrays = self.p->run(method, arrays);
+  }
+  std::vector<Output> outputs;
+  for (const Array& array : arrays) {
+    const auto dtype = find_type([&](const auto& each) { return each.first == array.type; }).second;
+    outputs.emplace_back(array.data, array.shape.size(), array.shape.data(), self.h, nullptr, dtype);
+  }
+  return outputs;
+}
+
+void open_host(Host* self, const std::vector<nb::bytes>& paths, const std::vector<std::string>& methods,
+               const std::vector<size_t>& backend_names, bool share_memory) {
+  std::vector<std::string> names;
+  for (const nb::bytes& path : paths) names.emplace_back(path.c_str(), path.size());
+  const nb::gil_scoped_release release;
+  new (self) Host(names, methods, backend_names, share_memory);
+}
+
+std::set<std::string> operators() {
+  std::set<std::string> names;
+  // The stock runtime may have registered its own llama:: kernels here, which would bring torch's threads with them.
+  for (const auto& kernel : executorch::runtime::get_registered_kernels())
+    if (std::string_view(kernel.name_).rfind("llama::", 0) != 0) names.insert(kernel.name_);
+  for (const auto& kernel : own_operators()) names.insert(kernel.name_);
+  return names;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* variant : supported_kernels()) names.push_back(variant->name);
+  return names;
+}
+
+void configure(size_t instruction_set, int threads) {
+  const std::lock_guard lock(native_lock());
+  use_kernels(*supported_kernels().at(instruction_set));
+  set_thread_count(threads);
+}
+
+double measure_bandwidth() {
+  const std::lock_guard lock(native_lock());
+  return read_bandwidth();
+}
+
+}  // namespace
+
+NB_MODULE(_host, m) {
+  nb::set_leak_warnings(false);  // a model that is still open at exit is no fault
+  nb::class_<Host>(m, "Host")
+      .def("__init__", open_host)
+      .def("load", &Host::load, WithoutGil())
+      .def("run", run)
+      .def("reset", &Host::reset, WithoutGil())
+      .def("delegates", [](const Host& host) { return std::tuple(host.delegates().own, host.delegates().forwarded); });
+  m.def("operators", operators);
+  m.def("instruction_sets", instruction_sets);
+  m.def("configure", configure, WithoutGil());
+  m.def("read_bandwidth", measure_bandwidth, WithoutGil());
+  m.def("report_crashes", [](const nb::bytes& line) { report_crashes({line.c_str(), line.size()}); });
+}
