@@ -86,7 +86,7 @@ def _table(report: dict[str, Any]) -> str:
     rounds = len(report["tests"][0]["samples"])
     heading = (
         f"{report['model']}: context {report['context']:,}, {report['runtime']} runtime{kernels}\n"
-        f"{report['cpu']}, {report['threads']} threads; median (range) of {rounds} rounds\n\n"
+        f"{report['cpu']}, threads: {report['threads']}; median (range), rounds: {rounds}\n\n"
     )
     width = max(len(title) for title, _ in rows)
     return heading + "".join(f"{title:{width}}  {result}\n" for title, result in rows)

@@ -1,5 +1,6 @@
 """llama-main export"""
 
+import os
 from pathlib import Path
 
 import click
@@ -9,8 +10,6 @@ from runner.cli.progress import terminal_progress
 from runner.errors import RunnerError
 from runner.sources.checkpoint import QUANTS, Recipe
 from runner.sources.publish import publish
-
-_DEVICE = "device"
 
 
 @click.command()
@@ -31,7 +30,7 @@ def command(
     notices: list[str] = []
 
     def add_device_folder(stage: Path) -> None:
-        notices.extend(line.replace(str(stage), str(Path(output))) for line in _write_device_folder(stage))
+        notices.extend(_write_device_folder(stage))
 
     with terminal_progress() as progress:
         program = publish(model, output, Recipe.of(quant, context, calibrate), revision, progress, add_device_folder)
@@ -43,6 +42,6 @@ def _write_device_folder(stage: Path) -> list[str]:
     from runner.validation.device_folder import write_device_folder
 
     try:
-        return list(write_device_folder(stage, stage / _DEVICE).lines())
+        return write_device_folder(stage, stage / "device").lines()
     except RunnerError as error:  # the export is still good on the desktop
-        return [f"There is no tokenizer for the device: {error}"]
+        return [f"There is no tokenizer for the device: {error}".replace(f"{stage}{os.sep}", "")]
