@@ -62,13 +62,8 @@ class Chat:
         arguments = _template_arguments(chat_template_kwargs, options)
 
         encode = functools.partial(self._encoder.encode, tools=toolset.tools or None, arguments=arguments)
-        (text, ids), notices = self._fit(conversation, encode, options) if truncate else (encode(conversation), ())
-
-        opened = text.rstrip().endswith(THINK_OPEN)
-        wants_reasoning = arguments.get("enable_thinking") and THINK_OPEN in source
-        if options.constrained and wants_reasoning and not opened and not text.rstrip().endswith(THINK_CLOSE):
-            # A constraint would keep the model from opening the block itself.
-            ids, opened = ids + self._engine.tokenizer.encode_parts([(THINK_OPEN, True)]), True
+        prompt, notices = self._fit(conversation, encode, options) if truncate else (encode(conversation), ())
+        ids, opened = self._steer_reasoning(prompt, arguments.get("enable_thinking"), options, THINK_OPEN in source)
         options, stop_ids = self._stop_at_end_of_turn(options)
         return Turn(
             engine=self._engine,
@@ -125,6 +120,17 @@ class Chat:
         """Tokens in `text`, up to where it could not fit anyway."""
         start = text[: MAX_CHARACTERS_PER_TOKEN * self._engine.context]
         return len(self._engine.tokenizer.encode_parts([(start, False)]))
+
+    def _steer_reasoning(self, prompt: Prompt, wanted: Any, options: Options, able: bool) -> tuple[list[int], bool]:
+        """The prompt's ids, and whether they end inside a reasoning block."""
+        end, encode = prompt.text.rstrip(), self._engine.tokenizer.encode_parts
+        if end.endswith(THINK_OPEN):
+            if wanted is False:  # this template opens the block whatever it is told (DeepSeek R1's)
+                return prompt.ids + encode([(f"\n{THINK_CLOSE}\n\n", True)]), False
+            return prompt.ids, True
+        if wanted and able and options.constrained and not end.endswith(THINK_CLOSE):
+            return prompt.ids + encode([(THINK_OPEN, True)]), True  # the constraint would not let the model open it
+        return prompt.ids, False
 
     def _stop_at_end_of_turn(self, options: Options) -> tuple[Options, tuple[int, ...]]:
         marker = self._encoder.end_of_turn

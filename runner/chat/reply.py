@@ -66,6 +66,8 @@ def sort_pieces(
         if finish:
             last_text, last_found = calls.flush()
             text, found = text + last_text, found + last_found
+        if not calls.parallel:  # calls past the first are dropped
+            found = [] if called else found[:1]
         called = called or bool(found)
         if called and finish == "stop":
             finish = "tool_calls"

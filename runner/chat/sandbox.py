@@ -17,6 +17,9 @@ CPU_SECONDS = 5.0
 
 
 class _Sandbox:
+    _worker: subprocess.Popen[bytes] | None
+    _lock: threading.RLock
+
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)  # two processes on one pipe would swap answers
@@ -72,7 +75,7 @@ class _Sandbox:
                 worker.kill()
 
     def _forget(self) -> None:
-        self._worker: subprocess.Popen[bytes] | None = None
+        self._worker = None
         self._lock = threading.RLock()
 
 

@@ -85,6 +85,10 @@ class CallParser:
         self._toolset = toolset
         self._held = ""
 
+    @property
+    def parallel(self) -> bool:
+        return self._toolset.parallel
+
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
         return text, []
 
@@ -115,7 +119,8 @@ class HermesCalls(CallParser):
 
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
         self._held += text
-        shown, calls = "", []
+        shown = ""
+        calls: list[ToolCall] = []
         while True:
             if self._after_call:
                 self._held = self._held.lstrip()

@@ -54,11 +54,12 @@ def command(
         model, prompt = None, model
     text = _with_piped_input(argument_text(prompt or ""))
 
-    from runner.chat import Chat
     from runner.chat.sandbox import sandbox
 
     if not raw:
-        sandbox.start()
+        sandbox.start()  # first, so that it starts up beside the imports and the load
+    from runner.chat import Chat
+
     with closing(open_model(or_default(model), loading)) as engine:
         options = engine.options(**sampling)
         chat = Chat(engine, engine.folder, chat_template)

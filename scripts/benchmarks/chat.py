@@ -21,7 +21,7 @@ from runner.generation import Options
 from runner.generation.sampling import Sampler
 
 _PARTS = ("reuse", "sampling", "schemas", "server")
-_TURNS, _CHAT_TOKENS = 10, 1500
+_TURNS, _CHAT_TOKENS, _QUESTION_TOKENS = 10, 1500, 22
 _VOCABULARY = 128_256
 _TOPICS = ("rivers", "bread", "the moon", "bees", "trains", "glass", "volcanoes", "chess", "owls", "paper")
 
@@ -75,13 +75,14 @@ def _reuse(model: runner.Model, rounds: int) -> None:
     """A real chat, whose replies are cut so that the tenth prompt has about 1,500 tokens."""
     questions = [_user(f"Tell me everything that you know about {topic}, at length.") for topic in _TOPICS]
     messages: list[dict[str, Any]] = []
+    no_markers = dict.fromkeys(model.tokenizer.special_tokens.values(), -100)
+    never_ending = {"temperature": 0, "repetition_penalty": 1.1, "logit_bias": no_markers}
     for turn in range(_TURNS - 1):
         messages.append(questions[turn])
         so_far = model.chat(messages, max_tokens=1).stats.prompt_tokens
         left = _TURNS - 1 - turn
-        ninth = {"max_tokens": (_CHAT_TOKENS - so_far) // left - 22, "temperature": 0, "repetition_penalty": 1.1}
-        ninth["logit_bias"] = dict.fromkeys(model.tokenizer.special_tokens.values(), -100)
-        messages.append(model.chat(messages, **ninth).message)
+        length = (_CHAT_TOKENS - so_far) // left - _QUESTION_TOKENS
+        messages.append(model.chat(messages, max_tokens=length, **never_ending).message)
 
     def first_token(reuse: bool) -> tuple[float, Any]:
         started = time.perf_counter()  # the template and the tokenizer count too
@@ -90,7 +91,7 @@ def _reuse(model: runner.Model, rounds: int) -> None:
 
     warm_ms, cold_ms = [], []
     for _ in range(rounds):
-        model.chat(messages[:-1], **ninth)  # leaves the cache as the ninth turn did
+        model.chat(messages[:-1], max_tokens=length, **never_ending)  # leaves the cache as the ninth turn did
         (warm, reused), (cold, fresh) = first_token(True), first_token(False)
         warm_ms.append(warm)
         cold_ms.append(cold)

@@ -52,6 +52,28 @@ def test_reasoning_is_kept_apart(engine, chat_with, monkeypatch, template, openi
     assert (reply.reasoning, reply.text, reply.notices) == ("Hm.", "Yes", [])
 
 
+def test_reasoning_can_be_turned_off_where_the_template_always_opens_it(engine, chat_with, monkeypatch):
+    script(monkeypatch, engine.tokenizer, f"Yes{END}")
+    chat = chat_with(HERMES + "<think>")
+    reply = chat.complete([user("Hi")], Options(), chat_template_kwargs={"enable_thinking": False})
+    assert reply.text == "Yes" and engine.tokenizer.decode(reply.prompt_ids).endswith("<think>\n</think>\n\n")
+
+
+def test_turn_three_equals_a_fresh_run_when_the_template_removes_reasoning(engine, shared, monkeypatch):
+    qwen3 = shared / "tokenizers" / "qwen3" / "tokenizer_config.json"
+    chat, messages = Chat(engine, PTE, qwen3), []
+    with monkeypatch.context() as scripted:
+        script(scripted, engine.tokenizer, *[f"<think>Hm</think>Yes{END}"] * 2)
+        for text in "ab":
+            messages.append(user(text))
+            messages.append(chat.complete(messages, Options()).message)
+    messages.append(user("c"))
+    reply = chat.complete(messages, Options(max_tokens=8))
+    assert reply.stats.reused_tokens > 20 and "Hm" not in engine.tokenizer.decode(reply.prompt_ids)
+    with closing(Engine.open(PTE / "kv-dynamic.pte")) as fresh:
+        assert Chat(fresh, PTE, qwen3).complete(messages, Options(max_tokens=8)).token_ids == reply.token_ids
+
+
 def test_reasoning_that_uses_the_whole_budget_says_so(engine, chat_with, monkeypatch):
     script(monkeypatch, engine.tokenizer, "<think>" + "on and " * 20)
     reply = chat_with().complete([user("Hi")], Options(max_tokens=12))
@@ -118,6 +140,13 @@ def test_tools_with_a_schema_give_a_call_or_an_answer(chat_with):
     ]
     assert all(bool(reply.tool_calls) != (reply.text in ("true", "false")) for reply in replies)
     assert {reply.finish_reason for reply in replies} == {"stop", "tool_calls"}
+
+
+@pytest.mark.parametrize(("parallel", "count"), [(True, 2), (False, 1)])
+def test_parallel_calls(engine, chat_with, monkeypatch, parallel, count):
+    script(monkeypatch, engine.tokenizer, '<tool_call>{"name":"add"}</tool_call>' * 2 + END)
+    reply = chat_with(HERMES).complete([user("Hi")], Options(), tools=[ADD], parallel_tool_calls=parallel)
+    assert (reply.text, len(reply.tool_calls)) == ("", count)
 
 
 def test_tool_choice_none_makes_no_call(engine, chat_with, monkeypatch):
