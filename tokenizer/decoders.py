@@ -7,7 +7,7 @@ from functools import partial
 
 from tokenizer import byte_level
 from tokenizer.fields import Fields
-from tokenizer.patterns import Pattern
+from tokenizer.patterns import Literal, Pattern, read_pattern
 from tokenizer.pre_tokenizers import prepend_scheme
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2}|\+[0-9A-Fa-f])>")
@@ -111,7 +111,7 @@ class _Replace(Step):
         return self._pattern.replace(token, self._content)
 
     def on_fragments(self) -> Step:
-        return self if len(self._pattern.literal or "") == 1 else _Gathered(self)
+        return self if isinstance(self._pattern, Literal) and len(self._pattern.text) == 1 else _Gathered(self)
 
 
 class _Strip(Step):
@@ -152,7 +152,7 @@ class _Metaspace(Step):
         return token.replace(self._mark, self._in_first)
 
     def on_fragments(self) -> Step:
-        return _Replace(Pattern.of_literal(self._mark, "decoder"), self._in_first)
+        return _Replace(Literal(self._mark), self._in_first)
 
 
 def _clean_up(text: str) -> str:
@@ -251,7 +251,7 @@ _BUILDERS: dict[str, Callable[[Fields], list[StepMaker]]] = {
     ],
     "Fuse": lambda _: [_Fuse],
     "Metaspace": lambda stage: [partial(_Metaspace, stage.character("replacement"), prepend_scheme(stage) != "never")],
-    "Replace": lambda stage: [partial(_Replace, Pattern.read(stage), stage.get("content", str))],
+    "Replace": lambda stage: [partial(_Replace, read_pattern(stage), stage.get("content", str))],
     "SentencePiece": lambda stage: [partial(_SentencePiece, stage)],
     "Strip": lambda stage: [
         partial(_Strip, stage.character("content"), stage.get("start", int), stage.get("stop", int))

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from tokenizer.errors import TokenizerError
 
 MAX_NESTING = 32
-MAX_ID = 2**32 - 1
 
 _Stage = TypeVar("_Stage")
 _REQUIRED: Any = object()
@@ -38,7 +37,7 @@ def parse_json(data: bytes) -> Any:
 
 def checked(value: Any, kind: type, place: str) -> Any:
     """`value`, if it is of that kind."""
-    if type(value) is not kind and (kind, type(value)) != (float, int) or kind is int and not 0 <= value <= MAX_ID:
+    if type(value) is not kind and (kind, type(value)) != (float, int) or kind is int and value < 0:
         raise TokenizerError(f"{place} should be {_KINDS[kind]}, not {reprlib.repr(value)}.")
     if kind is str and not value.isascii():
         check_unicode(value, place)

@@ -8,7 +8,7 @@ from tokenizer import byte_level, unicode
 from tokenizer.charsmap import CharsMap
 from tokenizer.fields import Fields
 from tokenizer.leading import Leading, cut, keeping_lead, lead_of, with_lead
-from tokenizer.patterns import Pattern
+from tokenizer.patterns import read_pattern
 
 Normalizer = Callable[[str], str]
 
@@ -46,7 +46,7 @@ def _strip(stage: Fields) -> list[Normalizer]:
 
 
 def _replace(stage: Fields) -> list[Normalizer]:
-    pattern, content = Pattern.read(stage), stage.get("content", str)
+    pattern, content = read_pattern(stage), stage.get("content", str)
 
     def replace(text: str) -> str:
         result = pattern.replace(text, content)

@@ -8,7 +8,7 @@ from tokenizer import byte_level, unicode
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields
 from tokenizer.leading import Leading, cut, keeping_lead
-from tokenizer.patterns import Pattern, Span
+from tokenizer.patterns import Expression, Literal, Span, read_pattern
 
 Step = Callable[[str], list[str]]
 
@@ -42,15 +42,17 @@ _JOINED = {
 }
 
 
-def _on_pattern(pattern: Pattern, behavior: str, invert: bool = False) -> Step:
-    keeps_matches = behavior == "Isolated" or (behavior == "Removed" and invert)
-
+def _on_literal(pattern: Literal, behavior: str, invert: bool) -> Step:
     def split(text: str) -> list[str]:
-        if pattern.literal and not invert and pattern.literal not in text:
-            return [text]
-        if keeps_matches and not isinstance(text, Leading) and (words := pattern.tiling(text)):
-            return words
-        return _divide(text, pattern.spans(text), behavior, invert)
+        return _divide(text, pattern.spans(text), behavior, invert) if invert or pattern.text in text else [text]
+
+    return split
+
+
+def _on_expression(pattern: Expression, behavior: str, invert: bool) -> Step:
+    def split(text: str) -> list[str]:
+        words = None if isinstance(text, Leading) else pattern.tiling(text)
+        return words or _divide(text, pattern.spans(text), behavior, invert)
 
     return split
 
@@ -83,7 +85,7 @@ def _byte_level(stage: Fields) -> list[Step]:
     if stage.get("add_prefix_space", bool):
         steps.append(_rewriting(lambda text: text if text.startswith(" ") else " " + text))
     if stage.get("use_regex", bool, True):
-        steps.append(_on_pattern(Pattern(_GPT2_PATTERN, stage.place), "Isolated"))
+        steps.append(_on_expression(Expression(_GPT2_PATTERN, stage.place, tiles=True), "Isolated", invert=False))
     return [*steps, _SPELL_BYTES]
 
 
@@ -110,7 +112,11 @@ class _Metaspace:
 
 
 def _split(stage: Fields) -> list[Step]:
-    return [_on_pattern(Pattern.read(stage), stage.choice("behavior", _BEHAVIORS), stage.get("invert", bool, False))]
+    behavior, invert = stage.choice("behavior", _BEHAVIORS), stage.get("invert", bool, False)
+    pattern = read_pattern(stage, tiles=behavior == "Isolated" or (behavior == "Removed" and invert))
+    if isinstance(pattern, Literal):
+        return [_on_literal(pattern, behavior, invert)]
+    return [_on_expression(pattern, behavior, invert)]
 
 
 def _digits(stage: Fields) -> list[Step]:

@@ -86,7 +86,12 @@ def may_be_disputed(text: str) -> bool:
     """Whether `regex` might put a character of the text in other classes than the reference does."""
     if text.isascii():
         return False
-    return bool(pattern("[^<assigned>]").search(text)) or any(moved in text for moved in table("stand_ins"))
+    return any(map(_may_be_disputed, set(pattern("[\0-\x7f]+").sub("", text))))
+
+
+@lru_cache(maxsize=16384)
+def _may_be_disputed(character: str) -> bool:
+    return character in table("stand_ins") or not contains("assigned", character)
 
 
 @cache

@@ -7,11 +7,12 @@ from typing import Any
 from tokenizer.added_tokens import AddedToken
 from tokenizer.definition import Definition, Tables
 from tokenizer.errors import TokenizerError
-from tokenizer.fields import MAX_ID, Fields, checked
+from tokenizer.fields import Fields, checked
 from tokenizer.models.bpe import compile_bpe
 from tokenizer.models.unigram import UNKNOWN_PENALTY
 from tokenizer.models.vocabulary import pack_vocabulary
 
+MAX_ID = 2**24 - 1
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _MODELS = ("BPE", "Unigram", "WordLevel", "WordPiece")
 _UNTYPED = {"merges": "BPE", "max_input_chars_per_word": "WordPiece", "unk_token": "WordLevel", "vocab": "Unigram"}
@@ -45,7 +46,8 @@ def _pack(ids: dict[str, Any], place: str) -> Tables:
     in_order = values == list(range(len(values)))
     if not set(map(type, values)) <= {int} or not (in_order or min(values) >= 0 and max(values) <= MAX_ID):
         for token, value in ids.items():
-            checked(value, int, f"{place}[{reprlib.repr(token)}]")
+            if checked(value, int, entry := f"{place}[{reprlib.repr(token)}]") > MAX_ID:
+                raise TokenizerError(f"{entry} is {reprlib.repr(value)}; the highest id allowed is {MAX_ID:,}.")
     return pack_vocabulary(list(ids), None if in_order else values)
 
 

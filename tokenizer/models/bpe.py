@@ -3,9 +3,8 @@
 import re
 import reprlib
 from array import array
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from operator import add, contains, getitem
 from typing import Any
 
@@ -18,16 +17,21 @@ from tokenizer.models.vocabulary import Vocabulary, as_bytes, byte_ids
 
 
 class _Ranks(dict[int, dict[int, int]]):
-    """`ranks[left][right]`. A row is built when it is first used: a short prompt needs few of them."""
+    """`ranks[left][right]`. A row is built when it is first used: a short prompt needs few of them.
+
+    The merges of each left token are a linked list, which is quicker to make at the first load than a sorted one.
+    """
 
     def __init__(self, tables: Tables) -> None:
-        self._lefts, self._rights, self._by_left = tables["lefts"], tables["rights"], tables["ranks_by_left"]
+        self._first, self._following, self._rights = tables["first_rank"], tables["following_rank"], tables["rights"]
 
     def __missing__(self, left: int) -> dict[int, int]:
-        start = bisect_left(self._by_left, left, key=self._lefts.__getitem__)
-        end = bisect_right(self._by_left, left, start, key=self._lefts.__getitem__)
-        rights = self._rights
-        row = self[left] = {rights[rank]: rank for rank in self._by_left[start:end]}
+        following, rights = self._following, self._rights
+        row, rank = {}, self._first[left]
+        while rank != NO_MERGE:
+            row[rights[rank]] = rank
+            rank = following[rank]
+        self[left] = row
         return row
 
 
@@ -51,9 +55,7 @@ class BPE(Model):
         if self._whole_words and (whole := self.vocabulary.ids.get(word)) is not None:
             return (whole,)
         symbols = self._symbols(word)
-        if len(symbols) > WINDOW:
-            return merge_in_windows(self._merge, tuple(symbols))
-        return self._merge(symbols)[0]
+        return merge_in_windows(self._merge, tuple(symbols)) if len(symbols) > WINDOW else self._merge(symbols)
 
     def _symbols(self, word: str) -> list[int]:
         if self._prefix or self._suffix:
@@ -81,20 +83,22 @@ class BPE(Model):
                 waiting = [self._unknown_id]
         return symbols + waiting
 
-    def _merge(self, symbols: Sequence[int]) -> tuple[list[int], list[int]]:
+    def _merge(self, symbols: Sequence[int], starts: list[int] | None = None) -> list[int]:
         """Join the pair of the lowest rank, the leftmost first, until none is left."""
         rows, merged = self._ranks, self._merged
-        ids, starts = list(symbols), list(range(len(symbols)))
-        ranks = [*map(dict.get, map(rows.__getitem__, ids[:-1]), ids[1:], repeat(NO_MERGE)), NO_MERGE]
-        while (rank := min(ranks)) != NO_MERGE:
+        ids = [*symbols, -1]  # nothing merges with the end
+        ranks = [rows[left].get(right, NO_MERGE) for left, right in pairwise(ids)]
+        while ranks and (rank := min(ranks)) != NO_MERGE:
             index = ranks.index(rank)
-            del ranks[index], ids[index], starts[index + 1]
+            del ranks[index], ids[index]
             ids[index] = new = merged[rank]
+            ranks[index] = rows[new].get(ids[index + 1], NO_MERGE)
             if index:
                 ranks[index - 1] = rows[ids[index - 1]].get(new, NO_MERGE)
-            if index + 1 < len(ids):
-                ranks[index] = rows[new].get(ids[index + 1], NO_MERGE)
-        return ids, starts
+            if starts:
+                del starts[index + 1]
+        ids.pop()
+        return ids
 
 
 def compile_bpe(fields: Fields, ids: dict[str, int], tables: Tables) -> Definition:
@@ -126,20 +130,26 @@ def _merge_tables(fields: Fields, ids: dict[str, int]) -> Tables:
     if merges and isinstance(merges[0], str) and merges[0].startswith("#version"):
         merges = merges[1:]
     skipped = len(fields.get("continuing_subword_prefix", str, ""))
-    # There are up to a million merges, so no Python code runs for each unless one of them is wrong.
+    # There are up to a million merges, so they are checked one by one only once one has turned out wrong.
     try:
         halves = _halves(merges)
         lefts, rights = halves[::2], halves[1::2]
         tails = map(getitem, rights, repeat(slice(skipped, None))) if skipped else rights
-        left_ids = list(map(ids.__getitem__, lefts))
-        return {
-            "lefts": array("I", left_ids),
-            "rights": array("I", list(map(ids.__getitem__, rights))),
-            "merged": array("I", list(map(ids.__getitem__, map(add, lefts, tails)))),
-            "ranks_by_left": array("I", sorted(range(len(merges)), key=left_ids.__getitem__)),
-        }
+        left_ids, right_ids, merged = (list(map(ids.__getitem__, t)) for t in (lefts, rights, map(add, lefts, tails)))
     except (KeyError, TypeError):
         raise _first_bad_merge(merges, ids, skipped, fields.at("merges")) from None
+    first = array("I", [NO_MERGE]) * (max(ids.values(), default=0) + 1)
+    following = array("I", [NO_MERGE]) * len(merges)
+    for rank in reversed(range(len(merges))):
+        left = left_ids[rank]
+        following[rank] = first[left]
+        first[left] = rank
+    return {
+        "first_rank": first,
+        "following_rank": following,
+        "rights": array("I", right_ids),
+        "merged": array("I", merged),
+    }
 
 
 def _halves(merges: list[Any]) -> list[str]:

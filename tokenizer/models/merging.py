@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from tokenizer.models.vocabulary import Vocabulary
@@ -10,7 +10,8 @@ from tokenizer.models.vocabulary import Vocabulary
 NO_MERGE = 2**30 - 1  # a rank after all others
 WINDOW = 48
 
-Merge = Callable[[Any], tuple[list[Any], list[int]]]  # symbols -> tokens, and the symbol at which each starts
+# Symbols to tokens. From the list of the symbols' positions, it deletes those at which no token starts.
+Merge = Callable[[Any, list[int]], list[Any]]
 
 
 def merge_in_windows(merge: Merge, symbols: Sequence[Any]) -> list[Any]:
@@ -19,7 +20,12 @@ def merge_in_windows(merge: Merge, symbols: Sequence[Any]) -> list[Any]:
     Tokens are the encoding of their text exactly when each two neighbours are the encoding of theirs. So the last few
     tokens are merged again with the next window, and if the first of them comes out the same, all before it stand.
     """
-    merge = cache(merge)  # for this word only: the windows of a run of spaces are all alike
+
+    @lru_cache(maxsize=256)  # the windows of a run of spaces repeat
+    def merge_window(window: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        positions = list(range(len(window)))
+        return merge(window, positions), positions
+
     tokens: list[Any] = []
     starts: list[int] = []
     for end in range(WINDOW, len(symbols) + WINDOW, WINDOW):
@@ -27,7 +33,7 @@ def merge_in_windows(merge: Merge, symbols: Sequence[Any]) -> list[Any]:
         while True:
             kept = max(len(tokens) - redone, 0)
             offset = starts[kept] if kept else 0
-            new_tokens, new_starts = merge(symbols[offset:end])
+            new_tokens, new_starts = merge_window(symbols[offset:end])
             if not kept or new_tokens[0] == tokens[kept]:
                 break
             redone *= 2

@@ -34,7 +34,7 @@ class RankedBPE(Model):
         known = self.vocabulary.ids
         if self._whole_words and self._ranks.get(word, NO_MERGE) != NO_MERGE:
             return (known[word],)
-        tokens = merge_in_windows(self._merge, word) if len(word) > WINDOW else self._merge(word)[0]
+        tokens = merge_in_windows(self._merge, word) if len(word) > WINDOW else self._merge(word)
         ids: list[int] = []
         for token in self._without_unused(tokens) if self._unused else tokens:
             if token in known:
@@ -50,20 +50,22 @@ class RankedBPE(Model):
     def _without_unused(self, tokens: list[str]) -> Iterator[str]:
         for token in tokens:
             if token in self._unused and len(token) > 1:
-                yield from self._without_unused(self._merge(token, fewest=2)[0])
+                yield from self._without_unused(self._merge(token, fewest=2))
             else:
                 yield token
 
-    def _merge(self, word: str, fewest: int = 1) -> tuple[list[str], list[int]]:
+    def _merge(self, word: str, starts: list[int] | None = None, fewest: int = 1) -> list[str]:
         rank_of = self._ranks.get
-        tokens, starts = list(word), list(range(len(word)))
+        tokens = list(word)
         ranks = [*map(rank_of, map(add, word, word[1:]), repeat(NO_MERGE)), NO_MERGE]
         while len(tokens) > fewest and (rank := min(ranks)) != NO_MERGE:
             index = ranks.index(rank)
-            del ranks[index], starts[index + 1]
+            del ranks[index]
             tokens[index] += tokens.pop(index + 1)
             if index:
                 ranks[index - 1] = rank_of(tokens[index - 1] + tokens[index], NO_MERGE)
             if index + 1 < len(tokens):
                 ranks[index] = rank_of(tokens[index] + tokens[index + 1], NO_MERGE)
-        return tokens, starts
+            if starts:
+                del starts[index + 1]
+        return tokens
