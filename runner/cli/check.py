@@ -11,9 +11,9 @@ from runner.cli.inputs import read_text
 from runner.cli.options import model_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
+from runner.sizes import parse_bytes
 from runner.validation.check import Checker, Request
 from runner.validation.device_folder import write_device_folder
-from runner.validation.sizes import parse_bytes
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
 

@@ -12,8 +12,8 @@ from runner.cli.inputs import argument_text
 from runner.cli.options import model_options
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
+from runner.sizes import spell_bytes
 from runner.validation.describe import android_settings, describe
-from runner.validation.sizes import spell_bytes
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
 
 _LABEL_WIDTH, _TEXT_WIDTH = 14, 100

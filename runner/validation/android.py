@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runner.errors import InputError
+from runner.sizes import spell_bytes
 from runner.validation.adb import Adb, DeviceError, seconds_for
 from runner.validation.llama_main_output import Output, RunFailure, read_output
-from runner.validation.sizes import spell_bytes
 from runner.validation.subject import Prompt, Subject
 from runner.validation.targets import Paths, llama_main_flags, too_slow
 

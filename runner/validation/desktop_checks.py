@@ -10,11 +10,11 @@ import numpy as np
 from runner.errors import ModelError
 from runner.generation import Engine, Session
 from runner.generation.convention import declared_ids
+from runner.sizes import spell_bytes
 from runner.sources import Progress
 from runner.validation.agreement import Step, noise_of
 from runner.validation.describe import stock_memory
 from runner.validation.fidelity import measure_fidelity
-from runner.validation.sizes import spell_bytes
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
 

@@ -1,5 +1,6 @@
 """Rewrites each stage of a tokenizer.json. One that has no safe equal is left for the verification to report."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -139,6 +140,9 @@ def _pre_tokenizers(stage: Stage, result: Rewritten) -> list[Stage]:
         if not all(map(Pattern(pattern, "pre_tokenizer").spans, _ONE_OF_EACH_KIND)):
             result.changes.append("a Split now matches the text between its matches too, which the device would drop")
             return [split({"Regex": f"{pattern}|(?:(?!{pattern})[\\s\\S])++"}, "Isolated")]
+        if re.search(r"\\[sdwSDW]", pattern) and not re.search(r"\(\?<?[=!]", pattern):
+            result.changes.append("a Split's classes now reach beyond ASCII")
+            return [split({"Regex": f"(?:{pattern})(?=[\\s\\S]?)"}, "Isolated")]  # a lookahead brings in PCRE2
     return [stage]
 
 
