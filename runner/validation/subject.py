@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner.cache import tokenizers_dir
-from runner.chat import ChatTemplate, load_template
 from runner.chat.messages import check_messages
+from runner.chat.template import ChatTemplate, load_template
 from runner.errors import InputError, ModelError
 from runner.generation import Session
 from runner.generation.convention import Convention, declared_ids, recognise
