@@ -17,30 +17,13 @@ MAX_CACHED_WORDS = 65_536
 MAX_CACHED_LENGTH = 96
 
 
-class _WordCache(dict[str | int, Sequence[int]]):
-    """The ids of each word; an added token's id stands for itself. Threads that race only repeat some work."""
-
-    def __init__(self, model: Model, spell_bytes: bool) -> None:
-        self._encode, self._spell_bytes = model.encode, spell_bytes
-
-    def __missing__(self, word: str | int) -> Sequence[int]:
-        if len(self) >= MAX_CACHED_WORDS:
-            self.clear()
-        if isinstance(word, int):
-            ids = self[word] = (word,)
-            return ids
-        encoded = tuple(self._encode(byte_level.spell(word) if self._spell_bytes else word))
-        if len(word) <= MAX_CACHED_LENGTH:
-            self[word] = encoded
-        return encoded
-
-
 class Encoder:
     def __init__(self, file: Fields, model: Model, added: list[AddedToken]) -> None:
         self._normalize = build_normalizer(file)
         self._pre_tokenizer = PreTokenizer(file)
         self._subdivide = None if self._pre_tokenizer.leaves_bytes_unspelt else model.subdivide
-        self._words = _WordCache(model, self._pre_tokenizer.leaves_bytes_unspelt)
+        self._model = model
+        self._cache: dict[str, Sequence[int]] = {}  # threads that race on it only repeat some work
         normalized = [token for token in added if token.normalized]
         self.respelt = {token.id: self._normalize(token.content) for token in normalized if not token.verbatim}
         self._in_original = TokenFinder({token.content: token for token in added if not token.normalized})
@@ -60,7 +43,25 @@ class Encoder:
                 self._add_words(words, self._normalize(segment))
             if token_id is not None:
                 words.append(token_id)
-        return list(chain.from_iterable(map(self._words.__getitem__, words)))
+        return list(chain.from_iterable(map(self._ids_of(set(words)).__getitem__, words)))
+
+    def _ids_of(self, words: set[str | int]) -> dict[str | int, Sequence[int]]:
+        """Each distinct word is encoded once. An added token's id stands for itself."""
+        ids: dict[str | int, Sequence[int]] = {}
+        new = []
+        for word in words:
+            if isinstance(word, int):
+                ids[word] = (word,)
+            elif known := self._cache.get(word):
+                ids[word] = known
+            else:
+                new.append(word)
+        spelt = list(map(byte_level.spell, new)) if self._pre_tokenizer.leaves_bytes_unspelt else new
+        ids.update(zip(new, self._model.encode_many(spelt), strict=True))
+        if len(self._cache) + len(new) > MAX_CACHED_WORDS:
+            self._cache.clear()
+        self._cache.update({word: ids[word] for word in new[:MAX_CACHED_WORDS] if len(word) <= MAX_CACHED_LENGTH})
+        return ids
 
     def _add_with_normalized_tokens(self, words: list[str | int], segment: str, plain: Sequence[Span]) -> None:
         for _, text, token_id in self._in_normalized.split(self._normalize(segment), plain):

@@ -19,6 +19,9 @@ class Model(ABC):
     @abstractmethod
     def encode(self, word: str) -> Sequence[int]: ...
 
+    def encode_many(self, words: list[str]) -> list[Sequence[int]]:
+        return list(map(self.encode, words))
+
 
 def no_unknown_token(text: str) -> TokenizerError:
     return TokenizerError(f"the vocabulary has no token for {text[:20]!r}, and lacks the model's unknown token.")

@@ -1,38 +1,18 @@
 """Byte-pair encoding from a list of merges."""
 
 import re
-import reprlib
 from array import array
 from collections.abc import Sequence
-from itertools import chain, pairwise, repeat
-from operator import add, contains, getitem
-from typing import Any
 
 from tokenizer.definition import Definition, Tables
-from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields
 from tokenizer.models.base import Model, no_unknown_token
+from tokenizer.models.merge_table import pack_merges, rank_finder
 from tokenizer.models.merging import NO_MERGE, WINDOW, glued_to_space, merge_in_windows, word_cutter
-from tokenizer.models.vocabulary import Vocabulary, as_bytes, byte_ids
+from tokenizer.models.vocabulary import Vocabulary, as_bytes, byte_ids, index_vocabulary
 
-
-class _Ranks(dict[int, dict[int, int]]):
-    """`ranks[left][right]`. A row is built when it is first used: a short prompt needs few of them.
-
-    The merges of each left token are a linked list, which is quicker to make at the first load than a sorted one.
-    """
-
-    def __init__(self, tables: Tables) -> None:
-        self._first, self._following, self._rights = tables["first_rank"], tables["following_rank"], tables["rights"]
-
-    def __missing__(self, left: int) -> dict[int, int]:
-        following, rights = self._following, self._rights
-        row, rank = {}, self._first[left]
-        while rank != NO_MERGE:
-            row[rights[rank]] = rank
-            rank = following[rank]
-        self[left] = row
-        return row
+_BULK_CHARACTERS = 25_000  # with fewer, importing numpy takes longer than it saves
+_BULK_LONGEST, _BULK_FEWEST, _BULK_CELLS = 512, 32, 2**17
 
 
 class BPE(Model):
@@ -46,28 +26,52 @@ class BPE(Model):
         self._byte_ids = fields.get("byte_ids", list)
         self._whole_words = fields.get("ignore_merges", bool, False)
         self._alphabet = dict(zip(map(chr, tables["characters"]), tables["character_ids"], strict=True))
-        self._ranks = _Ranks(tables)
-        self._merged = tables["merged"]
+        self._tables = tables
+        self._rank_of = rank_finder(tables)
         if fields.has("glued_to_space"):
             self.subdivide = word_cutter(fields.get("glued_to_space", str))
 
     def encode(self, word: str) -> Sequence[int]:
-        if self._whole_words and (whole := self.vocabulary.ids.get(word)) is not None:
-            return (whole,)
-        symbols = self._symbols(word)
-        return merge_in_windows(self._merge, tuple(symbols)) if len(symbols) > WINDOW else self._merge(symbols)
+        return self._finish(self._start(word))
 
-    def _symbols(self, word: str) -> list[int]:
+    def encode_many(self, words: list[str]) -> list[Sequence[int]]:
+        if sum(map(len, words)) < _BULK_CHARACTERS:
+            return super().encode_many(words)
+        from tokenizer.models.bulk_merging import BulkMerger
+
+        merger = BulkMerger(self._tables)
+        encoded: list[Sequence[int]] = list(map(self._start, words))
+        by_size: dict[int, list[int]] = {}
+        for index, symbols in enumerate(encoded):
+            if len(symbols) > 1:
+                by_size.setdefault(1 << len(symbols).bit_length(), []).append(index)
+        for size, indices in by_size.items():
+            step = max(_BULK_CELLS // size, 1)
+            for start in range(0, len(indices), step):
+                batch = indices[start : start + step]
+                rows = [encoded[index] for index in batch]
+                in_bulk = size <= _BULK_LONGEST and len(rows) >= _BULK_FEWEST
+                for index, ids in zip(batch, merger.merge(rows) if in_bulk else map(self._finish, rows), strict=True):
+                    encoded[index] = ids
+        return encoded
+
+    def _finish(self, symbols: Sequence[int]) -> Sequence[int]:
+        return merge_in_windows(self._merge, symbols) if len(symbols) > WINDOW else self._merge(symbols)
+
+    def _start(self, word: str) -> tuple[int, ...]:
+        """The symbols that merging starts from."""
+        if self._whole_words and (whole := self.vocabulary.find(word)) is not None:
+            return (whole,)
         if self._prefix or self._suffix:
             spelt = [word[0], *(self._prefix + character for character in word[1:])]
             spelt[-1] += self._suffix
             return self._with_unknowns(spelt, self.vocabulary.ids)
         try:
-            return list(map(self._alphabet.__getitem__, word))
+            return tuple(map(self._alphabet.__getitem__, word))
         except KeyError:
             return self._with_unknowns(word, self._alphabet)
 
-    def _with_unknowns(self, characters: Sequence[str], ids: dict[str, int]) -> list[int]:
+    def _with_unknowns(self, characters: Sequence[str], ids: dict[str, int]) -> tuple[int, ...]:
         symbols: list[int] = []
         waiting: list[int] = []  # as in the reference, byte tokens overtake an unknown one
         for character in characters:
@@ -81,23 +85,23 @@ class BPE(Model):
                     raise no_unknown_token(character)
                 symbols += [] if self._fuse_unknown else waiting
                 waiting = [self._unknown_id]
-        return symbols + waiting
+        return (*symbols, *waiting)
 
     def _merge(self, symbols: Sequence[int], starts: list[int] | None = None) -> list[int]:
         """Join the pair of the lowest rank, the leftmost first, until none is left."""
-        rows, merged = self._ranks, self._merged
-        ids = [*symbols, -1]  # nothing merges with the end
-        ranks = [rows[left].get(right, NO_MERGE) for left, right in pairwise(ids)]
-        while ranks and (rank := min(ranks)) != NO_MERGE:
+        rank_of, merged = self._rank_of, self._tables["merged"]
+        ids = list(symbols)
+        ranks = [*map(rank_of, ids, ids[1:]), NO_MERGE]
+        while (rank := min(ranks)) != NO_MERGE:
             index = ranks.index(rank)
             del ranks[index], ids[index]
             ids[index] = new = merged[rank]
-            ranks[index] = rows[new].get(ids[index + 1], NO_MERGE)
             if index:
-                ranks[index - 1] = rows[ids[index - 1]].get(new, NO_MERGE)
+                ranks[index - 1] = rank_of(ids[index - 1], new)
+            if index + 1 < len(ids):
+                ranks[index] = rank_of(new, ids[index + 1])
             if starts:
                 del starts[index + 1]
-        ids.pop()
         return ids
 
 
@@ -110,7 +114,8 @@ def compile_bpe(fields: Fields, ids: dict[str, int], tables: Tables) -> Definiti
         "glued_to_space": _glued_to_space(fields, ids, tables),
     }
     alphabet = {"characters": array("I", map(ord, characters)), "character_ids": array("I", map(ids.get, characters))}
-    return Definition(settings, alphabet | _merge_tables(fields, ids))
+    index = index_vocabulary(ids) if fields.get("ignore_merges", bool, False) else {}
+    return Definition(settings, alphabet | index | pack_merges(fields, ids))
 
 
 def _glued_to_space(fields: Fields, ids: dict[str, int], tables: Tables) -> str | None:
@@ -123,51 +128,3 @@ def _glued_to_space(fields: Fields, ids: dict[str, int], tables: Tables) -> str 
     if vocabulary.shares_ids() or unknown + "▁" in vocabulary.text or re.search("<0x..>▁", vocabulary.text):
         return None
     return None if unknown.startswith("▁") else glued_to_space(vocabulary)
-
-
-def _merge_tables(fields: Fields, ids: dict[str, int]) -> Tables:
-    merges = fields.get("merges", list)
-    if merges and isinstance(merges[0], str) and merges[0].startswith("#version"):
-        merges = merges[1:]
-    skipped = len(fields.get("continuing_subword_prefix", str, ""))
-    # There are up to a million merges, so they are checked one by one only once one has turned out wrong.
-    try:
-        halves = _halves(merges)
-        lefts, rights = halves[::2], halves[1::2]
-        tails = map(getitem, rights, repeat(slice(skipped, None))) if skipped else rights
-        left_ids, right_ids, merged = (list(map(ids.__getitem__, t)) for t in (lefts, rights, map(add, lefts, tails)))
-    except (KeyError, TypeError):
-        raise _first_bad_merge(merges, ids, skipped, fields.at("merges")) from None
-    first = array("I", [NO_MERGE]) * (max(ids.values(), default=0) + 1)
-    following = array("I", [NO_MERGE]) * len(merges)
-    for rank in reversed(range(len(merges))):
-        left = left_ids[rank]
-        following[rank] = first[left]
-        first[left] = rank
-    return {
-        "first_rank": first,
-        "following_rank": following,
-        "rights": array("I", right_ids),
-        "merged": array("I", merged),
-    }
-
-
-def _halves(merges: list[Any]) -> list[str]:
-    """[left, right, left, right, ...] from pairs or from "left right" strings."""
-    if set(map(type, merges)) <= {list} and set(map(len, merges)) <= {2}:
-        return list(chain.from_iterable(merges))
-    halves = " ".join(merges).split(" ")
-    if len(halves) != 2 * len(merges) or not all(map(contains, merges, repeat(" "))):
-        raise TypeError("not pairs")
-    return halves
-
-
-def _first_bad_merge(merges: list[Any], ids: dict[str, int], skipped: int, place: str) -> TokenizerError:
-    for index, merge in enumerate(merges):
-        pair = merge.split(" ") if isinstance(merge, str) else merge
-        if not isinstance(pair, list) or list(map(type, pair)) != [str, str]:
-            return TokenizerError(f"{place}[{index}] should be two tokens, not {reprlib.repr(merge)}.")
-        for token in (*pair, pair[0] + pair[1][skipped:]):
-            if token not in ids:
-                return TokenizerError(f"{place}[{index}] needs {reprlib.repr(token)}, which is not in the vocabulary.")
-    return TokenizerError(f"{place} mixes pairs and strings.")

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from tokenizer.models.chains import END
 from tokenizer.models.vocabulary import Vocabulary
 
-NO_MERGE = 2**30 - 1  # a rank after all others
+NO_MERGE = END  # a rank after all others
 WINDOW = 48
 
 # Symbols to tokens. From the list of the symbols' positions, it deletes those at which no token starts.

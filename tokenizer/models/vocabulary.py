@@ -1,13 +1,15 @@
 """A model's tokens, kept as one string. The dictionary of them is built only for a model that needs it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import accumulate
+from zlib import crc32
 
 from tokenizer.byte_level import BYTE_TOKENS
 from tokenizer.definition import Tables
 from tokenizer.errors import TokenizerError
+from tokenizer.models.chains import END, bucket_count, link
 
 
 def pack_vocabulary(tokens: Sequence[str], ids: Sequence[int] | None = None) -> Tables:
@@ -26,12 +28,20 @@ def pack_vocabulary(tokens: Sequence[str], ids: Sequence[int] | None = None) -> 
     }
 
 
+def index_vocabulary(tokens: Collection[str]) -> Tables:
+    """What `Vocabulary.find` needs."""
+    count = bucket_count(len(tokens))
+    latest, earlier = link([crc32(token.encode()) % count for token in tokens], count)
+    return {"latest_token": latest, "earlier_token": earlier}
+
+
 class Vocabulary:
     def __init__(self, tables: Tables) -> None:
         self.text = str(tables["text"], "utf-8", "surrogatepass")  # every token between two separators
         self.separator = self.text[0]
         self._lengths_so_far = tables["lengths_so_far"]
         self._ids = tables["ids"]
+        self._latest, self._earlier = tables.get("latest_token", ()), tables.get("earlier_token", ())
         self.count = len(self._lengths_so_far) - 1
         self.size = max(self._ids) + 1 if self._ids else self.count
 
@@ -52,9 +62,19 @@ class Vocabulary:
 
     def token(self, token_id: int) -> str | None:
         index = self._indices.get(token_id, -1) if self._ids else token_id
-        if not 0 <= index < self.count:
-            return None
+        return self._token_at(index) if 0 <= index < self.count else None
+
+    def _token_at(self, index: int) -> str:
         return self.text[self._lengths_so_far[index] + index + 1 : self._lengths_so_far[index + 1] + index + 1]
+
+    def find(self, token: str) -> int | None:
+        """`ids.get` without building `ids`, for a vocabulary that has an index."""
+        index = self._latest[crc32(token.encode()) % len(self._latest)]
+        while index != END:
+            if self._token_at(index) == token:
+                return self._ids[index] if self._ids else index
+            index = self._earlier[index]
+        return None
 
 
 def byte_ids(ids: dict[str, int]) -> list[int | None]:
