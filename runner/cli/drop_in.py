@@ -11,7 +11,7 @@ import click
 
 from runner.cli import gflags
 from runner.cli.inputs import argument_text, read_text
-from runner.cli.options import RUNTIME_FLAG, SAMPLING_FLAGS, given_sampling, split_paths
+from runner.cli.options import RUNTIME_FLAG, SAMPLING_FLAGS, explain_crashes, given_sampling, split_paths
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.errors import InputError
 
@@ -88,6 +88,7 @@ def _generate(flags: SimpleNamespace, sampling: dict[str, Any]) -> None:
     prompt = read_text(flags.prompt_file).partition("\0")[0] if flags.prompt_file else flags.prompt
     if not prompt:
         raise InputError(f"{flags.prompt_file or 'The prompt'} is empty. Give some text to continue.")
+    explain_crashes(flags.model_path)
     load_start = _now()
     engine = Engine.open(
         flags.model_path,

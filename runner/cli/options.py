@@ -98,11 +98,21 @@ def _gather(command: _Command, flags: Sequence[click.Option], keyword: str, conv
     return gathered
 
 
+def explain_crashes(model: str) -> None:
+    """A damaged file can pass every check and still crash native code. Make that one line too."""
+    from runner.runtime import report_crashes
+
+    report_crashes(
+        f"llama-main: error: the runtime crashed on {model}. The file is probably damaged: download or export it again."
+    )
+
+
 def open_model(name_or_path: str, loading: dict[str, Any]) -> "Engine":
     """Find, export and load a model, with progress and notices on stderr."""
     from runner.cli.progress import terminal_progress
     from runner.model import open_engine
 
+    explain_crashes(name_or_path)
     with terminal_progress() as progress:
         engine = open_engine(name_or_path, progress=progress, **loading)
     notify(*engine.notices)

@@ -24,6 +24,7 @@ class Call:
     fewest: int  # tokens in one call
     most: int
     every_row: bool  # it gives logits for each token, not only the last
+    logits_type: str
     vocab_size: int
 
 
@@ -143,6 +144,7 @@ def _read_call(program: Program, name: str) -> Call:
         fewest=1 if tokens.dynamic else most,
         most=most,
         every_row=most == 1 or (len(logits.shape) == 3 and logits.shape[1] >= most),
+        logits_type=logits.dtype,
         vocab_size=logits.shape[-1],
     )
 

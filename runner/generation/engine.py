@@ -72,14 +72,13 @@ class Engine:
         threads: int | None = None,
     ) -> "Engine":
         """Load a .pte and a tokenizer's file or folder, by default the folder of the .pte."""
-        described = read_program(program)
-        if not isinstance(tokenizer, Tokenizer):
-            with tokenizer_errors(ModelError):
-                tokenizer = Tokenizer.from_file(tokenizer or described.path.parent, cache_dir=tokenizers_dir())
-        session = Session(described, method=method, data_paths=data_paths, runtime=runtime, threads=threads)
+        session = Session(read_program(program), method=method, data_paths=data_paths, runtime=runtime, threads=threads)
         try:
+            if not isinstance(tokenizer, Tokenizer):
+                with tokenizer_errors(ModelError):
+                    tokenizer = Tokenizer.from_file(tokenizer or Path(program).parent, cache_dir=tokenizers_dir())
             return cls(tokenizer, session)
-        except RunnerError:
+        except BaseException:
             session.close()
             raise
 
@@ -144,7 +143,7 @@ class Engine:
             session.user = None
             logits = session.feed(ids[session.keep_prefix(ids) :])
             assert logits is not None
-            session.require_finite(logits)
+            session.best(logits)  # refuses NaN
             return logits.copy()
 
     def score(self, prompt_ids: Iterable[int]) -> np.ndarray:
@@ -154,9 +153,8 @@ class Engine:
         with session.lock:
             session.reset()
             for rows in session.feed_all(ids[:-1]) if len(ids) > 1 else ():
-                session.require_finite(rows)
-                following = ids[len(scores) + 1 : len(scores) + 1 + len(rows)]
-                scores += [row[token] - log_sum_exp(row) for row, token in zip(rows, following, strict=True)]
+                for row in rows:
+                    scores.append(row.item(ids[len(scores) + 1]) - log_sum_exp(row, session.best(row)))
         return np.array(scores, np.float32)
 
     @cached_property

@@ -10,7 +10,7 @@ from runner.generation.options import Options
 from runner.generation.results import Logprob, Piece, Stats
 from runner.generation.sampling import Sampler, describe
 from runner.generation.session import Session
-from runner.generation.speculation import Speculator, can_speculate
+from runner.generation.speculation import Speculator
 from runner.generation.stopping import StopStrings
 from tokenizer import Tokenizer
 
@@ -44,7 +44,8 @@ class Reply:
         self._end = min(session.context, len(prompt_ids) + (options.max_tokens or session.context))
         self._vocab_size = min(tokenizer.vocab_size, session.vocab_size)
         self._sampler = Sampler(options, prompt_ids, self._vocab_size)
-        self._speculator = Speculator(session) if options.speculate and can_speculate(session) else None
+        self._takes_best = self._sampler.is_argmax and constraint is None
+        self._speculator = Speculator(session) if options.speculate and session.can_speculate else None
         self._decoder = tokenizer.stream_decoder(prompt_ids, skip_special_tokens=not keep_special)
         self._stop_strings = StopStrings(options.stop)
         self._mark = object()  # stands for this reply in `session.user`, without keeping it alive
@@ -88,10 +89,11 @@ class Reply:
 
     def _choose(self, logits: np.ndarray) -> tuple[int, Logprob | None]:
         started = perf_counter()
-        self._session.require_finite(logits)
-        token = self._sampler.choose(logits, self._constraint.allowed() if self._constraint else None)
+        token = best = self._session.best(logits)
+        if not self._takes_best or best >= self._vocab_size:
+            token = self._sampler.choose(logits, self._constraint.allowed() if self._constraint else None)
         alternatives = self._options.logprobs
-        logprob = None if alternatives is None else describe(logits, token, alternatives, self._vocab_size)
+        logprob = None if alternatives is None else describe(logits, best, token, alternatives, self._vocab_size)
         self._sampling_s += perf_counter() - started
         return token, logprob
 

@@ -27,6 +27,8 @@ class Sampler:
         self._bias_ids = np.array(list(options.logit_bias), np.intp)
         self._bias = np.array(list(options.logit_bias.values()), np.float32)
         self._penalizes = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
+        self._samples = options.temperature >= _GREEDY_BELOW and options.top_k != 1
+        self.is_argmax = not (self._samples or self._penalizes or options.logit_bias)
         seen = {token for token in prompt_ids if token < vocab_size} if self._penalizes else set()
         self._slots = {token: slot for slot, token in enumerate(seen)}
         self._seen = np.array(list(self._slots), np.intp)
@@ -41,7 +43,7 @@ class Sampler:
         token = int(scores.argmax())
         if scores[token] == -np.inf:
             raise InputError("No token is left to choose: loosen logit_bias or the output's constraint.")
-        if self._options.temperature >= _GREEDY_BELOW and self._options.top_k != 1:
+        if self._samples:
             token = self._sample(scores, scores[token])
         if self._penalizes:
             self._count(token)
@@ -123,15 +125,14 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     return np.flatnonzero(values >= np.partition(values, -count)[-count])
 
 
-def log_sum_exp(logits: np.ndarray) -> np.ndarray:
-    """What to take from logits [..., vocabulary] to make them log-probabilities."""
-    best = logits.max(axis=-1)
-    return best + np.log(np.exp(np.maximum(logits - best[..., None], _FLOOR)).sum(axis=-1))
+def log_sum_exp(logits: np.ndarray, best: int) -> float:
+    """What to take from logits to make them log-probabilities. `best` is the index of the highest."""
+    return float(logits[best] + np.log(np.exp(np.maximum(logits - logits[best], _FLOOR)).sum()))
 
 
-def describe(logits: np.ndarray, token: int, alternatives: int, vocab_size: int) -> Logprob:
+def describe(logits: np.ndarray, best: int, token: int, alternatives: int, vocab_size: int) -> Logprob:
     """The log-probability of `token`, with those of the likeliest tokens."""
-    total = float(log_sum_exp(logits))
+    total = log_sum_exp(logits, best)
     top: list[int] = []
     if alternatives:
         ids = largest(logits[:vocab_size], min(alternatives, vocab_size))

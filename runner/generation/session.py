@@ -1,5 +1,6 @@
 """A loaded model and the tokens that its cache holds."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
@@ -10,11 +11,18 @@ from runner.errors import ModelError
 from runner.generation.convention import Call, recognise
 from runner.program import Program
 from runner.runtime import Runtime, open_runtime, refuse_other_backends, widen
+from runner.runtime.native import NativeRuntime
 
 # A prompt goes in calls no longer than this, so that Ctrl-C and a client's hanging up are noticed between them.
 _PREFILL_CHUNK = 512
 # Where a call returns logits for every token, a longer one only adds to the memory in use.
 _EVERY_ROW_CHUNK = 128
+
+
+def _on_own_kernels(runtime: Runtime) -> bool:
+    """Our kernels give the same sums however many tokens a short call has. XNNPACK makes no such promise."""
+    own, forwarded = runtime.delegate_counts() if isinstance(runtime, NativeRuntime) else (0, 0)
+    return own > 0 and forwarded == 0
 
 
 class Session:
@@ -42,6 +50,8 @@ class Session:
             threads=threads,
             share_memory=self.convention.shares_memory,
         )
+        # Only where a wrong guess can be taken back, and checking one changes no logit.
+        self.can_speculate = self.convention.ours and bool(self.convention.score) and _on_own_kernels(self.runtime)
         self.lock = threading.RLock()
         self.user: object = None  # whoever fed the cache last
         self.tokens: list[int] = []
@@ -49,6 +59,12 @@ class Session:
         self._settled = True  # the state is that of `tokens`, with nothing half written
         self._spoilt = False  # it may hold NaN, which no mask hides
         self._closed = False
+        step = self.convention.step
+        inputs = [np.zeros((1, 1), step.token_type), np.zeros(1, step.position_type or step.token_type)]
+        self._step_inputs = (
+            inputs if step.position_type and not step.embedder and step.logits_type == "float32" else None
+        )
+        self._step_token, self._step_position = (array.data for array in inputs)
 
     @property
     def capacity(self) -> int:
@@ -98,8 +114,18 @@ class Session:
         return None if logits is None else widen(logits)
 
     def step(self, token: int) -> np.ndarray:
-        """`feed` for one token."""
-        return widen(self._run(self.convention.step, [token])[-1])
+        """`feed` for one token.
+
+        A step leaves the CPU's caches cold, so each numpy call around it costs ten times its usual. Hence a path
+        that makes no arrays for the common kind of file.
+        """
+        call, position = self.convention.step, len(self.tokens)
+        if self._step_inputs is None:
+            return widen(self._run(call, [token])[-1])
+        self.require_open()
+        assert position < self.context
+        self._step_token[0, 0], self._step_position[0] = token, position
+        return self._call(call, self._step_inputs, [token]).ravel()
 
     def feed_all(self, ids: Sequence[int]) -> Iterator[np.ndarray]:
         """Add tokens, yielding the logits after each in blocks [tokens, vocabulary], each valid until the next."""
@@ -108,14 +134,16 @@ class Session:
         for each, chunk in chunks:
             yield widen(self._run(each, chunk)[-len(chunk) :])
 
-    def require_finite(self, logits: np.ndarray) -> None:
-        """Minus infinity marks a pruned token; anything else that is not a number is a fault."""
-        if not np.isfinite(logits.max(axis=-1)).all():
+    def best(self, logits: np.ndarray) -> int:
+        """The index of the highest of one token's logits. NaN is a fault, and argmax stops at the first."""
+        index = int(logits.argmax())
+        if not math.isfinite(logits.item(index)):
             self._spoilt = True
             raise ModelError(
                 f"{self.program.path} gave logits that are NaN or infinite. The file is damaged, or its "
                 "arithmetic overflows: download it again, or export it in fp32 or at another quantization."
             )
+        return index
 
     def _chunks(self, ids: Sequence[int], call: Call) -> Iterator[tuple[Call, Sequence[int]]]:
         if call.position_type is None:
@@ -140,10 +168,13 @@ class Session:
         else:
             positions = np.arange(start, end if call.every_position else start + 1, dtype=call.position_type)
             inputs = [np.array([ids], call.token_type), positions]
-        self._settled, self._written = False, max(self._written, end)
         if call.embedder:
             inputs[0] = self.runtime.run(call.embedder, inputs[:1])[0].copy()
-        logits = self.runtime.run(call.method, inputs)[0].reshape(-1, call.vocab_size)
+        return self._call(call, inputs, ids).reshape(-1, call.vocab_size)[:end]
+
+    def _call(self, call: Call, inputs: list[np.ndarray], ids: Sequence[int]) -> np.ndarray:
+        self._settled, self._written = False, max(self._written, len(self.tokens) + len(ids))
+        logits = self.runtime.run(call.method, inputs)[0]
         self.tokens += ids
         self._settled = True
-        return logits[:end]
+        return logits

@@ -1,6 +1,5 @@
 """Prompt lookup: guess that a reply goes on as the same words went on before, and check the guess in one call."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,13 +37,6 @@ def _match_length(ids: list[int], place: int) -> int:
     while length < min(place, _LONGEST_MATCH) and ids[place - length - 1] == ids[-length - 1]:
         length += 1
     return length
-
-
-def can_speculate(session: Session) -> bool:
-    """Only where a wrong guess can be taken back, and checking it changes no logit."""
-    convention = session.convention
-    checks = convention.ours and convention.score is not None and convention.chunk > 1
-    return checks and session.runtime.name == "native" and convention.rewind_within == math.inf
 
 
 class Speculator:
@@ -89,7 +81,7 @@ class Odds:
     Every step's guess is scored whether or not it was checked, so learning costs no model time.
     """
 
-    _ROW_COST = 0.3  # of one more token in a call, in single steps; a little above what was measured
+    _ROW_COST = 0.3  # of one more token in a call, in single steps: 0.2 to 0.4 by the CPU and the threads
     _MEMORY = 0.9
 
     def __init__(self) -> None:

@@ -268,25 +268,10 @@ def test_nan_logits_give_no_observer_line(run):
 def test_any_values_of_the_flags_run_or_are_refused(run):
     listing = run("--helpfull").stdout
     names = [word for word in listing.split() if word.startswith("--") and word[2:].isidentifier()]
+    names.remove("--version")
     assert {"--model_path", "--etdump_path", "--top_p", "--runtime", "--json"} <= set(names)
-    values = [
-        "",
-        "0",
-        "1",
-        "1",
-        "-1",
-        "3",
-        "0.5",
-        "1e9",
-        "nan",
-        "-inf",
-        "2147483647",
-        "é",
-        "\udcff",
-        "1=2",
-        "a\nb",
-        ".",
-    ]
+    values = [0, 1, 1, -1, 3, 0.5, 1e9, 2**31 - 1, "", "nan", "-inf", "é", "\udcff", "1=2", "a\nb", "."]
+    sys.stderr.reconfigure(errors="backslashreplace")  # as a process's own is
     generator, statuses = random.Random(0), []
     for _ in range(300):
         flags = [f"{name}={generator.choice(values)}" for name in generator.sample(names, 2)]

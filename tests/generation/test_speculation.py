@@ -11,9 +11,15 @@ from tests.support import PTE
 REPEATS = "(one two three four (five|six|seven) ){40}"
 
 
-@pytest.fixture(scope="module", params=["fp32", "q4"])
+def load_ours(quant, kernels):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LLAMA_MAIN_KERNELS", kernels)
+        return runner.load(PTE / "hf-llama", quant=quant, context=128, runtime="native", threads=1)
+
+
+@pytest.fixture(scope="module", params=["q4", "q8"])
 def model(request):
-    with runner.load(PTE / "hf-llama", quant=request.param, context=128, runtime="native", threads=1) as model:
+    with load_ours(request.param, "own") as model:
         yield model
 
 
@@ -40,9 +46,10 @@ def test_guesses_left_in_the_cache_do_not_reach_another_reply(model):
     assert found == expected
 
 
-def test_other_exporters_files_are_not_speculated_on():
-    with load("full-logits") as model:
-        assert model.generate("River", regex=REPEATS).stats.drafted_tokens == 0
+def test_there_is_no_speculation_where_it_could_change_a_logit():
+    with load("full-logits") as foreign, load_ours("q4", "xnnpack") as on_xnnpack:
+        for model in (foreign, on_xnnpack):
+            assert model.generate("River", regex=REPEATS).stats.drafted_tokens == 0
 
 
 def test_scores_through_forward_all_are_those_of_single_steps():
