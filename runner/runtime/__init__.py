@@ -1,8 +1,8 @@
 """Runs a program's methods on arrays: natively, or with the executorch wheel's own bindings."""
 
 from runner.runtime.choice import open_runtime, refuse_other_backends
-from runner.runtime.cpus import default_threads
 from runner.runtime.interface import Runtime, widen
+from runner.runtime.machine import default_threads
 from runner.runtime.native import instruction_set, read_bandwidth, report_crashes
 
 __all__ = [

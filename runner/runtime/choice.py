@@ -8,8 +8,8 @@ from runner.errors import InputError, ModelError
 from runner.program import Program, xnnpack
 from runner.program.data_file import data_keys
 from runner.runtime import native
-from runner.runtime.cpus import default_threads
 from runner.runtime.interface import Request, Runtime
+from runner.runtime.machine import default_threads, memory_bytes
 
 MAX_THREADS = 256
 _TARGETS = {
@@ -49,6 +49,7 @@ def open_runtime(
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise InputError(f"threads is {threads!r}. Give a number from 1 to {MAX_THREADS}, or leave it out.")
     refuse_other_backends(program)
+    _check_memory(program, methods)
     paths = list(dict.fromkeys(map(Path, data_paths)))
     _check_data_files(paths)
     request = Request(program, list(methods), paths, threads or default_threads(), share_memory)
@@ -86,6 +87,15 @@ def _open_stock(request: Request, needed: set[str], notice: str | None) -> Runti
             f"To run it here, {_EXPORT_AGAIN} (8da4w)."
         )
     return stock.StockRuntime(request, notice)
+
+
+def _check_memory(program: Program, methods: Sequence[str]) -> None:
+    planned, memory = max(sum(program.methods[name].planned_bytes) for name in methods), memory_bytes()
+    if planned > memory:
+        raise ModelError(
+            f"{program.path} plans {planned / 1e9:,.1f} GB for its cache and activations, but this machine has "
+            f"{memory / 1e9:,.1f} GB. Export it with a shorter --context."
+        )
 
 
 def _check_data_files(paths: list[Path]) -> None:

@@ -13,8 +13,8 @@ from types import ModuleType
 import numpy as np
 
 from runner.errors import InputError
-from runner.runtime.cpus import default_threads
 from runner.runtime.interface import Request
+from runner.runtime.machine import default_threads
 
 # In dependency order. The host has no search path of its own, because the wheel may be anywhere.
 _LIBRARIES = ("", "_threadpool", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized")

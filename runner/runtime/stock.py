@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from types import ModuleType
 from typing import IO, Any
 
@@ -23,15 +23,15 @@ _LOG_MESSAGE = re.compile(r"\[\w+\.\w+:\d+\] (.+)")
 
 
 @functools.cache
-def _log_file() -> IO[bytes]:
-    log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+def _log_file() -> IO[str]:
+    log = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace")  # noqa: SIM115
     atexit.register(log.close)
     return log
 
 
 @contextmanager
 def _captured_log() -> Iterator[None]:
-    """The bindings log to file descriptor 2 and have no switch. Keep that off the terminal, for `_reason` to read."""
+    """The bindings log to sys.stderr and to descriptor 2, and have no switch. Keep that for `_reason` to read."""
     log = _log_file()
     log.seek(0)
     log.truncate()
@@ -39,9 +39,10 @@ def _captured_log() -> Iterator[None]:
     terminal = os.dup(2)
     os.dup2(log.fileno(), 2)
     try:
-        yield
+        with redirect_stderr(log):
+            yield
     finally:
-        sys.stderr.flush()
+        log.flush()
         os.dup2(terminal, 2)
         os.close(terminal)
 
@@ -49,7 +50,7 @@ def _captured_log() -> Iterator[None]:
 def _reason(error: Exception) -> str:
     """The first complaint in the log is the cause; the exception has only a code."""
     _log_file().seek(0)
-    messages = _LOG_MESSAGE.findall(_log_file().read().decode(errors="replace"))
+    messages = _LOG_MESSAGE.findall(_log_file().read())
     causes = [message for message in messages if "cpuinfo" not in message and "processor" not in message]
     return (causes[0] if causes else str(error)).strip().rstrip(".")
 

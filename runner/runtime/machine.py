@@ -1,4 +1,4 @@
-"""How many threads this process can really keep busy."""
+"""How many cores and how much memory this process can really use."""
 
 import math
 import os
@@ -22,8 +22,15 @@ def default_threads() -> int:
     return os.cpu_count() or 1
 
 
+def memory_bytes() -> float:
+    """The machine's memory, or a container's limit if that is lower."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+    limit = _read(Path("/sys/fs/cgroup/memory.max"))
+    return min(physical, int(limit)) if limit.isdigit() else physical
+
+
 def usable_cores(allowed: set[int], root: Path) -> int:
-    """The same on Linux, for the given CPUs, with /sys and /proc under `root`."""
+    """`default_threads` on Linux, for the given CPUs, with /sys and /proc under `root`."""
     cpus = root / "sys/devices/system/cpu"
     efficient = _cpu_list(_read(root / "sys/devices/cpu_atom/cpus"))  # Intel's hybrid CPUs
     capacity = {cpu: int(_read(cpus / f"cpu{cpu}/cpu_capacity") or 1) for cpu in allowed - efficient or allowed}

@@ -1,0 +1,46 @@
+"""Builds and runs native/kernel_test.cpp: with sanitizers, and for Arm under emulation."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from runner.runtime import native
+from tests.support import PTE, ROOT
+
+MODELS = [PTE / "8da4w-emb8.pte", *(ROOT / "tests/fixtures/release-1").rglob("model.pte")]
+
+
+def build(folder, flags, *settings):
+    if not shutil.which("cmake"):
+        pytest.skip("cmake is not installed")
+    source = Path(__file__).parent / "native"
+    for command in (["-S", source, "-B", folder, f"-DCMAKE_CXX_FLAGS={flags}", *settings], ["--build", folder]):
+        result = subprocess.run(["cmake", *command], capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+    return folder / "kernel_test"
+
+
+def variants_that_pass(*command):
+    result = subprocess.run([*command, *MODELS], capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.split()[1::2]
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_every_variant_under_sanitizers(tmp_path, sanitizers):
+    program = build(tmp_path, f"-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all")
+    # Older sanitizer libraries cannot start under the wider address randomization of newer kernels.
+    fixed_addresses = ["setarch", "-R"] if shutil.which("setarch") else []
+    assert variants_that_pass(*fixed_addresses, program) == [*native._host().instruction_sets(), "wide"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm machine tests NEON directly")
+def test_neon_under_emulation(tmp_path):
+    if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+        pytest.skip("g++-aarch64-linux-gnu and qemu-user are not installed")
+    target = ["SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", "CXX_COMPILER=aarch64-linux-gnu-g++"]
+    program = build(tmp_path, "-O2 -static", *(f"-DCMAKE_{setting}" for setting in target))
+    assert variants_that_pass("qemu-aarch64", "-cpu", "max", program) == ["neon", "portable", "wide"]
