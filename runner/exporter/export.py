@@ -15,11 +15,11 @@ from runner.exporter.companions import copy_companions
 from runner.exporter.container import Container
 from runner.exporter.graph import CHUNK, build_methods
 from runner.exporter.plan import metadata_plan
+from runner.exporter.precision import choose_kinds, default_quant
 from runner.exporter.weights import WeightWriter
 
 QUANTS = ("q4", "q8", "fp32")
 MAX_CONTEXT = 2**20
-Q4_FROM_PARAMETERS = 1_000_000_000  # smaller models lose much more at 4 bits: see docs/export.md
 MAX_THREADS = 8  # past this the interpreter's lock is the limit
 
 
@@ -69,7 +69,7 @@ def _write(
     progress: Callable[[int, int], None] | None,
 ) -> None:
     model = checkpoint.model
-    quant = recipe.quant or ("q4" if recipe.calibrate or checkpoint.parameters >= Q4_FROM_PARAMETERS else "q8")
+    quant = recipe.quant or ("q4" if recipe.calibrate else default_quant(checkpoint))
     tokenizer, stop_ids = copy_companions(folders, checkpoint.config, path.parent)
     if recipe.calibrate and not tokenizer:
         raise ModelError(f"{folders[0]} has no tokenizer to read the calibration text with. Add its tokenizer.json.")
@@ -92,9 +92,8 @@ def _write(
     }
     with path.open("xb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
         container = Container(file, program_bytes=16384 + 6144 * len(model.layers) + 64 * len(stop_ids))
-        weights = WeightWriter(checkpoint, container, pool, progress).write(
-            quant, context, calibration, recipe.calibrate
-        )
+        writer = WeightWriter(checkpoint, choose_kinds(checkpoint, quant, recipe.calibrate), container, pool, progress)
+        weights = writer.write(context, calibration, feedback=recipe.calibrate)
         plans = build_methods(model, weights, container, context)
         plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
         container.finish(plans, weights.constant_segment, weights.constant_offsets)

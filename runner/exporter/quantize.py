@@ -4,6 +4,8 @@ q8: int8 [rows, columns] and a float32 scale for each row.
 q4: value + 8 in each nibble, the even column low, and a positive bf16 scale for each 32 columns of a row.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 GROUP = 32
@@ -34,29 +36,36 @@ def quantize_q4(weight: np.ndarray, importance: np.ndarray) -> Quantized:
     return _pack(_levels(groups, from_bf16(scales))).T.reshape(rows, -1), scales.reshape(rows, -1)
 
 
-def error_feedback(covariance: np.ndarray) -> np.ndarray:
-    """Row k: how much of each earlier column's rounding error column k can make up for.
-
-    This is GPTQ in its LDL form (QuIP's LDLQ), which needs one Cholesky factor and no inverse.
-    """
-    factor = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
-    return np.ascontiguousarray((factor / np.diag(factor)).T, np.float32)
+class Feedback(NamedTuple):
+    order: np.ndarray  # of the columns, each group staying together
+    shares: np.ndarray  # row k: how much of each earlier column's rounding error the k-th can make up for
 
 
-def quantize_q4_with_feedback(weight: np.ndarray, importance: np.ndarray, feedback: np.ndarray) -> Quantized:
+def error_feedback(covariance: np.ndarray) -> Feedback:
+    """GPTQ in its LDL form (QuIP's LDLQ), which needs one Cholesky factor of the inputs' covariance and no inverse."""
+    # The strongest inputs go first, while many columns remain to make up for them.
+    energy = np.diag(covariance).reshape(-1, GROUP)
+    within_groups = np.argsort(-energy, axis=1) + GROUP * np.arange(len(energy))[:, None]
+    order = within_groups[np.argsort(-energy.sum(axis=1))].ravel()
+    factor = np.linalg.cholesky(covariance[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
+    return Feedback(order, np.ascontiguousarray((factor / np.diag(factor)).T, np.float32))
+
+
+def quantize_q4_with_feedback(weight: np.ndarray, importance: np.ndarray, feedback: Feedback) -> Quantized:
     """Round column by column, moving each one to cancel the error that the earlier ones left in the output."""
-    columns = np.ascontiguousarray(weight.T)
+    order, shares = feedback
+    columns = np.ascontiguousarray(weight.T)[order]
     levels, errors = np.empty_like(columns), np.empty_like(columns)
-    scales = []
+    scales = np.empty((len(columns) // GROUP, len(weight)), np.uint16)
     for start in range(0, len(columns), GROUP):
         group = slice(start, start + GROUP)
-        targets = columns[group] + feedback[group, :start] @ errors[:start]
-        scales.append(_search_scales(targets, importance[group, None]))
-        scale = from_bf16(scales[-1])
+        targets = columns[group] + shares[group, :start] @ errors[:start]
+        scales[order[start] // GROUP] = bits = _search_scales(targets, importance[order[group], None])
+        scale = from_bf16(bits)
         for k, target in enumerate(targets, start):
-            levels[k] = _levels(target + feedback[k, start:k] @ errors[start:k], scale)
-            errors[k] = columns[k] - levels[k] * scale
-    return _pack(levels).T, np.stack(scales, axis=1)
+            levels[order[k]] = rounded = _levels(target + shares[k, start:k] @ errors[start:k], scale)
+            errors[k] = columns[k] - rounded * scale
+    return _pack(levels).T, scales.T
 
 
 def _levels(values: np.ndarray, scales: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

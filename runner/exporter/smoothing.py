@@ -6,29 +6,31 @@ arithmetic and eases both (as in AWQ and SmoothQuant). The division costs nothin
 weights, or into the rows of the matrix that produces the channel.
 """
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from runner.exporter.architectures import ATTENTION, MLP
 from runner.exporter.checkpoint import HEAD, Checkpoint, layer_prefix
-from runner.exporter.quantize import error_feedback
+from runner.exporter.quantize import GROUP, Feedback, error_feedback
 from runner.exporter.tensors import Tensor, row_blocks
 
-ONE = np.float32(1)
-FLOOR = 0.2  # of the median energy, added to each channel's: one that the text left quiet may not stay so
-STRENGTH = 0.25
-SHRINKAGE = 0.5  # how far the covariance moves to its diagonal, given as many tokens as columns
+ONE = functools.partial(np.ones, 1, np.float32)
+FLOOR = 0.5  # of the median energy, added to each channel's: one that the text left quiet may not stay so
+# The output's error goes as sum(input_energy / s^2) * sum(weight_energy * s^2), which the fourth root of the ratio
+# of the energies minimizes. A little less measured as well, and trusts the short text less.
+EXPONENT = 0.22
+SHRINKAGE = 0.75  # uncorrelated tokens imagined for each column, since a short text overstates the correlations
 SAMPLED_BLOCKS = 8
-NORMALIZE = True
 
 
 @dataclass(frozen=True)
 class Conditioning:
-    columns: np.ndarray | np.float32 = ONE  # multipliers
-    rows: np.ndarray | np.float32 = ONE
-    importance: np.ndarray | np.float32 = ONE  # the energy of each input channel, once divided by `columns`
-    feedback: np.ndarray | None = None
+    columns: np.ndarray = field(default_factory=ONE)  # multipliers
+    rows: np.ndarray = field(default_factory=ONE)
+    importance: np.ndarray = field(default_factory=ONE)  # the energy of each input channel, once divided by `columns`
+    feedback: Feedback | None = None
 
 
 def condition_layer(
@@ -66,18 +68,16 @@ def condition_head(checkpoint: Checkpoint, inputs: np.ndarray) -> Conditioning:
 def _condition(
     matrices: list[Tensor], inputs: np.ndarray, feedback: bool, shared: tuple[int, int, int] | None = None
 ) -> Conditioning:
-    if NORMALIZE:
-        inputs = _unit_rows(inputs)
+    # Tokens count by their size, so the huge first one dominates in a few layers. Evening them out measured worse.
     energy = _floored(np.square(inputs).mean(axis=0))
-    weight_energy = _floored(sum(map(_column_energy, matrices)))
+    weight_energy = _floored(np.mean([_column_energy(matrix) for matrix in matrices], axis=0))
     ratio = energy / weight_energy
     if shared:
         ratio = energy.reshape(shared).mean(axis=1) / weight_energy.reshape(shared).mean(axis=1)
         ratio = np.repeat(ratio, shared[1], axis=0).ravel()
-    # The output's error goes as sum(energy / s^2) * sum(weight_energy * s^2), which the fourth root minimizes.
-    columns = (ratio / np.median(ratio)) ** np.float32(STRENGTH)
+    columns = (ratio / np.median(ratio)) ** np.float32(EXPONENT)
     importance = energy / np.square(columns)
-    if not feedback:
+    if not feedback or len(columns) % GROUP:
         return Conditioning(columns, importance=importance)
     scaled = inputs / columns
     tokens, width = scaled.shape
@@ -86,16 +86,13 @@ def _condition(
     return Conditioning(columns, importance=importance, feedback=error_feedback(covariance))
 
 
-def _unit_rows(matrix: np.ndarray) -> np.ndarray:
-    return matrix / np.sqrt(np.square(matrix).mean(axis=1, keepdims=True) + 1e-30)
-
-
 def _floored(energy: np.ndarray) -> np.ndarray:
-    return energy + FLOOR * np.median(energy) + np.float32(1e-6)
+    return energy + FLOOR * np.median(energy) + 1e-12 * energy.max() + 1e-15
 
 
 def _column_energy(matrix: Tensor) -> np.ndarray:
     """From a sample of the rows. Each has scales of its own, so only its shape counts, not its size."""
     blocks = row_blocks(matrix)
     sample = np.vstack([matrix.read(*block) for block in blocks[:: -(-len(blocks) // SAMPLED_BLOCKS)]])
-    return np.square(_unit_rows(sample)).mean(axis=0)
+    energy = np.square(sample)
+    return (energy / (energy.mean(axis=1, keepdims=True) + 1e-30)).mean(axis=0)

@@ -1,5 +1,6 @@
 """Convert a checkpoint's tensors and stream them into the file, layer by layer."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
@@ -17,7 +18,7 @@ from runner.exporter.plan import Constant
 from runner.exporter.quantize import GROUP, quantize_q4, quantize_q4_with_feedback, quantize_q8
 from runner.exporter.rope import Rope
 from runner.exporter.smoothing import Conditioning, condition_head, condition_layer
-from runner.exporter.tensors import BLOCK, read_all, row_blocks
+from runner.exporter.tensors import BLOCK, Tensor, read_all, row_blocks
 
 FEEDBACK_BLOCK = 2**23  # weights; error feedback steps through columns, so it needs many rows at once
 BLOCKS_AHEAD = 32  # bounds the memory that converted blocks take while they wait for the disk
@@ -46,90 +47,73 @@ class Weights:
 
 class WeightWriter:
     def __init__(
-        self, checkpoint: Checkpoint, container: Container, pool: Executor, progress: Callable[[int, int], None] | None
+        self,
+        checkpoint: Checkpoint,
+        kinds: dict[str, str],
+        container: Container,
+        pool: Executor,
+        progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._checkpoint, self._container, self._pool, self._progress = checkpoint, container, pool, progress
+        self._checkpoint, self._kinds, self._container, self._pool = checkpoint, kinds, container, pool
         self._weights = Weights()
         self._vectors = read_vectors(checkpoint)
-        self._total = checkpoint.parameters
+        self._progress, self._total = progress, checkpoint.parameters
         self._done = sum(tensor.shape[0] for tensor in checkpoint.tensors.values() if len(tensor.shape) == 1)
 
-    def write(self, quant: str, context: int, calibration: Calibration | None, feedback: bool) -> Weights:
+    def write(self, context: int, calibration: Calibration | None, feedback: bool) -> Weights:
         checkpoint, model, matrices = self._checkpoint, self._checkpoint.model, self._weights.matrices
         for index in range(len(model.layers)):
-            self._write_layer(index, quant, calibration, feedback)
+            self._write_layer(index, calibration, feedback)
 
-        head = Conditioning()
-        if calibration:
-            head = condition_head(checkpoint, calibration.head_input())
-            self._vectors[FINAL_NORM] /= head.columns
-        head_kind = "fp32" if quant == "fp32" else "q8"  # at 4 bits the head alone adds half as much error again
+        head = condition_head(checkpoint, calibration.head_input()) if calibration else Conditioning()
+        self._vectors[FINAL_NORM] /= head.columns
         if not checkpoint.tied:
-            matrices[HEAD] = self._write_matrix(HEAD, head_kind, head)
+            matrices[HEAD] = self._write_matrix(HEAD, head)
         for width in sorted({model.width, model.head_dim}):
-            row, bias = (np.full(size, value, np.float32) for size, value in ((width, 1 / width), (1, model.norm_eps)))
-            self._weights.averagers[width] = Matrix("fp32", (1, width), self._write(row), bias=self._write(bias))
+            row, bias = self._write(np.full(width, 1 / width)), self._write(np.array([model.norm_eps]))
+            self._weights.averagers[width] = Matrix("fp32", (1, width), row, bias=bias)
 
         # The constant segment is one run of bytes. A tied head points into it, at the embedding.
         start = self._container.tell()
+        matrices[EMBEDDING] = self._write_matrix(EMBEDDING, head if checkpoint.tied else Conditioning())
         if checkpoint.tied:
-            matrices[EMBEDDING] = matrices[HEAD] = self._write_matrix(EMBEDDING, head_kind, head)
+            matrices[HEAD] = matrices[EMBEDDING]
             self._vectors[EMBEDDING] /= head.columns
-        else:
-            matrices[EMBEDDING] = self._write_matrix(EMBEDDING, quant, Conditioning(), swap_nibbles=True)
         self._write_constants(start, context)
         return self._weights
 
-    def _write_layer(self, index: int, quant: str, calibration: Calibration | None, feedback: bool) -> None:
+    def _write_layer(self, index: int, calibration: Calibration | None, feedback: bool) -> None:
         prefix = layer_prefix(index)
-        plans = {prefix + name: Conditioning() for name in ATTENTION + MLP}
+        conditionings = {prefix + name: Conditioning() for name in ATTENTION + MLP}
         if calibration:
-            plans = condition_layer(self._checkpoint, index, calibration.run_layer(index), feedback)
-            self._vectors[prefix + "input_layernorm"] /= plans[prefix + ATTENTION[0]].columns
-            self._vectors[prefix + self._checkpoint.model.mlp_norm] /= plans[prefix + MLP[0]].columns
-        for module, conditioning in plans.items():
-            self._weights.matrices[module] = self._write_matrix(module, quant, conditioning)
+            conditionings = condition_layer(self._checkpoint, index, calibration.run_layer(index), feedback)
+        self._vectors[prefix + "input_layernorm"] /= conditionings[prefix + ATTENTION[0]].columns
+        self._vectors[prefix + self._checkpoint.model.mlp_norm] /= conditionings[prefix + MLP[0]].columns
+        for module, conditioning in conditionings.items():
+            self._weights.matrices[module] = self._write_matrix(module, conditioning)
 
-    def _write_matrix(self, module: str, kind: str, conditioning: Conditioning, swap_nibbles: bool = False) -> Matrix:
-        tensor = self._checkpoint.weight(module)
-        rows, columns = tensor.shape
-        if kind == "q4" and columns % GROUP:
-            kind = "q8"
-        row_scales = np.broadcast_to(conditioning.rows, rows)
-        importance = np.broadcast_to(conditioning.importance, columns)
-        feedback = conditioning.feedback if kind == "q4" else None
-
-        def convert(block: tuple[int, int]) -> tuple[np.ndarray, np.ndarray | None]:
-            weight = tensor.read(*block)
-            if kind == "fp32":
-                return weight, None
-            weight *= conditioning.columns
-            weight *= row_scales[slice(*block), None]
-            if kind == "q8":
-                return quantize_q8(weight)
-            if feedback is not None:
-                return quantize_q4_with_feedback(weight, importance, feedback)
-            data, scales = quantize_q4(weight, importance)
-            # The embedding kernel wants the even column in the high nibble.
-            return (data << 4 | data >> 4) if swap_nibbles else data, scales
-
+    def _write_matrix(self, module: str, conditioning: Conditioning) -> Matrix:
+        tensor, kind = self._checkpoint.weight(module), self._kinds[module]
+        blocks = row_blocks(tensor, FEEDBACK_BLOCK if kind == "q4" and conditioning.feedback else BLOCK)
+        convert = functools.partial(_convert, tensor, kind, conditioning)
         scales: list[np.ndarray] = []
 
-        def chunks(blocks: list[tuple[int, int]]) -> Iterator[np.ndarray]:
+        def chunks() -> Iterator[np.ndarray]:
             for first in range(0, len(blocks), BLOCKS_AHEAD):
                 for data, block_scales in self._pool.map(convert, blocks[first : first + BLOCKS_AHEAD]):
-                    scales.extend([] if block_scales is None else [block_scales])
-                    yield data
+                    if block_scales is not None:
+                        scales.append(block_scales)
+                    # The embedding kernel wants the even column in the high nibble.
+                    yield (data << 4 | data >> 4) if (module, kind) == (EMBEDDING, "q4") else data
 
-        data = self._container.write(chunks(row_blocks(tensor, BLOCK if feedback is None else FEEDBACK_BLOCK)))
-        bias = self._checkpoint.tensors.get(f"{module}.bias")
-        self._advance(rows * columns)
+        data, bias = self._container.write(chunks()), self._checkpoint.tensors.get(f"{module}.bias")
+        self._advance(math.prod(tensor.shape))
         return Matrix(
             kind,
             tensor.shape,
             data,
             self._container.write(scales) if scales else None,
-            self._write(read_all(bias) * row_scales) if bias else None,
+            self._write(read_all(bias) * conditioning.rows) if bias else None,
         )
 
     def _write_constants(self, start: int, context: int) -> None:
@@ -163,3 +147,20 @@ class WeightWriter:
         self._done += parameters
         if self._progress:
             self._progress(self._done, self._total)
+
+
+def _convert(
+    tensor: Tensor, kind: str, conditioning: Conditioning, block: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The data and the scales of a block of rows."""
+    weight = tensor.read(*block)
+    if kind == "fp32":
+        return weight, None
+    weight *= conditioning.columns
+    weight *= np.broadcast_to(conditioning.rows, tensor.shape[0])[slice(*block), None]
+    if kind == "q8":
+        return quantize_q8(weight)
+    importance = np.broadcast_to(conditioning.importance, tensor.shape[1])
+    if conditioning.feedback:
+        return quantize_q4_with_feedback(weight, importance, conditioning.feedback)
+    return quantize_q4(weight, importance)

@@ -11,7 +11,9 @@ from runner.exporter.quantize import (
     quantize_q4_with_feedback,
     quantize_q8,
 )
+from runner.validation.fidelity import SAMPLE
 from tests.exporter import tiny
+from tokenizer import Tokenizer
 
 ONES = np.ones(128, np.float32)
 
@@ -58,14 +60,17 @@ def test_feedback_lowers_the_error_on_correlated_inputs_that_it_has_not_seen(wei
 @pytest.mark.parametrize("value", [0, 1e-30, -3, 3, 6e4])
 def test_constant_rows_keep_their_value_and_a_positive_scale(value):
     weight = np.full((1, 128), value, np.float32)
-    for data, scales in (quantize_q4(weight, ONES), quantize_q4_with_feedback(weight, ONES, np.eye(128, dtype="f4"))):
+    for data, scales in (
+        quantize_q4(weight, ONES),
+        quantize_q4_with_feedback(weight, ONES, error_feedback(np.eye(128))),
+    ):
         assert (from_bf16(scales) >= np.finfo(np.float32).tiny).all()  # XNNPACK refuses any other at load
         np.testing.assert_allclose(restore(data, scales), weight, rtol=2**-8, atol=1e-20)
 
 
-def relative_error(folder, **options):
-    expected = tiny.logits_of(tiny.load(folder))
-    return (tiny.run(tiny.export(folder, **options)) - expected).std() / expected.std()
+def relative_error(folder, ids=tiny.IDS, **options):
+    expected = tiny.logits_of(tiny.load(folder), ids)
+    return (tiny.run(tiny.export(folder, **options), ids=ids) - expected).std() / expected.std()
 
 
 def test_outlier_channels_cost_nothing(llama):
@@ -88,8 +93,19 @@ def test_outlier_channels_cost_nothing(llama):
     assert relative_error(llama, name="after", quant="q8") < 4 * before
 
 
-def test_a_calibrated_export_runs_and_is_close(llama):
-    assert relative_error(llama, quant=None, calibrate=True) < tiny.ROUNDING["q4"]
+def test_calibration_helps_on_another_text(tmp_path):
+    folder = tiny.make(tmp_path / "checkpoint", tie_word_embeddings=True)
+    ids = Tokenizer.from_file(folder).encode(SAMPLE.read_text(encoding="utf-8"))[:100]
+    plain, calibrated = (
+        relative_error(folder, ids, name=str(calibrate), quant="q4", calibrate=calibrate) for calibrate in (False, True)
+    )
+    assert calibrated < 0.9 * plain
+
+
+def test_dead_layers_export_as_they_are(llama):
+    """Pruned and freshly grown models have whole matrices of zeros."""
+    tiny.edit_tensors(llama, lambda t: [t[name].zero_() for name in t if "layers.0" in name and "q_proj" not in name])
+    assert relative_error(llama, quant="q4", calibrate=True) < tiny.ROUNDING["q4"]
 
 
 def test_a_width_that_is_no_multiple_of_the_group_and_no_tokenizer(tmp_path):
