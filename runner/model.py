@@ -43,8 +43,8 @@ class Model:
 
     @property
     def notices(self) -> list[str]:
-        """What the command line would say on loading, such as why the runtime is not native."""
-        return list(self._engine.notices)
+        """What is worth knowing about this model, such as why the runtime is not native or the context is short."""
+        return [*self._engine.notices, *filter(None, [self._engine.session.convention.context_reason])]
 
     def generate(self, prompt: _Prompt, **options: Any) -> Result:
         """Continue a text or a list of ids.

@@ -11,6 +11,7 @@ import click
 
 from runner.cli import gflags
 from runner.cli.inputs import argument_text, read_text
+from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import RUNTIME_FLAG, SAMPLING_FLAGS, explain_crashes, given_sampling, split_paths
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.errors import InputError
@@ -62,7 +63,8 @@ def run(args: Sequence[str]) -> None:
 
         write(f"llama-main, version {version('llama-main')}\n")
     else:
-        _generate(flags, given_sampling(given))
+        with exit_on_interrupt():
+            _generate(flags, given_sampling(given))
 
 
 def _help() -> str:

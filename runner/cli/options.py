@@ -38,7 +38,13 @@ def _flag(names: str, kind: Any, metavar: str | None, summary: str, **settings: 
     return click.Option(names.split(), type=kind, metavar=metavar, help=summary, **settings)
 
 
-RUNTIME_FLAG = _flag("--runtime", click.Choice(["auto", "native", "stock"]), None, "[default: auto]", default="auto")
+RUNTIME_FLAG = _flag(
+    "--runtime",
+    click.Choice(["auto", "native", "stock"]),
+    None,
+    "auto (the default) is native where it can be, or else stock.",
+    default="auto",
+)
 _MODEL_FLAGS = [
     _flag("--revision", str, "REV", "A branch, tag or commit on the Hub."),
     _flag("--quant", click.Choice(["q4", "q8", "fp32"]), None, "The quantization, if the model is exported now."),

@@ -304,3 +304,26 @@ def test_ctrl_c_and_a_closed_pipe_end_it_quietly(ending, status, tmp_path):
         else:
             process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (status, b"")
+
+
+STUCK = """
+import ctypes
+from runner.cli.interrupts import exit_on_interrupt
+libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+libc.pthread_mutex_init(mutex, None)
+with exit_on_interrupt():
+    libc.pthread_mutex_lock(mutex)
+    print(flush=True)
+    libc.pthread_mutex_lock(mutex)  # like a long model call, a signal does not end it
+"""
+
+
+def test_ctrl_c_does_not_wait_for_native_code():
+    with subprocess.Popen([sys.executable, "-c", STUCK], stdout=subprocess.PIPE, cwd=ROOT) as process:
+        try:
+            process.stdout.readline()
+            time.sleep(0.5)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+        finally:
+            process.kill()

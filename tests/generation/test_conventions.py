@@ -50,6 +50,7 @@ def test_a_file_that_cannot_pass_its_window_stops_there_and_says_why(runtime):
     with load("optimum-gemma3-plain", runtime) as model:
         result = model.generate(short["ids"], max_tokens=16)
         assert (result.token_ids, result.finish_reason) == (short["continuation_ids"][:11], "length")
+        assert "sliding window of 16" in model.notices[0]
         with pytest.raises(runner.ContextError, match="40 tokens.*sliding window of 16.*use_custom_sdpa"):
             model.generate(long["ids"])
 
