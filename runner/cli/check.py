@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from runner.cli.inputs import read_text
-from runner.cli.options import model_options
+from runner.cli.options import explain_crashes, model_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
 from runner.sizes import parse_bytes
@@ -46,6 +46,7 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
         report["fix"] = {"path": str(folder.path), "changes": folder.changes}
     if device_tokenizer := flags["output"] or flags["device_tokenizer"]:
         subject.vocabulary.device_path = device_tokenizer
+    explain_crashes(model)
     checks = []
     with terminal_progress() as progress:
         request = Request(memory=flags["memory"], reference=flags["reference"], text=flags["text"], progress=progress)

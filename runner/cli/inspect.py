@@ -12,6 +12,7 @@ from runner.cli.inputs import argument_text
 from runner.cli.options import model_options
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
+from runner.program import xnnpack
 from runner.sizes import spell_bytes
 from runner.validation.describe import android_settings, describe
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
@@ -69,7 +70,7 @@ def _rows(report: dict[str, Any]) -> _Rows:
     else:
         yield "convention", report["problem"]
     yield "methods", "\n".join(_signature(name, method) for name, method in report["methods"].items()) or "none"
-    elsewhere = " (not for this CPU)" if generation and not report["runs_here"] else ""
+    elsewhere = " (not for this CPU)" if set(report["delegates"]) - {xnnpack.BACKEND} else ""
     yield "delegates", (", ".join(report["delegates"]) or "none") + elsewhere
     yield "operators", _operators(report["operators"])
     yield "quantization", "\n".join(report["quantization"]) or "none that can be seen"

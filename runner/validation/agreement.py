@@ -32,8 +32,7 @@ def noise_of(subject: Subject) -> float:
     return _FLOAT32_NOISE if is_float32(subject) else _ROUNDED_NOISE
 
 
-def choose(logits: np.ndarray, noise: float) -> Step:
-    best = int(logits.argmax())
+def _step(logits: np.ndarray, best: int, noise: float) -> Step:
     close = np.flatnonzero(logits >= logits[best] - noise * logits[np.isfinite(logits)].std())
     return Step(best, [token for token in close.tolist() if token != best])
 
@@ -46,8 +45,7 @@ def greedy(subject: Subject, session: Session, ids: list[int], max_tokens: int) 
     while len(steps) < min(max_tokens, session.context - len(ids)) and not (steps and steps[-1].token in stop_ids):
         logits = session.feed([steps[-1].token] if steps else ids)
         assert logits is not None
-        session.require_finite(logits)
-        steps.append(choose(logits[:size], noise))
+        steps.append(_step(logits[:size], session.best(logits[:size]), noise))
     return steps
 
 

@@ -45,6 +45,7 @@ def describe(subject: Subject) -> dict[str, Any]:
     except ModelError as error:
         generation, problem = None, str(error)
     backends = sorted({backend for method in program.methods.values() for backend in method.backends})
+    operators = _operators(program)
     return {
         "path": str(program.path),
         "bytes": program.path.stat().st_size,
@@ -55,8 +56,8 @@ def describe(subject: Subject) -> dict[str, Any]:
         "problem": problem,
         "methods": {name: _method(method) for name, method in program.methods.items()},
         "delegates": backends,
-        "runs_here": problem is None and set(backends) <= {xnnpack.BACKEND},
-        "operators": _operators(program),
+        "runs_here": problem is None and set(backends) <= {xnnpack.BACKEND} and all(operators.values()),
+        "operators": operators,
         "quantization": quantization(subject),
         "stop_ids": _stop_ids(subject),
         "memory": stock_memory(subject),

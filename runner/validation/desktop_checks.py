@@ -7,7 +7,6 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from runner.errors import ModelError
 from runner.generation import Engine, Session
 from runner.generation.convention import declared_ids
 from runner.sizes import spell_bytes
@@ -127,9 +126,8 @@ def reference(subject: Subject, checkpoint: str, text: str | None, progress: Pro
 def _logits_after(session: Session, parts: list[list[int]]) -> np.ndarray:
     session.reset()
     *_, logits = [session.feed(part) for part in parts]
-    if logits is None:
-        raise ModelError(f"{session.program.path} gave no logits. {EXPORT_AGAIN}")
-    session.require_finite(logits)
+    assert logits is not None
+    session.best(logits)  # refuses NaN
     return logits[np.isfinite(logits)]
 
 

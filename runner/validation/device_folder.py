@@ -9,12 +9,12 @@ from typing import Any
 from runner.errors import InputError
 from runner.sources.layout import read_object
 from runner.validation.device_tokenizer import DeviceTokenizer
-from runner.validation.differences import Comparison, compare
+from runner.validation.differences import ASSUMES_NFC, Comparison, compare
 from runner.validation.rewrite import Rewritten, as_tokenizer_json, rewrite
 from runner.validation.subject import SAMPLE_QUESTION, Vocabulary
 
 _CONFIG = "tokenizer_config.json"
-_OURS = "written_by_llama_main"  # a key of the config: only a folder that has it is ever overwritten
+_OURS = "llama_main_device_folder"  # a key of the config: only a folder that has it is ever overwritten
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _contents(vocabulary: Vocabulary, assume_nfc: bool) -> tuple[dict[str, Any],
     stops = sorted({*tokenizer.stop_ids, *([] if ids["eos_token"] is None else [ids["eos_token"]])})
     # The config comes first: once it is in place, a run that was killed can be repeated.
     files = {
-        _CONFIG: _config(vocabulary, result, on_device),
+        _CONFIG: _config(vocabulary, result, on_device) | {ASSUMES_NFC: assume_nfc},
         "special_tokens_map.json": {role: name for role, name in on_device.items() if name},
         "generation_config.json": _read(vocabulary.folder / "generation_config.json") | {"eos_token_id": stops},
         "tokenizer.json": result.spec,

@@ -80,6 +80,8 @@ class DeviceTokenizer:
         status = self._child.wait()
         if status == -signal.SIGKILL:
             return f"it took over {_TIME_LIMIT_SECONDS} s, or too much memory"
+        if status == 2:
+            return "it is in none of the formats that it reads"
         self._log.seek(0)
         log = self._log.read().decode(errors="replace")
         if complaint := _COMPLAINT.search(log):

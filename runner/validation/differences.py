@@ -5,10 +5,12 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from runner.sources.layout import read_object
 from runner.validation.device_tokenizer import DeviceTokenizer
 from runner.validation.rewrite.rules import FIRST_MARKER
 from runner.validation.rewrite.unicode_forms import LONGEST_SORTED_RUN
 from tokenizer import Tokenizer
+from tokenizer.unicode import normalize
 
 _SENTENCES = [
     "What's the tallest mountain? I'd say it's Everest, and they'll AGREE, WON'T they.",
@@ -43,6 +45,7 @@ _RARE = [
     f"a{chr(FIRST_MARKER)}{chr(FIRST_MARKER + 1)}b",
 ]
 _CONTEXTS = ("{}", "a{}b", "a {} b", "{}\n a")
+ASSUMES_NFC = "llama_main_assumes_nfc"  # a key of the config: the app has promised to send only NFC
 _TOKENS_TRIED = 24
 _FINDS_SHORTENED = 8
 
@@ -68,6 +71,7 @@ class Comparison:
 
 
 def compare(ours: Tokenizer, device: DeviceTokenizer, prompts: Sequence[str] = ()) -> Comparison:
+    """`prompts` are tried beside our own texts."""
     # SentencePiece and llama2.c files read a special token's name as text, here as on the device.
     first = list(ours.special_tokens.items())[:1]
     reads_names = ours.path.suffix == ".json" or all(ours.encode(name, False) == [id_] for name, id_ in first)
@@ -76,6 +80,9 @@ def compare(ours: Tokenizer, device: DeviceTokenizer, prompts: Sequence[str] = (
     sample = dict.fromkeys(names[:_TOKENS_TRIED] + names[:: len(names) // _TOKENS_TRIED + 1] + names[-_TOKENS_TRIED:])
     stops = [name for name in names if ours.added_tokens[name] in ours.stop_ids]
     everyday = [*_EVERYDAY, *prompts, *_in_context(name for name in sample if name not in stops)]
+    config = device.path / "tokenizer_config.json"
+    if config.is_file() and read_object(config).get(ASSUMES_NFC):
+        everyday = [normalize("NFC", text) for text in everyday]
     rare = [*_RARE, *_in_context(stops)]
     found = _shortest(ours, device, everyday)
     return Comparison(len(everyday) + len(rare), found, [d for d in _shortest(ours, device, rare) if d not in found])

@@ -1,10 +1,10 @@
 """Runs a list of cases on a target, and judges each."""
 
 import statistics
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from time import monotonic, sleep
 
 from runner.errors import ContextError, ModelError, RunnerError
 from runner.sources import Progress
@@ -59,7 +59,7 @@ class Validation:
 
     def outcomes(self, cases: Iterable[Case]) -> Iterator[Outcome]:
         for case in cases:
-            outcome, start = Outcome(name=case.name, model=case.model), time.monotonic()
+            outcome, start = Outcome(name=case.name, model=case.model), monotonic()
             try:
                 if self.lost:
                     outcome.error = "not run: the device was lost"
@@ -68,7 +68,7 @@ class Validation:
             except (RunnerError, OSError) as error:
                 outcome.error = str(error)
                 self.lost = error if isinstance(error, DeviceError) else None
-            outcome.seconds = round(time.monotonic() - start, 3)
+            outcome.seconds = round(monotonic() - start, 3)
             yield outcome
 
     def _run(self, case: Case, outcome: Outcome) -> None:
@@ -91,7 +91,7 @@ class Validation:
 
     def _run_once(self, subject: Subject, prompt: Prompt, max_tokens: int) -> Output:
         if self._has_run:
-            time.sleep(self._plan.cooldown)
+            sleep(self._plan.cooldown)
         self._has_run = True
         return self._target.run(subject, prompt, max_tokens)
 

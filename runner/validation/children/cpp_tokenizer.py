@@ -7,7 +7,7 @@ from typing import Any
 
 
 def load(path: str) -> Any:
-    """The first loader that succeeds wins."""
+    """The first loader that succeeds wins. Status 2 says that several were tried, so the log has no one reason."""
     from pytorch_tokenizers import pytorch_tokenizers_cpp as cpp
 
     loaders = [cpp.HFTokenizer, cpp.Tiktoken, cpp.SPTokenizer, cpp.Llama2cTokenizer]
@@ -22,7 +22,7 @@ def load(path: str) -> Any:
         except RuntimeError:
             continue
         return tokenizer
-    sys.exit(1)
+    sys.exit(1 if len(loaders) == 1 else 2)
 
 
 def encode(tokenizer: Any, text: str, num_bos: int) -> list[int] | None:
@@ -37,7 +37,7 @@ def piece(tokenizer: Any, token_id: int) -> bytes:
         return tokenizer.decode(token_id).encode()
     except UnicodeDecodeError as error:  # half a character, which the bindings cannot return
         return error.object
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return b""
 
 
