@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import InputError
+from runner.sizes import parse_bytes
 
 KEY_LENGTH = 32  # hex digits; the name of each of our entries starts with a key
 _KEY, _TEMPORARY = f"[0-9a-f]{{{KEY_LENGTH}}}", r"\.[0-9a-f]+\.tmp"
@@ -39,11 +40,10 @@ def tokenizers_dir() -> Path:
 
 def size_limit() -> int:
     """The cap on the whole cache, in bytes."""
-    text = os.environ.get("LLAMA_MAIN_CACHE_LIMIT") or _DEFAULT_LIMIT
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([KMGT]?)B?", text.strip().upper())
-    if not match:
-        raise InputError(f"LLAMA_MAIN_CACHE_LIMIT is {text!r}, which is not a size. Write it as 500M or 20G.")
-    return int(float(match[1]) * 1000 ** " KMGT".index(match[2] or " "))
+    try:
+        return parse_bytes(os.environ.get("LLAMA_MAIN_CACHE_LIMIT") or _DEFAULT_LIMIT)
+    except ValueError as error:
+        raise InputError(f"LLAMA_MAIN_CACHE_LIMIT: {error}. Correct it or unset it.") from error
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from runner.cli.options import model_options
-from runner.cli.output import notify, write
+from runner.cli.interrupts import exit_on_interrupt
+from runner.cli.options import model_options, open_model
+from runner.cli.output import write
 from runner.cli.progress import terminal_progress
-from runner.model import open_engine
 from runner.sources import resolve
 from runner.validation.bench import Machine, Timing, peak_memory, run_tests, step_bytes
 
@@ -49,9 +49,8 @@ def command(
         # A first run's download and export are no part of the load time.
         resolve(model, progress=progress, **{name: loading[name] for name in ("revision", "quant", "context")})
     started = perf_counter()
-    with closing(open_engine(model, **loading)) as engine, terminal_progress() as progress:
+    with closing(open_model(model, loading)) as engine, exit_on_interrupt(), terminal_progress() as progress:
         load_ms = 1000 * (perf_counter() - started)
-        notify(*engine.notices)
         prompts, depths = sum(prompt_tokens, []), sum(depth, [])
         timings = run_tests(
             engine, prompts=prompts, new_tokens=new_tokens, depths=depths, rounds=rounds, progress=progress

@@ -6,6 +6,7 @@ from datetime import datetime
 import click
 
 from runner import cache
+from runner.sizes import spell_bytes
 from runner.sources.inventory import Item, items
 
 
@@ -33,7 +34,7 @@ def list_entries(as_json: bool) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-    click.echo(f"{_size(total)} of {_size(limit)} in {click.format_filename(cache.cache_dir())}")
+    click.echo(f"{spell_bytes(total)} of {spell_bytes(limit)} in {click.format_filename(cache.cache_dir())}")
 
 
 @command.command()
@@ -47,7 +48,7 @@ def clear(model: str | None) -> None:
     if model is not None and not chosen:
         raise click.ClickException(f"Nothing of {model} is cached. `llama-main cache list` shows what is.")
     removed = [item for item in chosen if cache.remove(item.entry)]
-    click.echo(f"Freed {_size(sum(item.entry.size for item in removed))}.")
+    click.echo(f"Freed {spell_bytes(sum(item.entry.size for item in removed))}.")
     if len(removed) < len(chosen):
         click.echo("An export that is running now was left alone.", err=True)
 
@@ -67,8 +68,4 @@ def _fields(item: Item) -> dict[str, object]:
 def _row(item: Item) -> list[str]:
     recipe = [item.quant or "", str(item.context or "")]
     used = f"{datetime.fromtimestamp(item.entry.last_used):%Y-%m-%d %H:%M}"
-    return [item.kind, *recipe, _size(item.entry.size), used, click.format_filename(item.model or "")]
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+    return [item.kind, *recipe, spell_bytes(item.entry.size), used, click.format_filename(item.model or "")]

@@ -11,13 +11,14 @@ from typing import Any
 import click
 
 from runner.cli.inputs import argument_text, read_json
+from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model, sampling_options
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.errors import InputError
 from runner.generation import Engine, Options, Stats, collect
 from runner.sources.torchchat import full_name
 
-_DEFAULTS = {"max_tokens": 200, "temperature": 0.8, "top_k": 200}
+_DEFAULTS: dict[str, Any] = {"max_tokens": 200, "temperature": 0.8, "top_k": 200}
 _QUANTS = {"linear:int4": "q4", "linear:a8w4dq": "q4", "linear:a8wxdq": "q4", "linear:int8": "q8"}
 _DTYPES = ["fast", "fast16", "fp32", "float", "float32", "fp16", "half", "float16", "bf16", "bfloat16"]
 
@@ -61,7 +62,7 @@ def command(
     MODEL may also be one of torchchat's short names, such as llama3.2-1b-base.
     """
     options = Options(**_DEFAULTS | ({} if max_new_tokens is None else {"max_tokens": max_new_tokens}) | sampling)
-    with closing(_open(loading, **flags)) as engine:
+    with closing(_open(loading, **flags)) as engine, exit_on_interrupt():
         ids, runs = engine.encode(prompt), []
         for number in range(num_samples):
             seed = None if options.seed is None else (options.seed + number) % 2**64

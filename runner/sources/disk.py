@@ -17,8 +17,8 @@ def write(path: Path, text: str) -> None:
 
 
 def is_full(error: BaseException) -> bool:
-    # Compiled libraries, such as the Hub's downloader, pass on the system's words but not its number.
-    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or os.strerror(errno.ENOSPC) in str(error)
+    # By the system's words, because compiled libraries, such as the Hub's downloader, do not pass on its number.
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 
 def is_unwritable(error: BaseException) -> bool:

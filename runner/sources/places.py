@@ -32,7 +32,10 @@ class Folder:
         return cls(str(path), path, sorted(files))
 
     def fetch(self, names: Collection[str]) -> None:
-        """The files are here already."""
+        """The files are here already. One that cannot be read would later look like a fault of the cache."""
+        for name in names:
+            if name in self.files and not os.access(self.folder / name, os.R_OK):
+                raise ModelError(f"{self.folder / name} cannot be read. Check its permissions.")
 
     def version(self, names: Collection[str]) -> object:
         return [(name, signature(self.folder / name)) for name in names]

@@ -96,22 +96,16 @@ def test_the_cap_evicts_the_least_recently_used_but_never_what_is_in_use(checkpo
     monkeypatch.setenv("LLAMA_MAIN_CACHE_LIMIT", str(round(2.5 * cache.entries()[0].size)))
     third = resolve(checkpoint, context=66).folder
     assert [first.exists(), second.exists(), third.exists()] == [True, False, True]
-    monkeypatch.setenv("LLAMA_MAIN_CACHE_LIMIT", "0")
+    monkeypatch.setenv("LLAMA_MAIN_CACHE_LIMIT", "1K")
     resolve(checkpoint, context=64)  # using it again protects it
     age(third, 1)
     assert resolve(checkpoint, context=67).program.exists()
     assert [first.exists(), third.exists()] == [True, False]
 
 
-@pytest.mark.parametrize(("text", "size"), [("20G", 20e9), ("1.5 gb", 1.5e9), ("500M", 5e8), ("123", 123), ("", 20e9)])
-def test_the_cap_is_a_size(monkeypatch, text, size):
-    monkeypatch.setenv("LLAMA_MAIN_CACHE_LIMIT", text)
-    assert cache.size_limit() == size
-
-
 def test_a_mistaken_cap_is_refused_before_the_export(checkpoint, monkeypatch, exports):
     monkeypatch.setenv("LLAMA_MAIN_CACHE_LIMIT", "-1G")
-    with pytest.raises(InputError, match="LLAMA_MAIN_CACHE_LIMIT is '-1G'"):
+    with pytest.raises(InputError, match="LLAMA_MAIN_CACHE_LIMIT: '-1G'"):
         resolve(checkpoint)
     assert exports == []
 
@@ -171,6 +165,6 @@ def test_list_and_clear_touch_only_what_is_ours(checkpoint, cache_folder, cli):
 
 
 def test_an_absent_cache_is_empty_and_is_not_made(cli, cache_folder):
-    assert cli("cache", "list").stdout.startswith("0.0 MB of 20.0 GB")
+    assert cli("cache", "list").stdout.startswith("0.0 KiB of 20.00 GiB")
     assert cli("cache", "clear").returncode == 0
     assert not cache_folder.exists()

@@ -123,6 +123,12 @@ def test_a_folder_without_a_model_says_what_it_lacks(tmp_path, names, words):
         resolve(write_folder(tmp_path / "model", dict.fromkeys(names, b"")))
 
 
+def test_an_unreadable_file_is_named(checkpoint, monkeypatch):
+    monkeypatch.setattr("os.access", lambda path, mode: path.suffix != ".safetensors")  # root can read anything
+    with pytest.raises(ModelError, match="model.safetensors cannot be read"):
+        resolve(checkpoint)
+
+
 def test_a_dangling_link_is_named(tmp_path):
     (tmp_path / "model.pte").symlink_to("gone.pte")
     with pytest.raises(ModelError, match="link to gone.pte"):
