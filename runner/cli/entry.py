@@ -1,5 +1,6 @@
 """Picks the command, and turns whatever ends it into an exit status and at most one line."""
 
+import gc
 import importlib
 import os
 import sys
@@ -58,6 +59,12 @@ def _dispatch(args: list[str]) -> None:
         _commands.invoke(context)
 
 
+def _tune_process() -> None:
+    gc.set_threshold(100_000)  # collections during imports take a tenth of the time to the first token
+    # Or numpy's BLAS threads spin for 0.1 s after it is imported, on the cores that the model needs.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
 def _fail(message: object, status: int = 1) -> NoReturn:
     click.echo(f"llama-main: error: {' '.join(str(message).splitlines())}", err=True)
     sys.exit(status)
@@ -65,6 +72,7 @@ def _fail(message: object, status: int = 1) -> NoReturn:
 
 def main(args: list[str] | None = None) -> None:
     """Run the command line in `args`, by default the process's own."""
+    _tune_process()
     try:
         _dispatch(sys.argv[1:] if args is None else args)
         sys.stdout.flush()

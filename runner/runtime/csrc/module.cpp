@@ -20,7 +20,7 @@ using executorch::aten::ScalarType;
 namespace {
 
 using Input = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
-using Output = nb::ndarray<nb::numpy, nb::ro>;
+using Output = nb::ndarray<nb::numpy>;  // writable, or numpy's argmax would copy it
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // numpy has no bfloat16, so its bits travel as uint16.
@@ -51,7 +51,7 @@ std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& me
   std::vector<Output> outputs;
   for (const Array& array : arrays) {
     const auto dtype = find_type([&](const auto& each) { return each.first == array.type; }).second;
-    outputs.emplace_back(array.data, array.shape.size(), array.shape.data(), self.h, nullptr, dtype);
+    outputs.emplace_back(const_cast<void*>(array.data), array.shape.size(), array.shape.data(), self.h, nullptr, dtype);
   }
   return outputs;
 }

@@ -8,6 +8,9 @@ constexpr char kOwnBackendName[] = "LlamaMainGraph";  // as long, so that it can
 
 struct DelegateCounts {
   int own = 0, quantized = 0, forwarded = 0;  // `quantized` are those of our own with quantized weights
+
+  // Our kernels do all the heavy work.
+  bool all_own() const { return quantized > 0 && forwarded == 0; }
 };
 
 // Registers the backend if need be. It counts the delegates that it loads from now on in `counts`.

@@ -106,6 +106,8 @@ void Host::load(const std::string& name) {
   const std::lock_guard lock(native_lock());
   const LogCapture log;
   loaded(name);
+  if (delegates_.all_own())
+    for (MappedFile& file : files_) file.read_ahead();
 }
 
 std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& inputs) {
@@ -116,7 +118,7 @@ std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& 
   require(inputs.size() == target.inputs.size(), "the method takes another number of inputs");
   for (size_t i = 0; i < inputs.size(); i++) set_input(method, i, inputs[i], target.inputs[i]);
   // Ours is quicker to wake, but only ExecuTorch's can serve XNNPACK and the large float kernels.
-  const PoolChoice pool(delegates_.quantized > 0 && delegates_.forwarded == 0);
+  const PoolChoice pool(delegates_.all_own());
   check(method.execute());
   std::vector<Array> outputs;
   for (size_t i = 0; i < method.outputs_size(); i++) {

@@ -15,6 +15,7 @@ namespace {
 using namespace executorch::runtime;
 
 const size_t kPage = sysconf(_SC_PAGESIZE);
+constexpr size_t kHugePage = 2 << 20;
 
 // XNNPACK frees a weight once it has packed a copy, and then the file's pages need not stay in memory.
 void drop_pages(void*, void* data, size_t size) {
@@ -28,16 +29,38 @@ MappedFile::MappedFile(const std::string& path) {
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   require(file >= 0, std::strerror(errno));
   size_ = lseek(file, 0, SEEK_END);
-  // One page of zeros follows the file, because XNNPACK reads a little past the end of a tensor.
-  void* room = mmap(nullptr, size_ + kPage, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  void* data = room == MAP_FAILED ? room : mmap(room, size_, PROT_READ, MAP_PRIVATE | MAP_FIXED, file, 0);
+  // Zeros follow the file, because XNNPACK reads a little past the end of a tensor.
+  room_ = mmap(nullptr, size_ + 2 * kHugePage, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* aligned = reinterpret_cast<void*>((uintptr_t(room_) + kHugePage - 1) / kHugePage * kHugePage);
+  void* data = room_ == MAP_FAILED ? room_ : mmap(aligned, size_, PROT_READ, MAP_PRIVATE | MAP_FIXED, file, 0);
   close(file);
-  if (data == MAP_FAILED && room != MAP_FAILED) munmap(room, size_ + kPage);
+  if (data == MAP_FAILED && room_ != MAP_FAILED) munmap(room_, size_ + 2 * kHugePage);
   require(data != MAP_FAILED, "it cannot be mapped into memory");
   data_ = static_cast<char*>(data);
+#ifdef MADV_HUGEPAGE
+  madvise(data_, size_, MADV_HUGEPAGE);  // where the file system can, a decode step then misses the TLB far less
+#endif
 }
 
-MappedFile::~MappedFile() { munmap(data_, size_ + kPage); }
+MappedFile::~MappedFile() {
+  closing_ = true;
+  if (reader_.joinable()) reader_.join();
+  munmap(room_, size_ + 2 * kHugePage);
+}
+
+void MappedFile::read_ahead() {
+  if (reader_.joinable()) return;
+  reader_ = std::thread([this] {
+    // In pieces, because the process cannot map other memory meanwhile.
+    for (size_t at = 0; at < size_ && !closing_; at += 2 * kHugePage) {
+#ifdef MADV_POPULATE_READ
+      madvise(data_ + at, std::min(2 * kHugePage, size_ - at), MADV_POPULATE_READ);
+#else
+      madvise(data_ + at, std::min(2 * kHugePage, size_ - at), MADV_WILLNEED);
+#endif
+    }
+  });
+}
 
 void MappedFile::patch(size_t offset, std::string_view from, std::string_view to) {
   require(offset + from.size() <= size_ && from == std::string_view(data_ + offset, to.size()), "it changed while being loaded");

@@ -2,8 +2,10 @@
 
 #include <executorch/runtime/core/data_loader.h>
 
+#include <atomic>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 namespace llama_main {
@@ -18,6 +20,9 @@ class MappedFile final : public executorch::runtime::DataLoader {
   // Writes `to` over `from`, in this process's view only.
   void patch(size_t offset, std::string_view from, std::string_view to);
 
+  // Starts to bring the whole file in, on a thread of its own, so that the first call need not.
+  void read_ahead();
+
   // Repeats every load_into so far. That is how state gets its first contents.
   void restore_state() const;
 
@@ -31,9 +36,12 @@ class MappedFile final : public executorch::runtime::DataLoader {
     size_t offset, size;
   };
 
+  void* room_ = nullptr;
   char* data_ = nullptr;
   size_t size_ = 0;
   mutable std::vector<Copy> copies_;
+  std::thread reader_;
+  std::atomic<bool> closing_{false};
 };
 
 }  // namespace llama_main

@@ -47,7 +47,7 @@ INLINE I32 dot8(I32 sum, U8 x, I8 w) { return (I32)_mm512_dpbusd_epi32((Native)s
 #elif defined(SIMD_AVX2)
 constexpr int kActivationOffset = 128;
 INLINE I32 dot8(I32 sum, U8 x, I8 w) { return (I32)_mm256_dpbusd_avx_epi32((Native)sum, (Native)x, (Native)w); }
-#elif defined(__ARM_FEATURE_DOTPROD)
+#elif defined(SIMD_NEON) && defined(__ARM_FEATURE_DOTPROD)
 constexpr int kActivationOffset = 0;
 INLINE I32 dot8(I32 sum, U8 x, I8 w) { return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)w); }
 #else

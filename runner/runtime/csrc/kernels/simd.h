@@ -28,6 +28,9 @@ constexpr int W = 16;
 #elif defined(__AVX2__)
 #define SIMD_AVX2
 constexpr int W = 8;
+#elif defined(__aarch64__)
+#define SIMD_NEON
+constexpr int W = 4;
 #else
 constexpr int W = 4;
 #endif
@@ -88,7 +91,7 @@ INLINE F32 fma(F32 a, F32 b, F32 c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(SIMD_AVX2)
   return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__)
+#elif defined(SIMD_NEON)
   return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
   return a * b + c;

@@ -1,0 +1,56 @@
+"""Imports run one way, and only the command line prints or exits."""
+
+import ast
+
+import pytest
+
+from tests.support import ROOT
+
+# Each may import those after it.
+LAYERS = "__main__ cli server validation __init__ model chat sources exporter generation runtime program cache errors"
+SOURCES = sorted(path.relative_to(ROOT) for top in ("runner", "tokenizer") for path in (ROOT / top).rglob("*.py"))
+
+
+def layer(parts):
+    order = [*LAYERS.split(), "tokenizer"]
+    name = parts[1] if parts[0] == "runner" and len(parts) > 1 else {"runner": "__init__"}.get(parts[0], parts[0])
+    return order.index(name if name in order else "__init__")
+
+
+def nodes(path):
+    return ast.walk(ast.parse((ROOT / path).read_bytes()))
+
+
+def imports(path):
+    for node in nodes(path):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_run_down_the_layers():
+    upward = [
+        (str(path), ".".join(parts))
+        for path in SOURCES
+        for parts in imports(path)
+        if parts[0] in ("runner", "tokenizer") and layer(parts) < layer(path.with_suffix("").parts)
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("oracle", ["tokenizers", "transformers", "tiktoken", "sentencepiece", "openai"])
+def test_the_product_imports_no_oracle(oracle):
+    assert [str(path) for path in SOURCES if any(parts[0] == oracle for parts in imports(path))] == []
+
+
+def test_the_library_neither_prints_nor_exits():
+    programs = ("cli", "children")  # the second holds programs that run in a child process
+    offenders = [
+        f"{path}:{node.lineno}"
+        for path in SOURCES
+        if not set(programs) & set(path.parts)
+        for node in nodes(path)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("print", "sys.exit", "click.echo")
+    ]
+    assert offenders == []
