@@ -22,7 +22,7 @@ class AddedToken(NamedTuple):
 
 
 class TokenFinder:
-    """Finds the leftmost, longest spelling. One pattern of Gemma 3's 6,415 would take longer to compile than to load."""
+    """Finds the leftmost, longest spelling. One pattern for Gemma 3's 6,415 would be slow to compile."""
 
     def __init__(self, spellings: dict[str, AddedToken]) -> None:
         self._tokens = spellings
@@ -47,15 +47,17 @@ class TokenFinder:
                         yield start, end, token
                         break
 
-    def split(self, text: str, plain: Sequence[Span]) -> Iterator[tuple[int, str, int | None]]:
+    def split(self, text: str, plain: Sequence[Span], special: bool) -> Iterator[tuple[int, str, int | None]]:
         """Yield (offset, the text before a token, its id), and last the rest with None.
 
-        A special token that touches one of the sorted `plain` spans stays text.
+        A token that touches the sorted `plain` spans stays text, and so does any special one unless `special`.
         """
         position = 0
         for start, end, token in self._matches(text) if self._tokens else ():
+            if token.special and not special:
+                continue
             # What a normalizer put in front of the content (Llama 2's ▁) may come from plain text.
-            if plain and token.special and _overlaps(plain, max(start, end - len(token.content)), end):
+            if plain and _overlaps(plain, max(start, end - len(token.content)), end):
                 continue
             if token.single_word and _touches_word(text, start, end):
                 continue

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenizer.definition import Definition
 
-_VERSION = 3  # raise it whenever a format is read into anything different
+_VERSION = 4  # raise it whenever a format is read into anything different
 
 
 def path_for(source: bytes, cache_dir: Path) -> Path:

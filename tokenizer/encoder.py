@@ -29,20 +29,20 @@ class Encoder:
         self._in_original = TokenFinder({token.content: token for token in added if not token.normalized})
         spellings = ((self.respelt.get(token.id, token.content), token) for token in normalized)
         self._in_normalized = TokenFinder({spelling: token for spelling, token in spellings if spelling})
-        self._has_normalized_special = any(token.special for token in normalized)
 
-    def encode(self, text: str, plain: Sequence[Span]) -> list[int]:
-        """Special tokens are not recognised in the sorted `plain` spans."""
+    def encode(self, text: str, plain: Sequence[Span], special: bool) -> list[int]:
+        """No added token is recognised in the sorted `plain` spans, and without `special` no special one anywhere."""
         if self._pre_tokenizer.needs_lead:
             text = with_lead(text, 1)
         words: list[str | int] = []
-        for offset, segment, token_id in self._in_original.split(text, plain):
+        for offset, segment, token_id in self._in_original.split(text, plain, special):
             if segment and self._in_normalized:
-                self._add_with_normalized_tokens(words, segment, self._normalized_spans(segment, offset, plain))
-            elif segment:
-                self._add_words(words, self._normalize(segment))
-            if token_id is not None:
-                words.append(token_id)
+                spans = self._normalized_spans(segment, offset, plain) if plain else ()
+                for _, part, inner_id in self._in_normalized.split(self._normalize(segment), spans, special):
+                    self._add(words, part, inner_id)
+                self._add(words, "", token_id)
+            else:
+                self._add(words, segment and self._normalize(segment), token_id)
         return list(chain.from_iterable(map(self._ids_of(set(words)).__getitem__, words)))
 
     def _ids_of(self, words: set[str | int]) -> dict[str | int, Sequence[int]]:
@@ -63,25 +63,18 @@ class Encoder:
         self._cache.update({word: ids[word] for word in new[:MAX_CACHED_WORDS] if len(word) <= MAX_CACHED_LENGTH})
         return ids
 
-    def _add_with_normalized_tokens(self, words: list[str | int], segment: str, plain: Sequence[Span]) -> None:
-        for _, text, token_id in self._in_normalized.split(self._normalize(segment), plain):
-            self._add_words(words, text)
-            if token_id is not None:
-                words.append(token_id)
-
-    def _add_words(self, words: list[str | int], text: str) -> None:
-        if not text:
-            return
-        if self._subdivide:
+    def _add(self, words: list[str | int], text: str, token_id: int | None) -> None:
+        """Append the words of normalized text, then the added token that follows it."""
+        if text and self._subdivide:
             for word in self._pre_tokenizer.split(text):
                 words += self._subdivide(word)
-        else:
+        elif text:
             words += self._pre_tokenizer.split(text)
+        if token_id is not None:
+            words.append(token_id)
 
     def _normalized_spans(self, segment: str, offset: int, plain: Sequence[Span]) -> list[Span]:
         """Where the plain spans lie in a segment once it is normalized."""
-        if not self._has_normalized_special:
-            return []
         first = bisect_right(plain, offset, key=lambda span: span[1])
         last = bisect_right(plain, offset + len(segment), key=lambda span: span[0])
 

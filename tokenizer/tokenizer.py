@@ -87,17 +87,17 @@ class Tokenizer:
         """The ids of a text.
 
         `add_special_tokens` puts the file's markers, such as BOS, around it. `parse_special_tokens` says whether a
-        special token spelt in the text becomes its id; by default it does, except with SentencePiece and llama2.c files.
+        special token spelt in the text becomes its id. It does by default, except with SentencePiece and llama2.c.
         """
         parse = self._parses_special if parse_special_tokens is None else parse_special_tokens
-        ids = self.encode_parts([(text, parse)])
+        ids = self._encode(text, (), parse)
         framed: list[int] = []
         for item in self._frames[bool(add_special_tokens)]:
             framed += ids if item is None else [item]
         return framed
 
     def encode_parts(self, parts: Iterable[tuple[str, bool]]) -> list[int]:
-        """The ids of the joined texts, with no markers added. Special tokens spelt in a False part stay text.
+        """The ids of the joined texts, with no markers added. No added token is read from a False part.
 
         >>> tok.encode_parts([("<start_of_turn>user\\n", True), (what_the_user_typed, False)])
         """
@@ -105,16 +105,18 @@ class Tokenizer:
         plain: list[Span] = []
         length = 0
         for text, parse_special_tokens in parts:
-            if not isinstance(text, str):
-                raise TypeError(f"the text to encode should be a str, not {type(text).__name__}")
             if text and not parse_special_tokens:
                 plain.append((length, length + len(text)))
             texts.append(text)
             length += len(text)
-        joined = "".join(texts)
-        check_unicode(joined, "The text")
+        return self._encode("".join(texts), plain, special=True)
+
+    def _encode(self, text: str, plain: Sequence[Span], special: bool) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError(f"the text to encode should be a str, not {type(text).__name__}")
+        check_unicode(text, "The text")
         with _naming(self.path):
-            return self._encoder.encode(joined, plain)
+            return self._encoder.encode(text, plain, special)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text of some ids. An id that has no token gives none."""

@@ -8,7 +8,6 @@ from tokenizer.added_tokens import AddedToken
 from tokenizer.definition import Definition, Tables
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields, checked
-from tokenizer.models.bpe import compile_bpe
 from tokenizer.models.unigram import UNKNOWN_PENALTY
 from tokenizer.models.vocabulary import pack_vocabulary
 
@@ -33,6 +32,8 @@ def read(file: Fields) -> Definition:
         ids = model.get("vocab", dict)
         tables = _pack(ids, model.at("vocab"))
     if kind == "BPE":
+        from tokenizer.formats.merges import compile_bpe  # imports numpy
+
         compiled = compile_bpe(model, ids, tables)
         options |= compiled.settings
         tables |= compiled.tables

@@ -1,18 +1,31 @@
 """Byte-pair encoding from a list of merges."""
 
-import re
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tokenizer.definition import Definition, Tables
+from tokenizer.definition import Tables
 from tokenizer.fields import Fields
 from tokenizer.models.base import Model, no_unknown_token
-from tokenizer.models.merge_table import pack_merges, rank_finder
-from tokenizer.models.merging import NO_MERGE, WINDOW, glued_to_space, merge_in_windows, word_cutter
-from tokenizer.models.vocabulary import Vocabulary, as_bytes, byte_ids, index_vocabulary
+from tokenizer.models.chains import END, PAIR
+from tokenizer.models.merging import NO_MERGE, WINDOW, merge_in_windows, word_cutter
+from tokenizer.models.vocabulary import as_bytes
 
 _BULK_CHARACTERS = 25_000  # with fewer, importing numpy takes longer than it saves
 _BULK_LONGEST, _BULK_FEWEST, _BULK_CELLS = 512, 32, 2**17
+
+
+def _rank_finder(tables: Tables) -> Callable[[int, int], int]:
+    """A function from a pair of ids to the rank of their merge."""
+    pairs, latest, earlier = tables["pairs"], tables["latest_merge"], tables["earlier_merge"]
+    count = len(latest)
+
+    def rank_of(left: int, right: int) -> int:
+        key = left * PAIR + right
+        rank = latest[key % count]
+        while rank != END and pairs[rank] != key:
+            rank = earlier[rank]
+        return rank
+
+    return rank_of
 
 
 class BPE(Model):
@@ -27,7 +40,7 @@ class BPE(Model):
         self._whole_words = fields.get("ignore_merges", bool, False)
         self._alphabet = dict(zip(map(chr, tables["characters"]), tables["character_ids"], strict=True))
         self._tables = tables
-        self._rank_of = rank_finder(tables)
+        self._rank_of = _rank_finder(tables)
         if fields.has("glued_to_space"):
             self.subdivide = word_cutter(fields.get("glued_to_space", str))
 
@@ -103,28 +116,3 @@ class BPE(Model):
             if starts:
                 del starts[index + 1]
         return ids
-
-
-def compile_bpe(fields: Fields, ids: dict[str, int], tables: Tables) -> Definition:
-    """What `BPE` needs besides the file's options and the packed vocabulary."""
-    characters = [token for token in ids if len(token) == 1]
-    settings = {
-        "unk_id": ids.get(fields.get("unk_token", str, None)),
-        "byte_ids": byte_ids(ids) if fields.get("byte_fallback", bool, False) else [],
-        "glued_to_space": _glued_to_space(fields, ids, tables),
-    }
-    alphabet = {"characters": array("I", map(ord, characters)), "character_ids": array("I", map(ids.get, characters))}
-    index = index_vocabulary(ids) if fields.get("ignore_merges", bool, False) else {}
-    return Definition(settings, alphabet | index | pack_merges(fields, ids))
-
-
-def _glued_to_space(fields: Fields, ids: dict[str, int], tables: Tables) -> str | None:
-    """None where pieces of a word might not encode as they do inside it."""
-    options = ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
-    unknown = fields.get("unk_token", str, None)
-    if "▁" not in ids or unknown is None or any(fields.values.get(option) for option in options):
-        return None
-    vocabulary = Vocabulary(tables)
-    if vocabulary.shares_ids() or unknown + "▁" in vocabulary.text or re.search("<0x..>▁", vocabulary.text):
-        return None
-    return None if unknown.startswith("▁") else glued_to_space(vocabulary)

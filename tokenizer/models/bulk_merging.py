@@ -6,30 +6,20 @@ from itertools import chain, pairwise
 import numpy as np
 
 from tokenizer.definition import Tables
-from tokenizer.models.chains import END
-from tokenizer.models.merge_table import SPREAD
+from tokenizer.models.chains import END, PAIR, find_all
 
 _GONE = -1
 
 
 class BulkMerger:
     def __init__(self, tables: Tables) -> None:
-        self._lefts, self._rights, self._merged, self._latest, self._earlier = (
-            np.frombuffer(tables[name], np.int32)
-            for name in ("lefts", "rights", "merged", "latest_merge", "earlier_merge")
+        self._pairs = np.frombuffer(tables["pairs"], np.int64)
+        self._merged, self._latest, self._earlier = (
+            np.frombuffer(tables[name], np.int32) for name in ("merged", "latest_merge", "earlier_merge")
         )
 
     def _ranks(self, lefts: np.ndarray, rights: np.ndarray) -> np.ndarray:
-        """`merge_table.rank_finder`, for arrays."""
-        ranks = self._latest.take((lefts.astype(np.int64) * SPREAD + rights) % len(self._latest))
-        unsure = np.flatnonzero(ranks != END)
-        while unsure.size:
-            tried = ranks.take(unsure)
-            wrong = (self._lefts.take(tried) != lefts.take(unsure)) | (self._rights.take(tried) != rights.take(unsure))
-            unsure = unsure[wrong]
-            ranks[unsure] = earlier = self._earlier.take(tried[wrong])
-            unsure = unsure[earlier != END]
-        return ranks
+        return find_all(lefts.astype(np.int64) * PAIR + rights, self._pairs, self._latest, self._earlier)
 
     def merge(self, words: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
         """The words should be of like length: each has a row as wide as the longest, with a spare cell at the end."""

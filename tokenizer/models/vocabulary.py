@@ -1,7 +1,7 @@
 """A model's tokens, kept as one string. The dictionary of them is built only for a model that needs it."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from zlib import crc32
@@ -9,7 +9,7 @@ from zlib import crc32
 from tokenizer.byte_level import BYTE_TOKENS
 from tokenizer.definition import Tables
 from tokenizer.errors import TokenizerError
-from tokenizer.models.chains import END, bucket_count, link
+from tokenizer.models.chains import END
 
 
 def pack_vocabulary(tokens: Sequence[str], ids: Sequence[int] | None = None) -> Tables:
@@ -26,13 +26,6 @@ def pack_vocabulary(tokens: Sequence[str], ids: Sequence[int] | None = None) -> 
         "lengths_so_far": array("I", accumulate(map(len, tokens), initial=0)),
         "ids": array("I", ids or ()),
     }
-
-
-def index_vocabulary(tokens: Collection[str]) -> Tables:
-    """What `Vocabulary.find` needs."""
-    count = bucket_count(len(tokens))
-    latest, earlier = link([crc32(token.encode()) % count for token in tokens], count)
-    return {"latest_token": latest, "earlier_token": earlier}
 
 
 class Vocabulary:
