@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 # Each may import those after it.
-LAYERS = "__main__ cli server validation __init__ model chat sources exporter generation runtime program cache errors"
+LAYERS = "__main__ cli server validation __init__ model chat sources exporter generation runtime program cache sizes errors"
 SOURCES = sorted(path.relative_to(ROOT) for top in ("runner", "tokenizer") for path in (ROOT / top).rglob("*.py"))
 
 
@@ -45,7 +45,7 @@ def test_the_product_imports_no_oracle(oracle):
 
 
 def test_the_library_neither_prints_nor_exits():
-    programs = ("cli", "children")  # the second holds programs that run in a child process
+    programs = ("cli", "children", "sandbox_worker.py")  # the last two run in a child process
     offenders = [
         f"{path}:{node.lineno}"
         for path in SOURCES

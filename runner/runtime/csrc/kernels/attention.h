@@ -225,7 +225,7 @@ void attend_span(const Attention& a, Range keys, float* partials, float* scratch
   float *queries = scratch, *scores = queries + size_t(rows) * width, *spare = scores + size_t(rows) * kMaxSpan;
   Prefetcher ahead(a, keys);
   for (int row = 0; row < rows; row++) read_rows(a.query, row / a.heads, 1, row % a.heads, a.dim, queries + row * width);
-  for_strips(a, a.key, keys, ahead, spare, [&](Strip strip, int first, int row) __attribute__((always_inline)) {
+  for_strips(a, a.key, keys, ahead, spare, [&](Strip strip, int first, int row) ALWAYS_INLINE {
     F32 sums[W] = {};
     for (int d = 0; d < width; d += W) {
       const F32 query = load(queries + row * width + d);
@@ -237,7 +237,7 @@ void attend_span(const Attention& a, Range keys, float* partials, float* scratch
     std::memset(partials + row * partial, 0, width * sizeof(float));
     weigh_span(a, row / a.heads, keys, scores + row * kMaxSpan, partials + row * partial + padded_dim(a.dim));
   }
-  for_strips(a, a.value, keys, ahead, spare, [&](Strip strip, int first, int row) __attribute__((always_inline)) {
+  for_strips(a, a.value, keys, ahead, spare, [&](Strip strip, int first, int row) ALWAYS_INLINE {
     F32 weights[W];
     UNROLL for (int j = 0; j < W; j++) weights[j] = splat(scores[row * kMaxSpan + first + j]);
     for (int d = 0; d < width; d += W) {

@@ -12,7 +12,7 @@ template <class Body> INLINE void for_vectors(size_t count, Body body) {
   for (; at + W <= count; at += W) body(at, sizeof(F32));
   if (at < count) body(at, (count - at) * sizeof(float));
 }
-#define VECTOR_BODY [&](size_t at, size_t bytes) __attribute__((always_inline))
+#define VECTOR_BODY [&](size_t at, size_t bytes) ALWAYS_INLINE
 
 template <class Function> INLINE F32 each_lane(F32 x, Function function) {
   UNROLL for (int lane = 0; lane < W; lane++) x[lane] = function(x[lane]);

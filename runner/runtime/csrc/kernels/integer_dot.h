@@ -65,16 +65,17 @@ INLINE I32 finish4(I32 sum) { return sum; }
 #endif
 
 // W / 4 bf16 scales, each filling four lanes: one unit of 32 weights is four lanes of nibbles.
-INLINE F32 spread_scales(const uint16_t* scales) {
+typedef uint16_t UnitScales __attribute__((vector_size(W / 2)));
+INLINE F32 spread_scales(UnitScales scales) {
 #if defined(SIMD_AVX512)
   const I32 pick = (int32_t)0x01008080 + (lane_numbers() >> 2) * 0x02020000;
-  return (F32)_mm512_shuffle_epi8(_mm512_set1_epi64(load<int64_t>(scales)), (Native)pick);
+  return (F32)_mm512_shuffle_epi8(_mm512_set1_epi64(load<int64_t>(&scales)), (Native)pick);
 #elif defined(SIMD_AVX2)
   const I32 pick = (int32_t)0x01008080 + (lane_numbers() >> 2) * 0x02020000;
-  return (F32)_mm256_shuffle_epi8(_mm256_set1_epi32(load<int32_t>(scales)), (Native)pick);
+  return (F32)_mm256_shuffle_epi8(_mm256_set1_epi32(load<int32_t>(&scales)), (Native)pick);
 #else
   U32 bits;
-  UNROLL for (int lane = 0; lane < W; lane++) bits[lane] = load<uint16_t>(scales + lane / 4);
+  UNROLL for (int lane = 0; lane < W; lane++) bits[lane] = scales[lane / 4];
   return (F32)(bits << 16);
 #endif
 }

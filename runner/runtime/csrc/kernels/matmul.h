@@ -10,7 +10,7 @@ namespace llama_main {
 namespace {
 
 constexpr int kBytes = 4 * W;
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 512;
 constexpr int kPanelTokens = kRegisters == 32 ? 6 : 4;
 
 INLINE size_t row_bytes(const Matrix& m) { return size_t(m.columns) * m.bits / 8; }
@@ -71,53 +71,74 @@ INLINE const uint16_t* unit_scales(const Matrix& m, int row, int groups, uint16_
   return spare;
 }
 
-// Calls finish(row, token, the row's dot product with the stored activations).
-template <int Tokens, class Finish>
-INLINE void stream_4bit(const Matrix& m, Range rows, const uint8_t* x, void* scratch, Finish finish) {
-  const size_t bytes = row_bytes(m), stride = activation_stride(m.columns);
-  const int groups = m.columns / m.group;
-  for (int row = rows.begin; row < rows.end; row++) {
-    const uint8_t* w = m.data + row * bytes;
-    const uint16_t* scales = unit_scales(m, row, groups, static_cast<uint16_t*>(scratch));
-    F32 sums[Tokens] = {};
-    auto step = [&](size_t at, U8 both, F32 scale) __attribute__((always_inline)) {
-      const I8 even = low_nibbles(both), odd = high_nibbles(both);
-      UNROLL for (int t = 0; t < Tokens; t++) {
-        const uint8_t* token = x + t * stride + at;
-        const I32 sum = dot4(dot4(I32{}, load<U8>(token), even), load<U8>(token + stride / 2), odd);
-        sums[t] = fma(to_float(finish4(sum)), scale, sums[t]);
-      }
-    };
-    size_t at = 0;
-    for (; at + kBytes <= bytes; at += kBytes) {
-      __builtin_prefetch(w + at + kPrefetchBytes);
-      __builtin_prefetch(scales + (at + 2 * kPrefetchBytes) / 16);
-      step(at, load<U8>(w + at), spread_scales(scales + at / 16));
-    }
-    if (at < bytes) {
-      const NarrowU16 last = load_part<NarrowU16>(scales + at / 16, (bytes - at) / 8);
-      step(at, load_part<U8>(w + at, bytes - at), spread_scales(reinterpret_cast<const uint16_t*>(&last)));
-    }
-    UNROLL for (int t = 0; t < Tokens; t++) finish(row, t, total(sums[t]));
+// One core reads memory 1.7 times as fast from four places at once as from one, so the rows are cut into that many
+// runs and a row of each is taken together. More tokens leave registers for fewer.
+template <int Tokens> constexpr int kRuns = Tokens <= 2 ? 4 : Tokens <= kRegisters / 4 ? 2 : 1;
+
+// Calls body(one row of each run). The last run may be short, and then repeats the last row.
+template <int Runs, class Body> INLINE void for_runs(Range rows, Body body) {
+  const int length = (rows.end - rows.begin + Runs - 1) / Runs;
+  for (int i = 0; i < length; i++) {
+    int row[Runs];
+    UNROLL for (int r = 0; r < Runs; r++) row[r] = min(rows.begin + r * length + i, rows.end - 1);
+    body(row);
   }
 }
 
-template <int Tokens, class Finish> INLINE void stream_8bit(const Matrix& m, Range rows, const uint8_t* x, Finish finish) {
-  const size_t bytes = row_bytes(m), stride = activation_stride(m.columns);
-  for (int row = rows.begin; row < rows.end; row++) {
-    const uint8_t* w = m.data + row * bytes;
-    I32 sums[Tokens] = {};
-    auto step = [&](size_t at, I8 weights) __attribute__((always_inline)) {
-      UNROLL for (int t = 0; t < Tokens; t++) sums[t] = dot8(sums[t], load<U8>(x + t * stride + at), weights);
-    };
-    size_t at = 0;
-    for (; at + kBytes <= bytes; at += kBytes) {
-      __builtin_prefetch(w + at + kPrefetchBytes);
-      step(at, load<I8>(w + at));
+// Calls body(at, bytes) for each vector of a row. `bytes` is a constant except at the end.
+template <class Body> INLINE void for_row(size_t size, Body body) {
+  size_t at = 0;
+  for (; at + kBytes <= size; at += kBytes) body(at, kBytes);
+  if (at < size) body(at, size - at);
+}
+
+// Calls finish(row, token, the row's dot product with the stored activations).
+template <int Tokens, class Finish>
+INLINE void stream_4bit(const Matrix& m, Range rows, const uint8_t* x, void* scratch, Finish finish) {
+  constexpr int Runs = kRuns<Tokens>;
+  const size_t size = row_bytes(m), stride = activation_stride(m.columns);
+  const int groups = m.columns / m.group;
+  for_runs<Runs>(rows, [&](const int* row) ALWAYS_INLINE {
+    const uint8_t* w[Runs];
+    const uint16_t* scales[Runs];
+    UNROLL for (int r = 0; r < Runs; r++) {
+      w[r] = m.data + row[r] * size;
+      scales[r] = unit_scales(m, row[r], groups, static_cast<uint16_t*>(scratch) + r * m.columns / kUnit);
     }
-    if (at < bytes) step(at, load_part<I8>(w + at, bytes - at));
-    UNROLL for (int t = 0; t < Tokens; t++) finish(row, t, total(sums[t]));
-  }
+    F32 sums[Runs][Tokens] = {};
+    for_row(size, [&](size_t at, size_t bytes) ALWAYS_INLINE {
+      UNROLL for (int r = 0; r < Runs; r++) {
+        __builtin_prefetch(w[r] + at + kPrefetchBytes);
+        __builtin_prefetch(scales[r] + at / 16 + 64);
+        const U8 both = load_part<U8>(w[r] + at, bytes);
+        const I8 even = low_nibbles(both), odd = high_nibbles(both);
+        const F32 scale = spread_scales(load_part<UnitScales>(scales[r] + at / 16, bytes / 8));
+        UNROLL for (int t = 0; t < Tokens; t++) {
+          const uint8_t* token = x + t * stride + at;
+          const I32 sum = dot4(dot4(I32{}, load<U8>(token), even), load<U8>(token + stride / 2), odd);
+          sums[r][t] = fma(to_float(finish4(sum)), scale, sums[r][t]);
+        }
+      }
+    });
+    UNROLL for (int r = 0; r < Runs; r++) UNROLL for (int t = 0; t < Tokens; t++) finish(row[r], t, total(sums[r][t]));
+  });
+}
+
+template <int Tokens, class Finish> INLINE void stream_8bit(const Matrix& m, Range rows, const uint8_t* x, Finish finish) {
+  constexpr int Runs = kRuns<Tokens>;
+  const size_t size = row_bytes(m), stride = activation_stride(m.columns);
+  for_runs<Runs>(rows, [&](const int* row) ALWAYS_INLINE {
+    I32 sums[Runs][Tokens] = {};
+    for_row(size, [&](size_t at, size_t bytes) ALWAYS_INLINE {
+      UNROLL for (int r = 0; r < Runs; r++) {
+        const uint8_t* w = m.data + row[r] * size + at;
+        __builtin_prefetch(w + kPrefetchBytes);
+        const I8 weights = load_part<I8>(w, bytes);
+        UNROLL for (int t = 0; t < Tokens; t++) sums[r][t] = dot8(sums[r][t], load<U8>(x + t * stride + at), weights);
+      }
+    });
+    UNROLL for (int r = 0; r < Runs; r++) UNROLL for (int t = 0; t < Tokens; t++) finish(row[r], t, total(sums[r][t]));
+  });
 }
 
 // A row's sum is its product with a token of ones.

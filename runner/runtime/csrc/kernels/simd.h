@@ -14,7 +14,8 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace llama_main {
