@@ -4,9 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-from runner.errors import ModelError
 from runner.exporter.settings import Settings, read_object
-from tokenizer import Tokenizer, TokenizerError
+from tokenizer import Tokenizer
 
 TOKENIZERS = ("tokenizer.json", "tekken.json", "tokenizer.model", "tokenizer.bin")  # the best first
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -24,17 +23,13 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
         target = out_dir / file.relative_to(next(folder for folder in folders if folder in file.parents[:2]))
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, target)
-    try:
-        tokenizer = Tokenizer.from_file(tokenizer_file) if tokenizer_file else None
-        tokenizer_stops = sorted(tokenizer.stop_ids) if tokenizer else []
-    except TokenizerError as error:
-        raise ModelError(str(error)) from error
+    tokenizer = Tokenizer.from_file(tokenizer_file) if tokenizer_file else None
 
     generation = Settings({}, GENERATION)
     for path in _first_found(folders, (GENERATION,)):
         generation = Settings(read_object(path), str(path))
     declared = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
-    stop_ids = list(dict.fromkeys(declared + tokenizer_stops))
+    stop_ids = list(dict.fromkeys(declared + sorted(tokenizer.stop_ids if tokenizer else ())))
     text = json.dumps(generation.values | {"eos_token_id": stop_ids}, indent=2)
     (out_dir / GENERATION).write_text(text + "\n", encoding="utf-8")
     return tokenizer, stop_ids

@@ -17,6 +17,7 @@ from runner.exporter.graph import CHUNK, build_methods
 from runner.exporter.plan import metadata_plan
 from runner.exporter.precision import choose_kinds, default_quant
 from runner.exporter.weights import WeightWriter
+from tokenizer import TokenizerError
 
 QUANTS = ("q4", "q8", "fp32")
 MAX_CONTEXT = 2**20
@@ -56,7 +57,10 @@ def export(folders: list[Path], out_dir: Path, recipe: Recipe, progress: Callabl
     if any(out_dir.iterdir()):
         raise ModelError(f"{out_dir} is not empty. Export to a new folder.")
     partial = out_dir / "model.pte.partial"
-    _write(checkpoint, folders, partial, recipe, context, progress)
+    try:
+        _write(checkpoint, folders, partial, recipe, context, progress)
+    except TokenizerError as error:
+        raise ModelError(str(error)) from error
     return partial.replace(out_dir / "model.pte")
 
 

@@ -72,8 +72,8 @@ def predict(session: Session, window: list[int]) -> np.ndarray:
         if split:
             session.feed(window[:split])
         logits = np.concatenate([block.copy() for block in session.feed_all(window[split:-1])])
-        session.require_finite(logits)
-    logits -= logits.max(axis=1, keepdims=True)
+        best = [[row[session.best(row)]] for row in logits]  # which also refuses NaN
+    logits -= np.array(best)
     logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
     return np.maximum(logits, FLOOR, out=logits)
 
