@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import ModuleType
 
@@ -94,6 +95,12 @@ def _own_kernels() -> bool:
     return choice == "own"
 
 
+def _packed_weights(files: list[Path], method: str) -> AbstractContextManager[bytes]:
+    from runner.runtime.packed import packed_weights
+
+    return packed_weights(files, f"{method} {_EXECUTORCH} {_host().instruction_sets()}")
+
+
 class NativeRuntime:
     name = "native"
     notice: str | None = None
@@ -101,12 +108,13 @@ class NativeRuntime:
     def __init__(self, request: Request) -> None:
         self._request = request
         program, methods = request.program, list(request.methods)
-        taken = methods if _own_kernels() else []
-        names = sorted({offset for name in taken for offset in program.methods[name].backend_name_offsets()})
-        paths = [os.fsencode(path) for path in (program.path, *request.data_paths)]
+        files, own = [program.path, *request.data_paths], _own_kernels()
+        names = sorted({at for name in methods for at in program.methods[name].backend_name_offsets()}) if own else []
         try:
-            self._host = _configured(request.threads).Host(paths, methods, names, request.share_memory)
-            self._host.load(methods[0])
+            host = _configured(request.threads)
+            self._host = host.Host([os.fsencode(file) for file in files], methods, names, request.share_memory)
+            with nullcontext(b"") if own else _packed_weights(files, methods[0]) as packed:
+                self._host.load(methods[0], packed)
         except RuntimeError as error:
             raise request.load_failure(str(error).rstrip(".")) from error
 

@@ -64,6 +64,12 @@ void open_host(Host* self, const std::vector<nb::bytes>& paths, const std::vecto
   new (self) Host(names, methods, backend_names, share_memory);
 }
 
+void load(Host& self, const std::string& method, const nb::bytes& packed_path) {
+  const std::string path(packed_path.c_str(), packed_path.size());
+  const nb::gil_scoped_release release;
+  self.load(method, path);
+}
+
 std::set<std::string> operators() {
   std::set<std::string> names;
   // The stock runtime may have registered its own llama:: kernels here, which would bring torch's threads with them.
@@ -96,7 +102,7 @@ NB_MODULE(_host, m) {
   nb::set_leak_warnings(false);  // a model that is still open at exit is no fault
   nb::class_<Host>(m, "Host")
       .def("__init__", open_host)
-      .def("load", &Host::load, WithoutGil())
+      .def("load", load)
       .def("run", run)
       .def("reset", &Host::reset, WithoutGil())
       .def("delegates", [](const Host& host) { return std::tuple(host.delegates().own, host.delegates().forwarded); });

@@ -90,8 +90,10 @@ Host::Loaded& Host::loaded(const std::string& name) {
   auto& buffers = planned_[name];
   auto loaded = std::make_unique<Loaded>(Span(buffers.data(), buffers.size()));
   prepare_backend(&delegates_);
+  LoadBackendOptionsMap options;
+  check(options.set_options(kXnnpackName, xnnpack_options_.view()));
   Method& method = loaded->method.emplace(
-      take(program_->load_method(name.c_str(), &loaded->memory, nullptr, data_ ? &*data_ : nullptr, nullptr, own_operators())));
+      take(program_->load_method(name.c_str(), &loaded->memory, nullptr, data_ ? &*data_ : nullptr, &options, own_operators())));
   const MethodMeta meta = method.method_meta();
   for (size_t i = 0; i < meta.num_inputs(); i++) loaded->inputs.emplace_back(take(meta.input_tensor_meta(i)).nbytes());
   for (size_t i = 0; i < meta.num_outputs(); i++) {
@@ -102,9 +104,13 @@ Host::Loaded& Host::loaded(const std::string& name) {
   return *(methods_[name] = std::move(loaded));
 }
 
-void Host::load(const std::string& name) {
+void Host::load(const std::string& name, const std::string& packed_path) {
   const std::lock_guard lock(native_lock());
   const LogCapture log;
+  if (!packed_path.empty()) {
+    check(xnnpack_options_.set_option("weight_cache_enabled", true));
+    check(xnnpack_options_.set_option("packed_cache_path", packed_path.c_str()));
+  }
   loaded(name);
   if (delegates_.all_own())
     for (MappedFile& file : files_) file.read_ahead();

@@ -2,6 +2,7 @@
 
 #include <executorch/extension/flat_tensor/flat_tensor_data_map.h>
 #include <executorch/extension/named_data_map/merged_data_map.h>
+#include <executorch/runtime/backend/backend_options_map.h>
 #include <executorch/runtime/executor/program.h>
 
 #include <deque>
@@ -35,7 +36,8 @@ class Host {
        const std::vector<size_t>& backend_names, bool share_memory);
   ~Host();
 
-  void load(const std::string& method);
+  // XNNPACK keeps its packed weights at `packed_path`, if that is not empty, for this method and later ones.
+  void load(const std::string& method, const std::string& packed_path);
   // The outputs are valid until the next call, and their memory for as long as the host.
   std::vector<Array> run(const std::string& method, const std::vector<Array>& inputs);
   void reset();
@@ -53,6 +55,7 @@ class Host {
   std::deque<Buffer> buffers_;
   std::map<std::string, std::vector<executorch::runtime::Span<uint8_t>>> planned_;
   DelegateCounts delegates_;
+  executorch::runtime::BackendOptions<2> xnnpack_options_;
   std::map<std::string, std::unique_ptr<Loaded>> methods_;
 };
 

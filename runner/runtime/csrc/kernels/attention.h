@@ -159,30 +159,37 @@ INLINE Strip read_strip(const Heads& h, int first, int count, int head, int dim,
 }
 
 // Walks a span's keys and then its values ahead of the arithmetic, a few lines at each call.
+// It works on four pages at once, because a core reads faster from several places.
 class Prefetcher {
  public:
   Prefetcher(const Attention& a, Range keys) {
-    const size_t bytes = a.key.token_stride * a.dim * element_bytes(a.key);
-    at_ = static_cast<const char*>(a.key.data) + keys.begin * bytes;
-    then_ = static_cast<const char*>(a.value.data) + keys.begin * bytes;
-    left_ = size_ = (keys.end - keys.begin) * bytes;
-    lines_ = (W * bytes / 64 + a.tokens * a.heads - 1) / (a.tokens * a.heads);
-    for (int i = 0; i < a.tokens * a.heads; i++) advance();
+    const size_t bytes = a.key.token_stride * a.dim * element_bytes(a.key), rows = a.tokens * a.heads;
+    size_ = (keys.end - keys.begin) * bytes;
+    keys_ = static_cast<const char*>(a.key.data) + keys.begin * bytes;
+    values_ = static_cast<const char*>(a.value.data) + keys.begin * bytes;
+    steps_ = (W * bytes + rows * 4 * 64 - 1) / (rows * 4 * 64);
+    while (window_ + line_ * 4 < 4 * kPage + W * bytes) step();
   }
 
   // Called once for each strip and query row.
   INLINE void advance() {
-    for (int i = 0; i < lines_ && at_; i++) {
-      __builtin_prefetch(at_, 0, 2);
-      at_ += 64, left_ -= 64;
-      if (left_ <= 0) at_ = then_, then_ = nullptr, left_ = size_;
-    }
+    for (int i = 0; i < steps_; i++) step();
   }
 
  private:
-  const char *at_, *then_;
-  ptrdiff_t left_, size_;
-  int lines_;
+  static constexpr size_t kPage = 4096;
+
+  INLINE void step() {
+    UNROLL for (int page = 0; page < 4; page++) {
+      const size_t at = window_ + page * kPage + line_;
+      if (at < 2 * size_) __builtin_prefetch(at < size_ ? keys_ + at : values_ + (at - size_), 0, 2);
+    }
+    if ((line_ += 64) == kPage) line_ = 0, window_ += 4 * kPage;
+  }
+
+  const char *keys_, *values_;
+  size_t size_, window_ = 0, line_ = 0;
+  int steps_;
 };
 
 // Calls visit(strip, first key, query row) for every strip of `cache` and every query row that uses it.

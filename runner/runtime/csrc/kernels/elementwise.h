@@ -86,8 +86,13 @@ float dot(const float* a, const float* b, size_t count) {
   return add_up(count, VECTOR_BODY { return load_part(a + at, bytes) * load_part(b + at, bytes); });
 }
 
+// From four places at once, which is how a core reads memory fastest.
 float sum(const float* a, size_t count) {
-  return add_up(count, VECTOR_BODY { return load_part(a + at, bytes); });
+  const size_t quarter = count / (4 * W) * W;
+  F32 sums[4] = {};
+  for (size_t at = 0; at < quarter; at += W) UNROLL for (int i = 0; i < 4; i++) sums[i] += load(a + i * quarter + at);
+  for_vectors(count - 4 * quarter, VECTOR_BODY { sums[0] += load_part(a + 4 * quarter + at, bytes); });
+  return total(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
 void rms_norm(const float* x, const float* share, float epsilon, const float* weight, size_t count, float* out) {

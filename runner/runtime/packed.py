@@ -1,0 +1,71 @@
+"""Keeps XNNPACK's packed weights in the cache, so that a later load maps them instead of packing again.
+
+XNNPACK writes that file in place and trusts it. So it gets a temporary name, and then one with a checksum.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from runner import cache
+
+_SMALLEST = 32 << 20  # less than this is packed in a moment
+_LONGEST_PATH = 255  # of a backend option
+
+
+@contextmanager
+def packed_weights(files: Sequence[Path], variant: str) -> Iterator[bytes]:
+    """The path to give XNNPACK while it loads these files, or nothing where it should pack into memory."""
+    stats = [file.stat() for file in files]
+    identity = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+    key = hashlib.sha256(repr((identity, variant)).encode()).hexdigest()[: cache.KEY_LENGTH]
+    folder, size = cache.cache_dir() / "packed", sum(stat.st_size for stat in stats)
+    temporary = folder / f"{key}.{os.urandom(8).hex()}.tmp"
+    if size < _SMALLEST or len(os.fsencode(temporary)) + len("packed") > _LONGEST_PATH:
+        yield b""
+    elif found := _whole_file(folder, key):
+        yield os.fsencode(found)
+    elif not _has_room(folder, size):
+        yield b""
+    else:
+        try:
+            yield os.fsencode(temporary)
+            with suppress(OSError, ValueError):
+                temporary.replace(folder / _name(key, temporary))
+                cache.trim()
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def _name(key: str, path: Path) -> str:
+    """The checksum is a plain sum, which costs little more than reading the weights in, as the first call must."""
+    data = np.memmap(path, mode="r")
+    whole = len(data) // 8 * 8
+    checksum = int(data[:whole].view(np.uint64).sum()) + int(data[whole:].sum()) + len(data)
+    return f"{key}-{checksum % 2**64:016x}.packed"
+
+
+def _whole_file(folder: Path, key: str) -> Path | None:
+    with suppress(OSError):
+        for path in folder.glob(f"{key}-*.packed"):
+            if path.stat().st_size and path.name == _name(key, path):
+                with suppress(OSError):
+                    path.touch()
+                return path
+            path.unlink()
+    return None
+
+
+def _has_room(folder: Path, size: int) -> bool:
+    """Asked beforehand, because the file is written through a mapping, where a full disk is a crash."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return size < cache.size_limit() / 2 and shutil.disk_usage(folder).free > 2 * size + (1 << 30)
+    except OSError:
+        return False
