@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli.inputs import argument_text, read_stream
+from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model, sampling_options
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.cli.replies import or_default, show, system_option, template_arguments, template_options
@@ -60,7 +61,7 @@ def command(
         sandbox.start()  # first, so that it starts up beside the imports and the load
     from runner.chat import Chat
 
-    with closing(open_model(or_default(model), loading)) as engine:
+    with closing(open_model(or_default(model), loading)) as engine, exit_on_interrupt():
         options = engine.options(**sampling)
         chat = Chat(engine, engine.folder, chat_template)
         if raw or chat.template is None:

@@ -21,7 +21,7 @@ from runner.generation import Options
 from runner.generation.sampling import Sampler
 
 _PARTS = ("reuse", "sampling", "schemas", "server")
-_TURNS, _CHAT_TOKENS, _QUESTION_TOKENS = 10, 1500, 22
+_CHAT_TOKENS, _QUESTION_TOKENS = 1500, 22
 _VOCABULARY = 128_256
 _TOPICS = ("rivers", "bread", "the moon", "bees", "trains", "glass", "volcanoes", "chess", "owls", "paper")
 
@@ -49,8 +49,8 @@ _SCHEMAS = [
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("--threads", type=int, default=2)
-@click.option("--rounds", type=click.IntRange(1), default=5, help="Of the tenth turn, with and without reuse.")
-def command(parts: tuple[str, ...], model: str, threads: int, rounds: int) -> None:
+@click.option("--chats", type=click.IntRange(1, len(_TOPICS)), default=3, help="How many ten-turn chats to time.")
+def command(parts: tuple[str, ...], model: str, threads: int, chats: int) -> None:
     """Measure chat. With no part named, all four run; `schemas` needs the jsonschema package."""
     parts = parts or _PARTS
     if "sampling" in parts:
@@ -58,7 +58,7 @@ def command(parts: tuple[str, ...], model: str, threads: int, rounds: int) -> No
     with runner.load(model, threads=threads) as loaded:
         click.echo(f"{model} on the {loaded.runtime} runtime, {threads} threads")
         if "reuse" in parts:
-            _reuse(loaded, rounds)
+            _reuse(loaded, chats)
         if "schemas" in parts:
             _schemas(loaded)
     if "server" in parts:
@@ -71,36 +71,42 @@ def _user(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
 
 
-def _reuse(model: runner.Model, rounds: int) -> None:
-    """A real chat, whose replies are cut so that the tenth prompt has about 1,500 tokens."""
-    questions = [_user(f"Tell me everything that you know about {topic}, at length.") for topic in _TOPICS]
-    messages: list[dict[str, Any]] = []
-    no_markers = dict.fromkeys(model.tokenizer.special_tokens.values(), -100)
-    never_ending = {"temperature": 0, "repetition_penalty": 1.1, "logit_bias": no_markers}
-    for turn in range(_TURNS - 1):
-        messages.append(questions[turn])
-        so_far = model.chat(messages, max_tokens=1).stats.prompt_tokens
-        left = _TURNS - 1 - turn
-        length = (_CHAT_TOKENS - so_far) // left - _QUESTION_TOKENS
-        messages.append(model.chat(messages, max_tokens=length, **never_ending).message)
-
-    def first_token(reuse: bool) -> tuple[float, Any]:
-        started = time.perf_counter()  # the template and the tokenizer count too
-        reply = model.chat([*messages, questions[-1]], max_tokens=1, temperature=0, reuse_prefix=reuse)
-        return 1000 * (time.perf_counter() - started), reply
-
-    warm_ms, cold_ms = [], []
-    for _ in range(rounds):
-        model.chat(messages[:-1], max_tokens=length, **never_ending)  # leaves the cache as the ninth turn did
-        (warm, reused), (cold, fresh) = first_token(True), first_token(False)
-        warm_ms.append(warm)
-        cold_ms.append(cold)
-    warm, cold = statistics.median(warm_ms), statistics.median(cold_ms)
+def _reuse(model: runner.Model, chats: int) -> None:
+    """Several chats, because a reply that encodes to other ids than were generated is read again from there."""
+    ratios = []
+    for number in range(chats):
+        topics = _TOPICS[number:] + _TOPICS[:number]
+        messages = _nine_turns_and_a_question(model, topics)
+        (warm_ms, warm), (cold_ms, cold) = (_first_token(model, messages, reuse) for reuse in (True, False))
+        ratios.append(cold_ms / warm_ms)
+        click.echo(
+            f"  {warm.stats.reused_tokens:,} of {warm.stats.prompt_tokens:,} tokens cached: {warm_ms:,.0f} ms against "
+            f"{cold_ms:,.0f} ms, and {'the same' if warm.token_ids == cold.token_ids else 'another'} token"
+        )
     click.echo(
-        f"reuse: the tenth turn has {reused.stats.prompt_tokens:,} tokens, {reused.stats.reused_tokens:,} of them "
-        f"cached. First token after {warm:,.0f} ms, against {cold:,.0f} ms without reuse: {cold / warm:.1f}x sooner "
-        f"({'the same' if reused.token_ids == fresh.token_ids else 'another'} token)"
+        f"reuse: the tenth turn's first token comes {statistics.median(ratios):.1f}x sooner (the median of {chats} "
+        f"chats; the worst is {min(ratios):.1f}x)"
     )
+
+
+def _nine_turns_and_a_question(model: runner.Model, topics: tuple[str, ...]) -> list[dict[str, Any]]:
+    """The model's own replies, cut so that the whole has about 1,500 tokens."""
+    questions = [_user(f"Tell me everything that you know about {topic}, at length.") for topic in topics]
+    no_markers = dict.fromkeys(model.tokenizer.special_tokens.values(), -100)
+    messages: list[dict[str, Any]] = []
+    for turn, question in enumerate(questions[:-1]):
+        messages.append(question)
+        room = _CHAT_TOKENS - model.chat(messages, max_tokens=1).stats.prompt_tokens
+        length = room // (len(questions) - 1 - turn) - _QUESTION_TOKENS
+        reply = model.chat(messages, max_tokens=length, temperature=0, repetition_penalty=1.1, logit_bias=no_markers)
+        messages.append(reply.message)
+    return [*messages, questions[-1]]
+
+
+def _first_token(model: runner.Model, messages: list[dict[str, Any]], reuse: bool) -> tuple[float, runner.ChatResult]:
+    started = time.perf_counter()  # the template and the tokenizer count too
+    reply = model.chat(messages, max_tokens=1, temperature=0, reuse_prefix=reuse)
+    return 1000 * (time.perf_counter() - started), reply
 
 
 def _sampling() -> None:
