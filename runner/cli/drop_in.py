@@ -1,11 +1,10 @@
 """The command line of ExecuTorch's llama_main: its flags, and its stdout byte for byte."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -15,9 +14,7 @@ from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import RUNTIME_FLAG, SAMPLING_FLAGS, explain_crashes, given_sampling, split_paths
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.errors import InputError
-
-if TYPE_CHECKING:
-    from runner.generation import Engine, Options, Piece, Stats
+from runner.generation import Engine, Options, Piece, Stats, collect
 
 _UNSET = -1
 _SAMPLING_DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9}  # llama_main's, whatever the model's own are
@@ -81,10 +78,6 @@ def _help() -> str:
 
 
 def _generate(flags: SimpleNamespace, sampling: dict[str, Any]) -> None:
-    # Nothing here multiplies matrices with numpy, and its idle threads would spin beside ours.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from runner.generation import Engine, Options, collect
-
     _check_counts(flags)
     options = Options(**_SAMPLING_DEFAULTS | sampling, reuse_prefix=False)
     prompt = read_text(flags.prompt_file).partition("\0")[0] if flags.prompt_file else flags.prompt
@@ -134,12 +127,12 @@ def _check_counts(flags: SimpleNamespace) -> None:
         raise InputError(f"--{name} must be 1 or more, or -1, not {getattr(flags, name)}.")
 
 
-def _prompt_ids(engine: "Engine", prompt: str, flags: SimpleNamespace) -> list[int]:
+def _prompt_ids(engine: Engine, prompt: str, flags: SimpleNamespace) -> list[int]:
     ids = engine.encode(prompt, add_special_tokens=flags.num_bos is None)
     return _markers(engine, "bos", flags.num_bos or 0) + ids + _markers(engine, "eos", flags.num_eos)
 
 
-def _markers(engine: "Engine", kind: str, count: int) -> list[int]:
+def _markers(engine: Engine, kind: str, count: int) -> list[int]:
     token = engine.bos_id if kind == "bos" else engine.eos_id
     if count >= engine.context:
         raise InputError(f"--num_{kind} is {count:,} but this model holds {engine.context:,} tokens. Lower it.")
@@ -148,7 +141,7 @@ def _markers(engine: "Engine", kind: str, count: int) -> list[int]:
     return [] if token is None else [token] * count
 
 
-def _budget(flags: SimpleNamespace, options: "Options", prompt_tokens: int, context: int) -> int | None:
+def _budget(flags: SimpleNamespace, options: Options, prompt_tokens: int, context: int) -> int | None:
     """The most new tokens that the flags allow."""
     if flags.max_new_tokens != _UNSET:
         return flags.max_new_tokens
@@ -162,7 +155,7 @@ def _budget(flags: SimpleNamespace, options: "Options", prompt_tokens: int, cont
     return flags.seq_len - prompt_tokens
 
 
-def _warm_up(engine: "Engine", ids: list[int], options: "Options", flags: SimpleNamespace) -> bool:
+def _warm_up(engine: Engine, ids: list[int], options: Options, flags: SimpleNamespace) -> bool:
     """Generate in silence. True if that ended on a stop id."""
     # As in llama_main, --seq_len counts only new tokens here, and --ignore_eos does not apply.
     budget = flags.seq_len if flags.max_new_tokens == _UNSET and flags.seq_len != _UNSET else options.max_tokens
@@ -170,7 +163,7 @@ def _warm_up(engine: "Engine", ids: list[int], options: "Options", flags: Simple
     return last.token_id in engine.stop_ids
 
 
-def _ending(engine: "Engine", options: "Options", last: "Piece") -> str:
+def _ending(engine: Engine, options: Options, last: Piece) -> str:
     if last.token_id is None or last.token_id not in engine.stop_ids or options.ignore_eos:
         return "\n"
     return engine.tokenizer.decode([last.token_id], skip_special_tokens=False) + "\n\n"
@@ -180,7 +173,7 @@ def _now() -> float:
     return 1000 * time.time()
 
 
-def _observer_line(stats: "Stats", load: tuple[float, float], start: float, encoding_ms: float) -> str:
+def _observer_line(stats: Stats, load: tuple[float, float], start: float, encoding_ms: float) -> str:
     """llama_main's statistics. Its `generated_tokens` leaves out the first token, which comes from the prefill."""
     steps, end = stats.generated_tokens - 1, _now()
     first_token, start = start + stats.prefill_ms, start - encoding_ms

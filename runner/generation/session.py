@@ -17,10 +17,12 @@ from runner.runtime.native import NativeRuntime
 _PREFILL_CHUNK = 512
 # Where a call returns logits for every token, a longer one only adds to the memory in use.
 _EVERY_ROW_CHUNK = 128
+# Our kernels have one order of sums for calls of up to this many tokens, and another for all longer calls.
+SHORT_CALL = 8
 
 
 def _on_own_kernels(runtime: Runtime) -> bool:
-    """Our kernels give the same sums however many tokens a short call has. XNNPACK makes no such promise."""
+    """Only then is it known which calls give the same sums. XNNPACK makes no promise."""
     own, forwarded = runtime.delegate_counts() if isinstance(runtime, NativeRuntime) else (0, 0)
     return own > 0 and forwarded == 0
 
@@ -50,12 +52,17 @@ class Session:
             threads=threads,
             share_memory=self.convention.shares_memory,
         )
+        exact = _on_own_kernels(self.runtime) and self.convention.rewind_within == math.inf
         # Only where a wrong guess can be taken back, and checking one changes no logit.
-        self.can_speculate = self.convention.ours and bool(self.convention.score) and _on_own_kernels(self.runtime)
+        self.can_speculate = exact and self.convention.ours and self.convention.score is not None
+        # int8 rounding magnifies the last bit of a sum, so a prompt goes in long calls alone wherever it can:
+        # its logits then do not depend on how it was cut, or on how much of it was in the cache.
+        self._prefers_long = exact and self.convention.chunk > 2 * SHORT_CALL + 1
         self.lock = threading.RLock()
         self.user: object = None  # whoever fed the cache last
         self.tokens: list[int] = []
         self._written = 0  # the furthest position reached since the state was fresh, a call cut short included
+        self._from_long = 0  # how many of the first tokens came in long calls
         self._settled = True  # the state is that of `tokens`, with nothing half written
         self._spoilt = False  # it may hold NaN, which no mask hides
         self._closed = False
@@ -94,6 +101,7 @@ class Session:
             self.runtime.reset()
             length, self._written, self._spoilt = 0, 0, False
         del self.tokens[length:]
+        self._from_long = min(self._from_long, length)
         self._settled = True
         return length
 
@@ -102,7 +110,12 @@ class Session:
         if self.convention.step.position_type is None:
             return self.rewind(0)
         limit = min(len(self.tokens), len(ids) - 1)
-        return self.rewind(next((at for at in range(limit) if self.tokens[at] != ids[at]), limit))
+        kept = next((at for at in range(limit) if self.tokens[at] != ids[at]), limit)
+        if self._prefers_long:
+            kept = max(0, min(kept, len(ids) - SHORT_CALL - 1))
+            if kept - self._from_long <= SHORT_CALL:  # a whole earlier reply would cost too much to compute again
+                kept = min(kept, self._from_long)
+        return self.rewind(kept)
 
     def feed(self, ids: Sequence[int], cancelled: Callable[[], bool] | None = None) -> np.ndarray | None:
         """Add tokens; return float32 logits for the next, valid until another call. None if cancelled on the way."""
@@ -152,7 +165,8 @@ class Session:
         preferred = max(call.fewest, _EVERY_ROW_CHUNK if call.every_row else _PREFILL_CHUNK)
         size, done = min(call.most, self.convention.chunk, preferred), 0
         while done < len(ids):
-            chunk = ids[done : done + size]
+            short_tail = self._prefers_long and 0 < len(ids) - done - size <= SHORT_CALL
+            chunk = ids[done : -SHORT_CALL - 1 if short_tail else done + size]
             fits = len(chunk) >= call.fewest
             yield (call, chunk) if fits else (self.convention.step, chunk[:1])
             done += len(chunk) if fits else 1
@@ -175,6 +189,8 @@ class Session:
     def _call(self, call: Call, inputs: list[np.ndarray], ids: Sequence[int]) -> np.ndarray:
         self._settled, self._written = False, max(self._written, len(self.tokens) + len(ids))
         logits = self.runtime.run(call.method, inputs)[0]
+        if len(ids) > SHORT_CALL and self._from_long == len(self.tokens):
+            self._from_long += len(ids)
         self.tokens += ids
         self._settled = True
         return logits

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.generation.session import Session
+from runner.generation.session import SHORT_CALL, Session
 
-# Up to this many tokens in a call, the native kernels give the very logits of single steps.
-_MOST_IN_A_CALL = 8
+_LONGEST_GUESS = SHORT_CALL - 1  # with the token before it, a call that gives the very logits of single steps
 _KEY = 3  # tokens that must repeat before a guess is considered
 _LONGEST_MATCH = 12
 
@@ -59,7 +58,7 @@ class Speculator:
     def step(self, ids: list[int], room: int) -> np.ndarray:
         """The logits after `ids`, of which only the last is new. At most `room` more tokens will be asked for."""
         self._odds.observe(ids[-1])
-        guess, matched = self._lookup.guess(ids, max(1, min(room, _MOST_IN_A_CALL - 1)))
+        guess, matched = self._lookup.guess(ids, max(1, min(room, _LONGEST_GUESS)))
         self._odds.expect(guess[:1], matched)
         if self._ahead and self._ahead[0][0] == ids[-1]:
             self.accepted += 1
@@ -102,7 +101,7 @@ class Odds:
     def worthwhile(self, matched: int) -> int:
         """How many tokens to guess: each while the chance that it and all before it are right beats its cost."""
         chance, count = 1.0, 0
-        while matched and count < _MOST_IN_A_CALL - 1:
+        while matched and count < _LONGEST_GUESS:
             band = _band(matched + count)
             chance *= self._right[band] / self._seen[band]
             if chance <= self._ROW_COST:

@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from tests.generation.models import EXACT, LOSSY, assert_continues, both_runtimes, load, prompts
+import runner
+from tests.generation.models import EXACT, LOSSY, assert_continues, both_runtimes, export_long, load, prompts
 
 
 @pytest.mark.parametrize("name", EXACT + LOSSY)
@@ -44,6 +45,24 @@ def test_it_goes_back_only_where_that_is_safe_and_always_goes_on(name, after_sho
             model.generate(ids[:length], max_tokens=1)
             assert model.generate(ids[: length + 1], max_tokens=1).stats.reused_tokens == length
             assert model.generate([*ids[:2], 9, 9], max_tokens=1).stats.reused_tokens == expected
+
+
+def test_reusing_a_prompt_changes_no_bit_of_a_quantized_models_logits(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_MAIN_KERNELS", "own")
+    generator = random.Random(0)
+    text = generator.choices(range(8, 512), k=600)
+    with runner.load(export_long(tmp_path, "q4"), runtime="native", threads=1) as model:
+        lengths = [1, 3, 8, 9, 10, 40, 41, 255, 257, 264, 265, 515]
+        options = {"max_tokens": 3, "logprobs": 5, "ignore_eos": True}
+        fresh = {length: model.generate(text[:length], reuse_prefix=False, **options) for length in lengths}
+        reused = 0
+        for length in generator.choices(lengths, k=60):
+            result = model.generate(text[:length], **options)
+            assert result.logprobs == fresh[length].logprobs
+            reused += result.stats.reused_tokens
+        assert reused > 1000
+        first = model.generate(text[:40], max_tokens=30, ignore_eos=True)
+        assert model.generate(text[:40] + first.token_ids + text[:20], max_tokens=1).stats.reused_tokens == 69
 
 
 def test_reuse_can_be_turned_off():
