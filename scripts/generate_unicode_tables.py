@@ -1,6 +1,6 @@
 """Write tokenizer/unicode_tables.json by asking the `tokenizers` library about every code point.
 
-Its stages draw on four different versions of Unicode, none of them Python's. Run this (about two minutes) after
+Its stages draw on four different versions of Unicode, none of them Python's. Run this (about a minute) after
 moving to another version of it.
 """
 
@@ -50,6 +50,17 @@ def stand_ins() -> dict[str, str]:
         for moved in (character for character in members if not still(character)):
             found[moved] = next(other for other in members if other > moved and still(other))
     return found
+
+
+def case_folds() -> dict[str, str]:
+    """The characters that match each other under (?i), by the text that they all fold to."""
+    lower = normalizers.Lowercase().normalize_str
+    groups: dict[str, str] = {}
+    for character in matching(r"\p{Cased}"):
+        fold = lower(character).casefold()
+        if fold != character and not normalizers.Replace(Regex(f"(?i){fold}"), "").normalize_str(character):
+            groups[fold] = groups.get(fold, fold if len(fold) == 1 else "") + character
+    return {fold: "".join(sorted(groups[fold])) for fold in sorted(groups)}
 
 
 def normalization_tables() -> dict[str, list[int]]:
@@ -113,6 +124,8 @@ def main() -> None:
         "reference": f"tokenizers {tokenizers.__version__}",
         "assigned": ranges(matching(r"\P{Cn}")),
         "stand_ins": stand_ins(),
+        "case_folds": case_folds(),
+        "pictographic": ranges(matching(r"\p{Extended_Pictographic}")),
         "whitespace": where(lambda c: not spaces(c)),
         "word": where(lambda c: len(words(f"a{c}a")) == 1),
         "numeric": isolated_by(pre_tokenizers.Digits()),

@@ -63,10 +63,13 @@ class _ByteLevel(Step):
     fuses = True
 
     def __init__(self) -> None:
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = b""  # the start of a character
 
     def feed(self, tokens: list[str], last: bool) -> list[str]:
-        return [self._utf8.decode(b"".join(map(byte_level.unspell, tokens)), last)]
+        data = self._held + b"".join(map(byte_level.unspell, tokens))
+        text, used = codecs.utf_8_decode(data, "replace", last)
+        self._held = data[used:]
+        return [text]
 
     def rewrite(self, token: str) -> str:
         return byte_level.unspell(token).decode(errors="surrogateescape")

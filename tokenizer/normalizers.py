@@ -126,6 +126,7 @@ def _sentencepiece(stage: Fields) -> list[Normalizer]:
 
 
 _BUILDERS: dict[str, Callable[[Fields], list[Normalizer]]] = {
+    "Bert": _bert,
     "BertNormalizer": _bert,
     "ByteLevel": lambda _: [keeping_lead(byte_level.spell)],
     "Lowercase": lambda _: [keeping_lead(unicode.lowercase)],
@@ -140,7 +141,6 @@ _BUILDERS: dict[str, Callable[[Fields], list[Normalizer]]] = {
     "SentencePiece": _sentencepiece,
     "Strip": _strip,
     "StripAccents": lambda _: [_substitute("[<mark>]+", "")],
-    "Bert": _bert,
 }
 _UNTYPED = {
     "clean_text": "BertNormalizer",

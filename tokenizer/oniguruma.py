@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import regex
 
+from tokenizer import case_folding, unicode
 from tokenizer.errors import TokenizerError
 
 _WORD = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}"
@@ -19,7 +20,7 @@ _POSIX = {
     "digit": r"\p{Nd}",
     "graph": _GRAPH,
     "lower": r"\p{Lowercase}",
-    "print": _GRAPH + r"\p{Zs}\p{Zl}\p{Zp}\x85",
+    "print": _GRAPH + r"\p{Zs}",
     "punct": r"\p{P}",
     "space": r"\s",
     "upper": r"\p{Uppercase}",
@@ -133,12 +134,23 @@ class _Translator:
         if character == "(":
             return self._group(flags)
         if character == "[":
-            return self._brackets()
+            return self._brackets(any_case="i" in flags)
         if character == ".":
             return "(?s:.)" if "m" in flags else "."
         if character == "\\":
             return self._escape(flags)
-        return _ANCHORS.get(character) or _literal(character, flags)
+        return _ANCHORS.get(character) or self._literal(character, flags)
+
+    def _literal(self, character: str, flags: str) -> str:
+        if "i" not in flags:
+            return _quote(character)
+        for count in (2, 1):  # ffi and ss can each be one character
+            end = self._position + count
+            rest, repeated = self._source[self._position : end], self._source.startswith(("?", "*", "+", "{"), end)
+            if rest.isalpha() and not repeated and (run := case_folding.any_case(character + rest)):
+                self._position += len(rest)
+                return run
+        return case_folding.any_case(character) or _quote(character)
 
     def _group(self, flags: str) -> str:
         opening = "(" if self._captures else "(?:"
@@ -149,7 +161,7 @@ class _Translator:
                 opening = f"(?P<{name[1]}>" if self._captures else opening
             elif options := self._take(r"([imx]*)(?:-([imx]*))?([:)])"):
                 flags = "".join(set(flags + options[1]) - set(options[2] or ""))
-                opening = "(?i:" if "i" in flags else "(?-i:"
+                opening = "(?:"
                 if options[3] == ")":  # holds to the end of the enclosing group, across any |
                     return f"{opening}{self._alternatives(flags)})"
             else:
@@ -165,16 +177,16 @@ class _Translator:
         if self._peek() in ("b", "B"):
             word = f"[{self._settled(_WORD)}{_LATIN_1_WORD}]"
             inside, outside = ("!", "=") if self._next() == "b" else ("=", "!")
-            return f"(?-i:(?<={word})(?{inside}{word})|(?<!{word})(?{outside}{word}))"
+            return f"(?:(?<={word})(?{inside}{word})|(?<!{word})(?{outside}{word}))"
         if named := self._named_class(word_extras=_LATIN_1_WORD):
-            return f"(?-i:{named})" if "i" in flags else named
+            return named
         if reference := self._take(r"([1-9])(?![0-9])|k[<'](\w+)[>']"):
-            return rf"\g<{reference[1] or reference[2]}>"
+            return rf"(?{'i' * ('i' in flags)}:\g<{reference[1] or reference[2]}>)"
         if call := self._take(r"g[<'](\w+)[>']"):
             return f"(?{call[1]})" if call[1].isdigit() else f"(?&{call[1]})"
         if self._peek() in ("k", "g", "y", "Y"):
             raise self._error("an escape that is not supported")
-        return _literal(self._escaped_character(), flags)
+        return self._literal(self._escaped_character(), flags)
 
     def _escaped_character(self) -> str:
         if self._peek() not in "xu01234567cCM":
@@ -202,6 +214,8 @@ class _Translator:
             name, negated = re.sub("[ _-]", "", named[3]).lower(), (named[1] == "P") != bool(named[2])
         else:
             return None
+        if name in ("extendedpictographic", "extpict"):  # later versions of Unicode have fewer
+            return f"[{'^' * negated}{unicode.members('pictographic')}]"
         members = self._settled(_POSIX.get(name) or rf"\p{{{name}}}") + word_extras * (name == "word")
         return f"[{'^' * negated}{members}]"
 
@@ -211,7 +225,7 @@ class _Translator:
             members = f"[[{members}]{operator}[{characters}]]"
         return members
 
-    def _brackets(self) -> str:
+    def _brackets(self, any_case: bool = False) -> str:
         negated = self._skip("^")
         operands = [self._range() if self._peek() == "]" else ""]
         while not self._skip("]"):
@@ -220,7 +234,7 @@ class _Translator:
             else:
                 operands[-1] += self._member()
         body = operands[0] if len(operands) == 1 else "&&".join(f"[{operand}]" for operand in operands)
-        return f"[{'^' * negated}{body}]"
+        return case_folding.set_in_any_case(body, negated) if any_case else f"[{'^' * negated}{body}]"
 
     def _member(self) -> str:
         if self._skip("["):
@@ -247,9 +261,3 @@ class _Translator:
 
 def _quote(character: str) -> str:
     return character if character.isalnum() else rf"\U{ord(character):08x}"
-
-
-def _literal(character: str, flags: str) -> str:
-    if "i" in flags and character in "iI":
-        return "(?-i:[iI])"  # `regex` would take the Turkish ones too
-    return _quote(character)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from tokenizer.decoders import Step, StepMaker
 
-Spell = Callable[[Iterable[int]], list[str]]  # ids to tokens, leaving out those that are skipped
+Spell = Callable[[int], str | None]  # an id's token, or None if it is skipped
 
 
 class Decoding:
@@ -35,14 +35,16 @@ class StreamDecoder:
     def __init__(self, makers: list[StepMaker], spell: Spell, prompt_ids: Iterable[int]) -> None:
         self._makers, self._spell = makers, spell
         self._decoding = Decoding(makers)
-        prompt = spell(prompt_ids)
+        prompt = [token for token in map(spell, prompt_ids) if token is not None]
         given = self._decoding.feed(prompt, last=False)
         # The steps may still hold the prompt's end, which is not new text. Half a character is, once it is whole.
         self._old_characters = len(Decoding(makers).feed(prompt, last=True)[len(given) :].rstrip("\ufffd"))
 
     def push(self, token_id: int) -> str:
         """The text that this id makes certain; often none."""
-        return self._new(self._decoding.feed(self._spell([token_id]), last=False))
+        token = self._spell(token_id)
+        text = "" if token is None else self._decoding.feed([token], last=False)
+        return self._new(text) if self._old_characters else text
 
     def flush(self) -> str:
         """End the text, and give what was held back. Ids pushed after this start another text."""

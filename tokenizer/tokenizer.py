@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from tokenizer import compiled, files
@@ -120,16 +120,18 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text of some ids. An id that has no token gives none."""
+        spelt = map(self._unless_special if skip_special_tokens else self.id_to_token, ids)
         with _naming(self.path):
-            return Decoding(self._decoder).feed(self._spell(skip_special_tokens, ids), last=True)
+            return Decoding(self._decoder).feed([token for token in spelt if token is not None], last=True)
 
     def stream_decoder(self, prompt_ids: Sequence[int] = (), skip_special_tokens: bool = True) -> StreamDecoder:
         """Decode the ids that follow a prompt one by one: `push(id)` for each, then `flush()`."""
-        return StreamDecoder(self._decoder, partial(self._spell, skip_special_tokens), prompt_ids)
+        spell = self._unless_special if skip_special_tokens else self.id_to_token
+        return StreamDecoder(self._decoder, spell, prompt_ids)
 
-    def _spell(self, skip_special_tokens: bool, ids: Iterable[int]) -> list[str]:
-        skipped = self.special_tokens if skip_special_tokens else ()
-        return [token for token in map(self.id_to_token, ids) if token is not None and token not in skipped]
+    def _unless_special(self, token_id: int) -> str | None:
+        token = self.id_to_token(token_id)
+        return None if token in self.special_tokens else token
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character. Empty if there is none."""

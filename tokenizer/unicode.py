@@ -6,6 +6,7 @@ import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cache, lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -76,7 +77,8 @@ def normalize(form: Form, text: str) -> str:
 
     def sort_marks(run: re.Match[str]) -> str:
         marks = "".join(unicodedata.normalize(decomposed, mark) for mark in run[0])
-        return "".join(sorted(marks, key=unicodedata.combining))
+        runs = groupby(marks, lambda mark: unicodedata.combining(mark) > 0)  # a few are marks only in the K forms
+        return "".join(mark for _, group in runs for mark in sorted(group, key=unicodedata.combining))
 
     text = pattern("[<reordering>]{64,}").sub(sort_marks, text)  # Python's own sort of marks is quadratic
     return pattern("[\0-\x7f<normalizing>]+").sub(lambda run: unicodedata.normalize(form, run[0]), text)

@@ -27,7 +27,13 @@ _COLOURS = ("cyan", "yellow", "green", "magenta")
 @click.option("--no-special", is_flag=True, help="Add no BOS or EOS; with --decode, leave special tokens out.")
 @click.option("--revision", help="The branch, tag or commit of a Hub repository.")
 def command(
-    source: str, words: tuple[str, ...], decode: bool, count: bool, as_json: bool, no_special: bool, revision: str | None
+    source: str,
+    words: tuple[str, ...],
+    decode: bool,
+    count: bool,
+    as_json: bool,
+    no_special: bool,
+    revision: str | None,
 ) -> None:
     """Show a text's tokens, or decode ids.
 

@@ -52,4 +52,4 @@ def word_cutter(glued: str) -> Callable[[str], list[str]]:
     if not glued:
         return re.compile(".[^▁]*", re.DOTALL).findall
     run = "▁+" if "▁" in glued else "▁"
-    return re.compile(f"(?:{run}|[^▁])[^▁]*+(?:(?<=[{re.escape(glued)}]){run}[^▁]*+)*+").findall
+    return re.compile(f"(?:{run}|[^▁])[^▁]*(?:(?<=[{re.escape(glued)}]){run}[^▁]*)*").findall

@@ -67,8 +67,10 @@ class Unigram(Model):
             so_far = best[start]
             for end in range(start + 1, min(start + longest.get(word[start : start + 2], 1), len(word)) + 1):
                 token_id = known.get(word[start:end])
-                if token_id is not None and (total := so_far + scores[token_id]) > best[end]:
-                    best[end], starts[end], last_ids[end] = total, start, token_id
+                if token_id is not None and (total := so_far + scores[token_id]) > (before := best[end]):
+                    best[end] = total
+                    if best[end] > before:  # also after rounding to SentencePiece's 32 bits
+                        starts[end], last_ids[end] = start, token_id
             if character not in known and (total := so_far + self._unknown_score) > best[start + 1]:
                 if self._unknown_id is None:
                     raise no_unknown_token(character)

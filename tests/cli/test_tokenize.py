@@ -1,0 +1,58 @@
+import json
+import os
+import pty
+
+import pytest
+import tokenizers
+from click.testing import CliRunner
+
+from runner.cli.tokenize import command
+from runner.errors import InputError
+from tests.support import PTE, assert_refused, llama_main
+
+FILE = str(PTE / "tokenizer.json")
+REFERENCE = tokenizers.Tokenizer.from_file(FILE)
+TEXT = "Once upon 🦜\r\n"
+
+
+def tokenize(*args, stdin=None):
+    return CliRunner().invoke(command, [FILE, *args], input=stdin, catch_exceptions=False).stdout_bytes.decode()
+
+
+def test_ids_pieces_and_count():
+    ids = REFERENCE.encode(TEXT, add_special_tokens=False).ids
+    listed, pieces, count = tokenize(TEXT, "--no-special").splitlines()
+    assert (json.loads(listed), count) == (ids, f"{len(ids)} tokens")
+    assert pieces.replace("|", "") == r"Once upon \xf0\x9f\xa6\x9c\r\n"
+    assert tokenize(TEXT, "--count", "--no-special") == f"{len(ids)}\n"
+
+
+def test_json_from_stdin():
+    expected = REFERENCE.encode(TEXT)
+    result = json.loads(tokenize("--json", stdin=TEXT.encode("utf-8-sig")))
+    assert result == {"ids": expected.ids, "pieces": expected.tokens, "count": len(expected.ids), "text": TEXT}
+
+
+def test_decode():
+    ids = REFERENCE.encode(TEXT, add_special_tokens=False).ids
+    assert tokenize("--decode", stdin=str(ids)) == tokenize("--decode", *map(str, ids)) == TEXT + "\n"
+
+
+@pytest.mark.parametrize("word", ["x", "1.5", "99999999"])
+def test_a_bad_id(word):
+    with pytest.raises(InputError, match=f"'{word}' is not an id"):
+        tokenize("--decode", word)
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_colour_on_a_terminal(no_color):
+    screen, terminal = pty.openpty()
+    llama_main("tokenize", FILE, "Hi", capture_output=False, stdout=terminal, env=os.environ | {"NO_COLOR": no_color})
+    os.close(terminal)
+    with open(screen, "rb") as output:
+        assert (b"\x1b[" in output.read1()) == (not no_color)
+
+
+def test_a_bad_file_is_one_line(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert_refused(llama_main("tokenize", tmp_path, "Hi"), tmp_path / "tokenizer.json", "not a tokenizer")
