@@ -110,8 +110,9 @@ def _speculation(subject: Subject, settings: Settings) -> Iterator[Row]:
         texts.add(tuple(answer["ids"]))
         return answer["rate"]
 
-    subject.ours.worker.ask("reply", "edit", 8, True)  # loads the method that checks guesses
     for prompt in ("edit", "other"):
+        # Loads the method that checks guesses, and lets every timed reply start from the same cached prompt.
+        subject.ours.worker.ask("reply", prompt, 4, True)
         texts: set[tuple[int, ...]] = set()
         samplers = {OURS: partial(reply, prompt, True, texts), "plain": partial(reply, prompt, False, texts)}
         samples = interleave(samplers, settings.rounds)

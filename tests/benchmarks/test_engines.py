@@ -90,10 +90,21 @@ def test_runs_add_up_in_one_folder_unless_the_machine_differs(llama_bench, tmp_p
         args = [*model, *sizes.split(), "--stock-measures", "", "-o", tmp_path / "out", *flags]
         return CliRunner().invoke(engines.command, list(map(str, args)), catch_exceptions=False)
 
-    assert run("--measures", "prefill,depth,start,python").exit_code == 0
+    first = run("--measures", "prefill,depth,start,python")
+    assert first.exit_code == 0, first.output
     result = run("--measures", "decode,prefill", "--prompt-tokens", 16, "--rounds", 2)
     rows = {row["measure"]: row["samples"] for row in json.loads((tmp_path / "out/engines.json").read_text())["rows"]}
     assert [rows[measure]["llama.cpp"] for measure in ("prefill", "decode", "depth")] == [[16, 16], [8, 8], [4]]
     assert 0 < rows["python"]["llama-main"][0] < 100 and len(rows["start"]) == 2
     assert result.stdout.strip() == (tmp_path / "out/engines.md").read_text().strip()
     assert "Give another folder" in run("--threads", 2).stderr
+
+
+def test_another_exporters_file_runs_on_native_and_on_the_stock_runner(tmp_path):
+    files = ["--model", "tiny", PTE / "hf-llama", "--foreign", "optimum", PTE / "optimum-custom.pte", "-o", tmp_path]
+    flags = "--measures prefill,decode --stock-measures= --prompt-tokens 24 --new-tokens 4 --rounds 1 --threads 1"
+    result = CliRunner().invoke(engines.command, [*map(str, files), *flags.split()], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    for measure in ("foreign_prefill", "foreign_decode"):
+        [row] = Results.read(tmp_path / "engines.json").of(measure)
+        assert row.samples["llama-main"][0] > 0 and row.samples["stock"][0] > 0
