@@ -38,7 +38,8 @@ template <class Matches> const auto& find_type(Matches matches) {
   return *found;
 }
 
-std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& method, const std::vector<Input>& inputs) {
+std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& method,
+                        const std::vector<Input>& inputs) {
   std::vector<Array> arrays;
   for (const Input& input : inputs) {
     const ScalarType type = find_type([&](const auto& each) { return each.second == input.dtype(); }).first;

@@ -25,7 +25,9 @@ int failures = 0;
 void expect(bool condition, const char* what, double got = 0, double want = 0) {
   if (!condition && failures++ < 20) std::printf("FAILED %s on %s: %.9g, not %.9g\n", what, kernels().name, got, want);
 }
-void expect_near(double got, double want, double bound, const char* what) { expect(std::abs(got - want) <= bound, what, got, want); }
+void expect_near(double got, double want, double bound, const char* what) {
+  expect(std::abs(got - want) <= bound, what, got, want);
+}
 
 // Sized exactly, so that AddressSanitizer sees any read past the end.
 std::vector<float> normal(size_t count, float mean = 0, float spread = 1) {
@@ -38,7 +40,9 @@ template <class T> std::vector<T> integers(size_t count, int low, int high) {
   for (T& value : values) value = low + int(generator() % (high - low + 1));
   return values;
 }
-double bfloat16(uint16_t bits) { return std::ldexp(128 + (bits & 127), (bits >> 7 & 255) - 134) * (bits >> 15 ? -1 : 1); }
+double bfloat16(uint16_t bits) {
+  return std::ldexp(128 + (bits & 127), (bits >> 7 & 255) - 134) * (bits >> 15 ? -1 : 1);
+}
 double half(uint16_t bits) {
   const int exponent = bits >> 10 & 31;
   return std::ldexp((exponent ? 1024 : 0) + (bits & 1023), std::max(exponent, 1) - 25) * (bits >> 15 ? -1 : 1);
@@ -59,7 +63,10 @@ std::vector<float> on_a_grid(int tokens, int columns, bool extreme) {
 }
 
 void test_matrix(int bits, int rows, int columns, int group, int tokens, bool extreme = false) {
-  const auto data = integers<uint8_t>(rows * columns * bits / 8, extreme && bits == 8 ? 128 : 0, !extreme ? 255 : bits == 8 ? 128 : 0);
+  const auto data = integers<uint8_t>(rows * columns * bits / 8, extreme && bits == 8 ? 128 : 0,
+                                      !extreme    ? 255
+                                      : bits == 8 ? 128
+                                                  : 0);
   const auto group_scales = integers<uint16_t>(rows * columns / group, 0x3c00, 0x3d00);
   const auto row_scales = normal(rows, 0.01, 0.001), bias = normal(rows), x = on_a_grid(tokens, columns, extreme);
   Weights weights{{bits, rows, columns, group, data.data(), row_scales.data(), bias.data()}, {}};
@@ -71,10 +78,12 @@ void test_matrix(int bits, int rows, int columns, int group, int tokens, bool ex
     for (int row = 0; row < rows; row++) {
       double want = bias[row], size = 0;
       for (int i = row * columns; i < (row + 1) * columns; i++) {
-        const double w = bits == 8 ? int8_t(data[i]) * double(row_scales[row]) : ((data[i / 2] >> i % 2 * 4 & 15) - 8) * bfloat16(group_scales[i / group]);
+        const double w = bits == 8 ? int8_t(data[i]) * double(row_scales[row])
+                                   : ((data[i / 2] >> i % 2 * 4 & 15) - 8) * bfloat16(group_scales[i / group]);
         want += w * x[t * columns + i % columns], size += std::abs(w) * 255;
       }
-      expect_near(out[t * rows + row], want, 8 * kEpsilon * (size + 1), "matrix product");  // a few roundings of sums that large
+      expect_near(out[t * rows + row], want, 8 * kEpsilon * (size + 1),
+                  "matrix product");  // a few roundings of sums that large
     }
     if (tokens > kFewTokens) continue;
     linear(&x[t * columns], 1, &single, 1);
@@ -108,31 +117,50 @@ struct Operand {
     const size_t rows = tokens * count;
     floats = normal(rows * dim), scales = normal(rows, 0.015, 0.002);
     levels = integers<int8_t>(rows * dim, -128, 127), zero_points = integers<int8_t>(rows, -20, 20);
-    halves = element == Element::kHalf ? integers<uint16_t>(rows * dim, 0, 0x4000) : integers<uint16_t>(rows * dim, 0x3d00, 0x4000);
+    halves = element == Element::kHalf ? integers<uint16_t>(rows * dim, 0, 0x4000)
+                                       : integers<uint16_t>(rows * dim, 0x3d00, 0x4000);
     for (uint16_t& bits : halves) bits |= generator() & 0x8000;
-    void* data = element == Element::kFloat ? (void*)floats.data() : element == Element::kInt8 ? (void*)levels.data() : halves.data();
+    void* data = element == Element::kFloat  ? (void*)floats.data()
+                 : element == Element::kInt8 ? (void*)levels.data()
+                                             : halves.data();
     heads = {data, element, heads_first ? 1 : count, heads_first ? tokens : 1, scales.data(), zero_points.data()};
   }
 
   double at(int token, int head, int d) const {
     const size_t row = token * heads.token_stride + head * heads.head_stride, i = row * dim + d;
     if (heads.element == Element::kInt8) return (levels[i] - zero_points[row]) * double(scales[row]);
-    return heads.element == Element::kFloat ? floats[i] : heads.element == Element::kHalf ? half(halves[i]) : bfloat16(halves[i]);
+    return heads.element == Element::kFloat  ? floats[i]
+           : heads.element == Element::kHalf ? half(halves[i])
+                                             : bfloat16(halves[i]);
   }
 };
 
 void test_attention(Element element, int tokens, int keys, int dim, bool masked) {
   const int kv_heads = 1 + generator() % 2, heads = kv_heads * (1 + generator() % 3);
   const bool heads_first = element == Element::kInt8;
-  Operand q(element, tokens, heads, dim, heads_first), k(element, keys, kv_heads, dim, heads_first), v(element, keys, kv_heads, dim, heads_first);
+  Operand q(element, tokens, heads, dim, heads_first), k(element, keys, kv_heads, dim, heads_first),
+      v(element, keys, kv_heads, dim, heads_first);
   Operand out(heads_first ? Element::kFloat : element, tokens, heads, dim, heads_first);
   std::vector<float> mask = normal(tokens * keys);
   for (int t = 0; t < tokens; t++)
     for (int key = 0; key < keys; key++) {
       const int age = keys - tokens + t - key;
-      mask[t * keys + key] = age < 0 || (masked && (age > 40 || age % 7 == 3)) ? -INFINITY : masked ? mask[t * keys + key] : 0;
+      mask[t * keys + key] = age < 0 || (masked && (age > 40 || age % 7 == 3)) ? -INFINITY
+                             : masked                                          ? mask[t * keys + key]
+                                                                               : 0;
     }
-  Attention a{q.heads, k.heads, v.heads, out.heads, tokens, heads, kv_heads, dim, 0.2f, nullptr, masked ? mask.data() : nullptr, size_t(keys)};
+  Attention a{q.heads,
+              k.heads,
+              v.heads,
+              out.heads,
+              tokens,
+              heads,
+              kv_heads,
+              dim,
+              0.2f,
+              nullptr,
+              masked ? mask.data() : nullptr,
+              size_t(keys)};
   attend(a, keys, !masked);
   const double rounding = element == Element::kHalf ? 0x1p-11 : element == Element::kBFloat16 ? 0x1p-8 : 0;
   for (int t = 0; t < tokens; t++)
@@ -147,7 +175,9 @@ void test_attention(Element element, int tokens, int keys, int dim, bool masked)
         for (int d = 0; d < dim; d++) want[d] += weight * v.at(key, kv, d);
       }
       // Scores of size 10 carry errors of some 20 epsilons into the weights of values of size 4.
-      for (int d = 0; d < dim; d++) expect_near(out.at(t, head, d), want[d] / total, 80 * kEpsilon + rounding * std::abs(want[d] / total), "attention");
+      for (int d = 0; d < dim; d++)
+        expect_near(out.at(t, head, d), want[d] / total, 80 * kEpsilon + rounding * std::abs(want[d] / total),
+                    "attention");
     }
   if (tokens > kFewTokens || element != Element::kFloat) return;
   const std::vector<float> together = out.floats;
@@ -181,7 +211,8 @@ void test_elementwise() {
     for (float spread : {0.1f, 3.f, 100.f})
       for (auto [op, function] : cases) {
         std::vector<float> a = normal(count, 0, spread), b = normal(count), out(count);
-        if (op == Op::kRsqrt) for (float& value : a) value = std::abs(value);
+        if (op == Op::kRsqrt)
+          for (float& value : a) value = std::abs(value);
         kernels().elementwise(op, count, a.data(), 1, b.data(), 1, out.data());
         for (size_t i = 0; i < count; i++) {
           const double want = function(a[i], b[i]);
@@ -197,18 +228,21 @@ void test_fused(size_t half) {
   std::vector<float> out(2 * dim);
   kernels().rotate(x.data(), cos.data(), sin.data(), 2, dim, out.data());
   for (size_t i = 0; i < 2 * dim; i++)
-    expect_near(out[i], double(x[i]) * cos[i % dim] + double(x[i / dim * dim + (i + half) % dim]) * sin[i % dim], 32 * kEpsilon, "rotation");
+    expect_near(out[i], double(x[i]) * cos[i % dim] + double(x[i / dim * dim + (i + half) % dim]) * sin[i % dim],
+                32 * kEpsilon, "rotation");
   double squares = 0;
   for (size_t i = 0; i < dim; i++) squares += double(x[i]) * x[i];
   expect_near(kernels().dot(x.data(), x.data(), dim), squares, 8 * kEpsilon * squares, "dot product");
   kernels().rms_norm(x.data(), share.data(), 0.5f, cos.data(), dim, out.data());
-  for (size_t i = 0; i < dim; i++) expect_near(out[i], x[i] / std::sqrt(squares / dim + 0.5) * cos[i], 64 * kEpsilon, "norm");
+  for (size_t i = 0; i < dim; i++)
+    expect_near(out[i], x[i] / std::sqrt(squares / dim + 0.5) * cos[i], 64 * kEpsilon, "norm");
 }
 
 // ---- Damaged graphs: each must run, be refused or be left to XNNPACK, and the sanitizers must stay quiet.
 
 bool runs(const std::vector<uint8_t>& blob, const std::vector<uint8_t>& weights) try {
-  auto graph = read_graph({blob.data(), blob.size()}, [&](std::string_view) { return Bytes{weights.data(), weights.size()}; });
+  auto graph =
+      read_graph({blob.data(), blob.size()}, [&](std::string_view) { return Bytes{weights.data(), weights.size()}; });
   if (!graph) return false;
   Executor executor(std::move(*graph));
   std::vector<std::vector<float>> tensors;

@@ -35,7 +35,8 @@ void attend_few(const Attention& a) {
   static std::vector<Range> spans;
   static Buffer buffer;
   Range any = a.visible[0];
-  for (int t = 1; t < a.tokens; t++) any = {std::min(any.begin, a.visible[t].begin), std::max(any.end, a.visible[t].end)};
+  for (int t = 1; t < a.tokens; t++)
+    any = {std::min(any.begin, a.visible[t].begin), std::max(any.end, a.visible[t].end)};
   split_into_spans(any, spans);
   const int count = spans.size(), rows = a.tokens * a.heads;
   const size_t span_floats = rows * partial_floats(a.dim);
@@ -46,7 +47,8 @@ void attend_few(const Attention& a) {
   });
   parallel_ranges(rows, count * a.dim, [&](size_t begin, size_t end) {
     float* scratch = scratch_for(a);
-    for (size_t row = begin; row < end; row++) kernels().join_spans(a, row / a.heads, row % a.heads, partials, count, scratch);
+    for (size_t row = begin; row < end; row++)
+      kernels().join_spans(a, row / a.heads, row % a.heads, partials, count, scratch);
   });
 }
 
@@ -64,7 +66,8 @@ void attend(Attention a, int keys, bool causal) {
   static std::vector<Range> visible;
   visible.resize(a.tokens);
   for (int t = 0; t < a.tokens; t++)
-    visible[t] = a.mask ? unmasked(a.mask + t * a.mask_stride, keys) : Range{0, causal ? keys - a.tokens + t + 1 : keys};
+    visible[t] =
+        a.mask ? unmasked(a.mask + t * a.mask_stride, keys) : Range{0, causal ? keys - a.tokens + t + 1 : keys};
   a.visible = visible.data();
   a.tokens <= kFewTokens ? attend_few(a) : attend_many(a);
 }

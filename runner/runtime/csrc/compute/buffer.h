@@ -41,7 +41,8 @@ class Buffer {
   static constexpr size_t kSlack = 128;  // XNNPACK reads a little past the end of a tensor
 
   static char* map(void* at, size_t bytes, int flags) {
-    void* data = mmap(at, bytes + kSlack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+    void* data =
+        mmap(at, bytes + kSlack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
     require(data != MAP_FAILED, "it needs more memory than this machine has");
     return static_cast<char*>(data);
   }

@@ -17,7 +17,8 @@ Activations quantize(const float* x, int tokens, int columns, int bits) {
   uint8_t* data = buffers[bits == 8][0].reserve<uint8_t>(tokens * stride);
   TokenScale* scales = buffers[bits == 8][1].reserve<TokenScale>(tokens);
   parallel_ranges(tokens, columns, [&](size_t begin, size_t end) {
-    for (size_t t = begin; t < end; t++) scales[t] = kernels().quantize(x + t * columns, columns, bits, data + t * stride);
+    for (size_t t = begin; t < end; t++)
+      scales[t] = kernels().quantize(x + t * columns, columns, bits, data + t * stride);
   });
   return {data, scales, tokens};
 }
@@ -66,7 +67,8 @@ void linear(const float* x, int tokens, const Product* products, int count) {
       const Matrix& m = products[i].weights->matrix;
       const Range rows{row_at(m, begin), row_at(m, end)};
       if (rows.begin < rows.end)
-        (first_time ? multiply_first_time : kernels().multiply)(m, rows, by_bits[m.bits == 8], products[i].out, scratch);
+        (first_time ? multiply_first_time : kernels().multiply)(m, rows, by_bits[m.bits == 8], products[i].out,
+                                                                scratch);
       begin -= bytes_of(m, m.rows), end -= bytes_of(m, m.rows);
     }
   });

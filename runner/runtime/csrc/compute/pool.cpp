@@ -1,6 +1,6 @@
-// A decode step is some 150 jobs of about 30 microseconds, so workers spin between jobs, and sleep when the model idles.
-// The caller takes tasks too and waits only for tasks that were taken, never for a worker to turn up:
-// a worker that has lost its core to another program does not hold up the next job.
+// A decode step is some 150 jobs of about 30 microseconds, so workers spin between jobs, and sleep when the model
+// idles. The caller takes tasks too and waits only for tasks that were taken, never for a worker to turn up: a worker
+// that has lost its core to another program does not hold up the next job.
 #include "pool.h"
 
 #include <atomic>
@@ -15,7 +15,7 @@ namespace llama_main {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-constexpr auto kSpin = std::chrono::microseconds(100);   // then others are offered the core
+constexpr auto kSpin = std::chrono::microseconds(100);    // then others are offered the core
 constexpr auto kAwake = std::chrono::microseconds(2000);  // outlasts the Python between two steps
 
 void relax() {
@@ -80,7 +80,9 @@ class Pool {
       std::unique_lock lock(mutex_);
       sleepers_++;
       // Any job ends the sleep, even one that is over by now: the next is about to come.
-      if (!has_work(thread)) do wake_.wait(lock); while (thread >= size());
+      if (!has_work(thread)) do
+          wake_.wait(lock);
+        while (thread >= size());
       sleepers_--;
     }
   }

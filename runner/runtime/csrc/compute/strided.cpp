@@ -32,8 +32,10 @@ void StridedLoop::run_range(size_t begin, size_t end, float* out, const float* a
   const auto elementwise = kernels().elementwise;
   for (size_t left = end - begin;;) {
     const size_t run = std::min(left, inner.size - index[0]);
-    if (inner.out == 1 && inner.a <= 1) elementwise(op_, run, a, inner.a, b, inner.b, out);
-    else for (size_t i = 0; i < run; i++) out[i * inner.out] = a[i * inner.a];
+    if (inner.out == 1 && inner.a <= 1)
+      elementwise(op_, run, a, inner.a, b, inner.b, out);
+    else
+      for (size_t i = 0; i < run; i++) out[i * inner.out] = a[i * inner.a];
     if ((left -= run) == 0) return;
     int axis = 0;
     do move(axes_[axis], -ptrdiff_t(index[axis])), index[axis++] = 0;

@@ -30,7 +30,8 @@ Executor::Executor(Graph graph) : graph_(std::move(graph)), home_(graph_.values.
 }
 
 bool Executor::has_quantized_weights() const {
-  return std::any_of(graph_.nodes.begin(), graph_.nodes.end(), [](const Node& node) { return node.kind == Node::kLinear; });
+  return std::any_of(graph_.nodes.begin(), graph_.nodes.end(),
+                     [](const Node& node) { return node.kind == Node::kLinear; });
 }
 
 // A reshape copies only from one of the caller's tensors to another.
@@ -39,8 +40,10 @@ void Executor::alias_reshapes() {
   for (const Node& node : graph_.nodes) {
     const int from = home_[node.in[0]], to = node.out[0];
     if (node.kind != Node::kReshape) continue;
-    if (value(to).kind == Value::kTemporary) home_[to] = from;
-    else if (value(from).kind == Value::kTemporary) std::replace(home_.begin(), home_.end(), from, to);
+    if (value(to).kind == Value::kTemporary)
+      home_[to] = from;
+    else if (value(from).kind == Value::kTemporary)
+      std::replace(home_.begin(), home_.end(), from, to);
   }
 }
 
@@ -55,7 +58,8 @@ void Executor::prepare() {
   passes_.clear();
   for (const Node& node : graph_.nodes) {
     passes_.push_back(shape_node(node, graph_.values));
-    for (int out : node.out) require(value(out).shape.count() < size_t{1} << 31, "a tensor in an XNNPACK delegate is too large");
+    for (int out : node.out)
+      require(value(out).shape.count() < size_t{1} << 31, "a tensor in an XNNPACK delegate is too large");
   }
   place_temporaries();
   prepared_ = true;
@@ -71,7 +75,8 @@ void Executor::place_temporaries() {
   auto floats = [&](int index) { return (value(index).shape.count() / kMaxLanes + 1) * kMaxLanes; };
   places_.clear(), scratch_floats_ = 0;
   for (const Node& node : graph_.nodes) {
-    for (auto each = live.begin(); each != live.end();) each = last_use[each->second] < &node ? live.erase(each) : ++each;
+    for (auto each = live.begin(); each != live.end();)
+      each = last_use[each->second] < &node ? live.erase(each) : ++each;
     for (int out : node.out) {
       if (home_[out] != out || value(out).kind != Value::kTemporary) continue;
       size_t start = 0;
@@ -102,12 +107,15 @@ void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
   switch (node.kind) {
     case Node::kLinear:
       products_.clear();
-      for (size_t i = 0; i < node.out.size(); i++) products_.push_back({&graph_.values[node.in[i + 1]].weights, data(node.out[i])});
+      for (size_t i = 0; i < node.out.size(); i++)
+        products_.push_back({&graph_.values[node.in[i + 1]].weights, data(node.out[i])});
       return linear(x, shape.count() / width, products_.data(), products_.size());
     case Node::kRowDot:
-      return for_rows(shape, width, [&](size_t row) { out[row] = k.dot(x + row * width, in(1), width) + (in(2) ? *in(2) : 0.f); });
+      return for_rows(shape, width,
+                      [&](size_t row) { out[row] = k.dot(x + row * width, in(1), width) + (in(2) ? *in(2) : 0.f); });
     case Node::kRmsNorm:
-      return for_rows(shape, width, [&](size_t row) { k.rms_norm(x + row * width, in(1), *in(2), in(3), width, out + row * width); });
+      return for_rows(shape, width,
+                      [&](size_t row) { k.rms_norm(x + row * width, in(1), *in(2), in(3), width, out + row * width); });
     case Node::kRotate:
       return for_rows(shape, shape.count(2), [&](size_t token) {
         const size_t at = token * shape.count(2);
@@ -117,7 +125,8 @@ void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
       if (x == out) return;
       [[fallthrough]];
     default:
-      for (const Pass& pass : passes) pass.loop.run(out + pass.out_offset, in(pass.input) + pass.in_offset, in(pass.input + 1));
+      for (const Pass& pass : passes)
+        pass.loop.run(out + pass.out_offset, in(pass.input) + pass.in_offset, in(pass.input + 1));
   }
 }
 

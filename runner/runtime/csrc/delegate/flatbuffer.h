@@ -45,7 +45,9 @@ class Table {
     return buffer_.part(at + 4, buffer_.read<uint32_t>(at) * item_size);
   }
   size_t count(int slot) const { return vector(slot).size / 4; }
-  Table item(int slot, size_t index) const { return {buffer_, size_t(vector(slot).part(4 * index, 4).data - buffer_.data)}; }
+  Table item(int slot, size_t index) const {
+    return {buffer_, size_t(vector(slot).part(4 * index, 4).data - buffer_.data)};
+  }
   std::string_view string(int slot) const {
     const Bytes text = vector(slot, 1);
     return {reinterpret_cast<const char*>(text.data), text.size};

@@ -17,12 +17,16 @@ class Fuser {
 
   void run() {
     for (Node& node : graph_.nodes) {
-      if (node.kind == Node::kLinear) join_linear(node);
-      else if (is(&node, Op::kMultiply)) fuse_silu(node) || fuse_norm(node);
-      else if (is(&node, Op::kAdd)) fuse_rotation(node);
+      if (node.kind == Node::kLinear)
+        join_linear(node);
+      else if (is(&node, Op::kMultiply))
+        fuse_silu(node) || fuse_norm(node);
+      else if (is(&node, Op::kAdd))
+        fuse_rotation(node);
     }
     auto& nodes = graph_.nodes;
-    nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [](const Node& node) { return node.out.empty(); }), nodes.end());
+    nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [](const Node& node) { return node.out.empty(); }),
+                nodes.end());
   }
 
  private:
@@ -67,7 +71,8 @@ class Fuser {
     Node *mean = feeder(rsqrt, 0, Node::kRowDot), *square = feeder(mean, 0, Op::kSquare);
     if (!square || square->in[0] != unit->in[0] || mean->in.size() != 3) return false;
     if (shape(node.in[1]).rank != 1 || shape(node.in[1]).last() != shape(unit->in[0]).last()) return false;
-    return replace(node, Node::kRmsNorm, {unit->in[0], mean->in[1], mean->in[2], node.in[1]}, {unit, rsqrt, mean, square});
+    return replace(node, Node::kRmsNorm, {unit->in[0], mean->in[1], mean->in[2], node.in[1]},
+                   {unit, rsqrt, mean, square});
   }
 
   bool takes_half(const Node* slice, int x, size_t which) const {
@@ -85,7 +90,8 @@ class Fuser {
     Node *second = feeder(swapped, 0, Node::kSlice), *first = feeder(swapped, 1, Node::kSlice);
     Shape table = shape(x);
     table.sizes[2] = 1;
-    if (!takes_half(first, x, 0) || !takes_half(second, x, 1) || !(shape(cos) == table && shape(sin) == table)) return false;
+    if (!takes_half(first, x, 0) || !takes_half(second, x, 1) || !(shape(cos) == table && shape(sin) == table))
+      return false;
     return replace(node, Node::kRotate, {x, cos, sin}, {straight, crossed, swapped, first, second});
   }
 

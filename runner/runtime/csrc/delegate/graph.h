@@ -13,10 +13,10 @@ namespace llama_main {
 
 struct Value {
   enum Kind { kTemporary, kInput, kOutput, kConstant, kWeights, kQuantized } kind = kTemporary;
-  Shape shape;                  // as declared, and then as of the latest call
-  int argument = -1;            // kInput and kOutput: its place in the call
-  const float* data = nullptr;  // kConstant
-  Weights weights;              // kWeights
+  Shape shape;                   // as declared, and then as of the latest call
+  int argument = -1;             // kInput and kOutput: its place in the call
+  const float* data = nullptr;   // kConstant
+  Weights weights;               // kWeights
   std::vector<uint16_t> scales;  // kWeights, where an old file stores them as float32
 };
 

@@ -15,14 +15,22 @@ void support(bool condition) {
 enum Datatype { kFp32 = 1, kQcint8 = 6, kQdint8 = 9, kQbint4 = 10 };
 enum Quantization { kPerChannel = 1, kPerToken = 3, kPerGroup = 4 };
 enum NodeType {
-  kFullyConnected = 2, kStaticTranspose = 5, kConvert = 18, kStaticReshape = 20, kConcatenate2 = 32,
-  kConcatenate3 = 33, kConcatenate4 = 34, kStaticSlice = 35, kBatchMatrixMultiply = 37,
+  kFullyConnected = 2,
+  kStaticTranspose = 5,
+  kConvert = 18,
+  kStaticReshape = 20,
+  kConcatenate2 = 32,
+  kConcatenate3 = 33,
+  kConcatenate4 = 34,
+  kStaticSlice = 35,
+  kBatchMatrixMultiply = 37,
 };
 const std::map<int, Op> kBinary = {{1, Op::kAdd},       {8, Op::kDivide},    {12, Op::kMinimum},
                                    {15, Op::kMultiply}, {16, Op::kSubtract}, {26, Op::kMaximum}};
-const std::map<int, Op> kUnary = {{4, Op::kSigmoid}, {22, Op::kSqrt},  {27, Op::kNegate}, {28, Op::kSquare}, {30, Op::kAbs},
-                                  {40, Op::kRsqrt},  {41, Op::kLog},   {42, Op::kGelu},   {43, Op::kTanh},   {44, Op::kExp},
-                                  {45, Op::kSin},    {46, Op::kCopy},  {47, Op::kCos}};
+const std::map<int, Op> kUnary = {{4, Op::kSigmoid}, {22, Op::kSqrt},  {27, Op::kNegate}, {28, Op::kSquare},
+                                  {30, Op::kAbs},    {40, Op::kRsqrt}, {41, Op::kLog},    {42, Op::kGelu},
+                                  {43, Op::kTanh},   {44, Op::kExp},   {45, Op::kSin},    {46, Op::kCopy},
+                                  {47, Op::kCos}};
 constexpr uint32_t kNoValue = 0xFFFFFFFF;
 constexpr size_t kMaxColumns = 1 << 15;  // a longer row of bytes could overflow a 32-bit sum
 
@@ -54,7 +62,8 @@ class Reader {
   const uint8_t* constant(uint32_t index, size_t bytes) const {
     support(root_.count(8) > 0);  // the oldest files keep constants another way
     const Table entry = root_.item(8, index);
-    const Bytes data = entry.string(2).empty() ? constants_.part(entry.scalar<uint64_t>(0), bytes) : named_data_(entry.string(2));
+    const Bytes data =
+        entry.string(2).empty() ? constants_.part(entry.scalar<uint64_t>(0), bytes) : named_data_(entry.string(2));
     return data.part(0, bytes).data;
   }
 
@@ -87,10 +96,12 @@ class Reader {
     const bool grouped = type == kQbint4 && scheme == kPerGroup;
     const size_t rows = value.shape.sizes[0], columns = value.shape.sizes[1];
     support((grouped || (type == kQcint8 && scheme == kPerChannel)) && buffer && parameters.scalar(1) == 0);
-    support(value.shape.rank == 2 && rows > 0 && rows < 1 << 30 && columns > 0 && columns <= kMaxColumns && columns % kUnit == 0);
+    support(value.shape.rank == 2 && rows > 0 && rows < 1 << 30 && columns > 0 && columns <= kMaxColumns &&
+            columns % kUnit == 0);
     value.kind = Value::kWeights;
     Matrix& m = value.weights.matrix;
-    m.bits = grouped ? 4 : 8, m.rows = rows, m.columns = columns, m.group = grouped ? parameters.scalar<int32_t>(2) : columns;
+    m.bits = grouped ? 4 : 8, m.rows = rows, m.columns = columns,
+    m.group = grouped ? parameters.scalar<int32_t>(2) : columns;
     support(m.group > 0 && m.group % kUnit == 0 && m.columns % m.group == 0);
     m.data = constant(buffer, rows * columns * m.bits / 8);
     const size_t count = rows * (columns / m.group);
@@ -136,17 +147,28 @@ class Reader {
   void read_node(Table entry) {
     const int type = entry.scalar<uint8_t>(0);
     const Table fields = entry.table(1);
-    if (entry.has(3)) support(entry.table(3).scalar<float>(0) == -INFINITY && entry.table(3).scalar<float>(1) == INFINITY);
-    if (kUnary.count(type)) add(Node::kElementwise, fields, 0, 1).op = kUnary.at(type);
-    else if (kBinary.count(type)) add(Node::kElementwise, fields, 0, 2).op = kBinary.at(type);
-    else if (type == kStaticReshape) add(Node::kReshape, fields, 2, 1).sizes = read_shape(fields.vector(1));
-    else if (type == kStaticTranspose) add(Node::kTranspose, fields, 2, 1).sizes = read_shape(fields.vector(1));
-    else if (type == kStaticSlice) read_slice(fields);
-    else if (type >= kConcatenate2 && type <= kConcatenate4) read_concat(fields, type - kConcatenate2 + 2);
-    else if (type == kBatchMatrixMultiply) read_outer_product(fields);
-    else if (type == kConvert) read_convert(fields);
-    else if (type == kFullyConnected) read_fully_connected(fields);
-    else throw Unsupported{};
+    if (entry.has(3))
+      support(entry.table(3).scalar<float>(0) == -INFINITY && entry.table(3).scalar<float>(1) == INFINITY);
+    if (kUnary.count(type))
+      add(Node::kElementwise, fields, 0, 1).op = kUnary.at(type);
+    else if (kBinary.count(type))
+      add(Node::kElementwise, fields, 0, 2).op = kBinary.at(type);
+    else if (type == kStaticReshape)
+      add(Node::kReshape, fields, 2, 1).sizes = read_shape(fields.vector(1));
+    else if (type == kStaticTranspose)
+      add(Node::kTranspose, fields, 2, 1).sizes = read_shape(fields.vector(1));
+    else if (type == kStaticSlice)
+      read_slice(fields);
+    else if (type >= kConcatenate2 && type <= kConcatenate4)
+      read_concat(fields, type - kConcatenate2 + 2);
+    else if (type == kBatchMatrixMultiply)
+      read_outer_product(fields);
+    else if (type == kConvert)
+      read_convert(fields);
+    else if (type == kFullyConnected)
+      read_fully_connected(fields);
+    else
+      throw Unsupported{};
   }
 
   void read_slice(Table fields) {
@@ -182,7 +204,9 @@ class Reader {
     const int bias = fields.scalar(2) == kNoValue ? -1 : find(fields.scalar(2));
     Value& weights = graph_.values[filter];
     support(fields.scalar(4) == 0 && weights.shape.rank == 2);
-    if (bias >= 0) support(graph_.values[bias].kind == Value::kConstant && graph_.values[bias].shape.count() == weights.shape.sizes[0]);
+    if (bias >= 0)
+      support(graph_.values[bias].kind == Value::kConstant &&
+              graph_.values[bias].shape.count() == weights.shape.sizes[0]);
     if (weights.kind == Value::kConstant && weights.shape.sizes[0] == 1) {
       Node node{Node::kRowDot, {input(fields.scalar(0)), filter}, {output(fields.scalar(3))}};
       if (bias >= 0) node.in.push_back(bias);

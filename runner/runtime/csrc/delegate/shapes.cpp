@@ -91,9 +91,7 @@ std::vector<Pass> shape_node(const Node& node, std::vector<Value>& values) {
   const Shape& x = in(0);
   Shape& out = values[node.out[0]].shape;
   switch (node.kind) {
-    case Node::kOuter:
-      fit(x.last() == 1 && in(1).rank >= 2 && in(1).sizes[in(1).rank - 2] == 1);
-      [[fallthrough]];
+    case Node::kOuter: fit(x.last() == 1 && in(1).rank >= 2 && in(1).sizes[in(1).rank - 2] == 1); [[fallthrough]];
     case Node::kElementwise: return elementwise(node.op, x, in(node.in.size() - 1), out);
     case Node::kReshape: return reshape(node, x, out);
     case Node::kSlice: return slice(node, x, out);
@@ -108,7 +106,8 @@ std::vector<Pass> shape_node(const Node& node, std::vector<Value>& values) {
       out = x;
       break;
     case Node::kRotate:
-      fit(x.rank == 4 && x.last() % 2 == 0 && in(1) == in(2) && in(1) == Shape{4, {x.sizes[0], x.sizes[1], 1, x.sizes[3]}});
+      fit(x.rank == 4 && x.last() % 2 == 0 && in(1) == in(2) &&
+          in(1) == Shape{4, {x.sizes[0], x.sizes[1], 1, x.sizes[3]}});
       out = x;
       break;
   }

@@ -45,14 +45,17 @@ void run_own(Executor& executor, Span<EValue*> args) {
     require(tensor.dim() == shape.rank, kDamagedDelegate);
     executorch::aten::SizesType sizes[kMaxRank] = {};
     for (int axis = 0; axis < shape.rank; axis++) sizes[tensor.dim_order()[axis]] = shape.sizes[axis];
-    if (!std::equal(sizes, sizes + shape.rank, tensor.sizes().begin())) check(resize_tensor(tensor, {sizes, size_t(shape.rank)}));
+    if (!std::equal(sizes, sizes + shape.rank, tensor.sizes().begin()))
+      check(resize_tensor(tensor, {sizes, size_t(shape.rank)}));
     executor.bind(index, shape, tensor.mutable_data_ptr<float>());
   }
   executor.run();
 }
 
 std::optional<Graph> read(const FreeableBuffer& blob, const NamedDataMap* named, std::vector<FreeableBuffer>& held) {
-  auto bytes = [](const FreeableBuffer& buffer) { return Bytes{static_cast<const uint8_t*>(buffer.data()), buffer.size()}; };
+  auto bytes = [](const FreeableBuffer& buffer) {
+    return Bytes{static_cast<const uint8_t*>(buffer.data()), buffer.size()};
+  };
   return read_graph(bytes(blob), [&](std::string_view key) {
     require(named, "a weight is missing");
     Result<FreeableBuffer> data = named->get_data(key);
@@ -66,7 +69,8 @@ class OwnBackend final : public BackendInterface {
  public:
   bool is_available() const override { return true; }
 
-  Result<DelegateHandle*> init(BackendInitContext& context, FreeableBuffer* blob, ArrayRef<CompileSpec> specs) const override try {
+  Result<DelegateHandle*> init(BackendInitContext& context, FreeableBuffer* blob,
+                               ArrayRef<CompileSpec> specs) const override try {
     auto delegate = std::make_unique<Delegate>();
     if (auto graph = read(*blob, context.get_named_data_map(), delegate->weights)) {
       delegate->own.emplace(std::move(*graph));

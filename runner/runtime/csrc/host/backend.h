@@ -1,4 +1,5 @@
-// An ExecuTorch backend that stands in for XNNPACK: it runs the graphs that it knows on our kernels, and forwards the rest.
+// An ExecuTorch backend that stands in for XNNPACK: it runs the graphs that it knows on our kernels, and forwards the
+// rest.
 #pragma once
 
 namespace llama_main {

@@ -61,7 +61,8 @@ Host::Host(const std::vector<std::string>& paths, const std::vector<std::string>
   std::vector<const NamedDataMap*> maps;
   for (size_t i = 1; i < files_.size(); i++)
     maps.push_back(&data_maps_.emplace_back(take(executorch::extension::FlatTensorDataMap::load(&files_[i]))));
-  if (!maps.empty()) data_.emplace(take(executorch::extension::merged_data_map::MergedDataMap::load({maps.data(), maps.size()})));
+  if (!maps.empty())
+    data_.emplace(take(executorch::extension::merged_data_map::MergedDataMap::load({maps.data(), maps.size()})));
   plan_memory(methods, share_memory);
 }
 
@@ -80,8 +81,11 @@ void Host::plan_memory(const std::vector<std::string>& methods, bool shared) {
       set[id] = std::max<size_t>(set[id], take(meta.memory_planned_buffer_size(id)));
   }
   for (size_t i = 0; i < methods.size(); i++) {
-    if (i >= sizes.size()) planned_[methods[i]] = planned_[methods[0]];
-    else for (size_t size : sizes[i]) planned_[methods[i]].emplace_back(reinterpret_cast<uint8_t*>(buffers_.emplace_back(size).data()), size);
+    if (i >= sizes.size())
+      planned_[methods[i]] = planned_[methods[0]];
+    else
+      for (size_t size : sizes[i])
+        planned_[methods[i]].emplace_back(reinterpret_cast<uint8_t*>(buffers_.emplace_back(size).data()), size);
   }
 }
 
@@ -92,8 +96,8 @@ Host::Loaded& Host::loaded(const std::string& name) {
   prepare_backend(&delegates_);
   LoadBackendOptionsMap options;
   check(options.set_options(kXnnpackName, xnnpack_options_.view()));
-  Method& method = loaded->method.emplace(
-      take(program_->load_method(name.c_str(), &loaded->memory, nullptr, data_ ? &*data_ : nullptr, &options, own_operators())));
+  Method& method = loaded->method.emplace(take(program_->load_method(
+      name.c_str(), &loaded->memory, nullptr, data_ ? &*data_ : nullptr, &options, own_operators())));
   const MethodMeta meta = method.method_meta();
   for (size_t i = 0; i < meta.num_inputs(); i++) loaded->inputs.emplace_back(take(meta.input_tensor_meta(i)).nbytes());
   for (size_t i = 0; i < meta.num_outputs(); i++) {

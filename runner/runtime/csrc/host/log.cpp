@@ -18,8 +18,10 @@ pal_emit_log_message_method earlier_emitter = nullptr;
 
 void emit(et_timestamp_t time, et_pal_log_level_t level, const char* file, const char* function, size_t line,
           const char* message, size_t length) {
-  if (!capturing) earlier_emitter(time, level, file, function, line, message, length);  // the stock runtime's log
-  else if (level == kError || level == kFatal) note_problem(message);
+  if (!capturing)
+    earlier_emitter(time, level, file, function, line, message, length);  // the stock runtime's log
+  else if (level == kError || level == kFatal)
+    note_problem(message);
 }
 
 std::string crash_line;
@@ -49,7 +51,8 @@ void note_problem(const char* text) {
 }
 
 void check(Error code) {
-  if (code != Error::Ok) throw std::runtime_error(problem.empty() ? "ExecuTorch error " + std::to_string(int(code)) : problem);
+  if (code != Error::Ok)
+    throw std::runtime_error(problem.empty() ? "ExecuTorch error " + std::to_string(int(code)) : problem);
 }
 
 void report_crashes(const std::string& line) {

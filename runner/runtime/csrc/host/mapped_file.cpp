@@ -63,7 +63,8 @@ void MappedFile::read_ahead() {
 }
 
 void MappedFile::patch(size_t offset, std::string_view from, std::string_view to) {
-  require(offset + from.size() <= size_ && from == std::string_view(data_ + offset, to.size()), "it changed while being loaded");
+  require(offset + from.size() <= size_ && from == std::string_view(data_ + offset, to.size()),
+          "it changed while being loaded");
   char* page = data_ + offset / kPage * kPage;
   require(mprotect(page, data_ + offset + to.size() - page, PROT_READ | PROT_WRITE) == 0, std::strerror(errno));
   std::memcpy(data_ + offset, to.data(), to.size());

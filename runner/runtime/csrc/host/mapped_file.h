@@ -26,7 +26,8 @@ class MappedFile final : public executorch::runtime::DataLoader {
   // Repeats every load_into so far. That is how state gets its first contents.
   void restore_state() const;
 
-  executorch::runtime::Result<executorch::runtime::FreeableBuffer> load(size_t offset, size_t size, const SegmentInfo&) const override;
+  executorch::runtime::Result<executorch::runtime::FreeableBuffer> load(size_t offset, size_t size,
+                                                                        const SegmentInfo&) const override;
   executorch::runtime::Error load_into(size_t offset, size_t size, const SegmentInfo&, void* buffer) const override;
   executorch::runtime::Result<size_t> size() const override { return size_; }
 

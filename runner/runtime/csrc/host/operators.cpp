@@ -50,8 +50,8 @@ constexpr const char* kPastTheCache = "a position lies past the end of the KV ca
 
 // Copies value [batch, tokens, heads, dim] into cache [batch, length, heads, dim].
 template <class Slot> void write_cache(const Tensor& value, const Tensor& cache, Slot slot_of) {
-  require(value.scalar_type() == cache.scalar_type() && value.size(0) == cache.size(0) && value.size(2) == cache.size(2) &&
-              value.size(3) == cache.size(3),
+  require(value.scalar_type() == cache.scalar_type() && value.size(0) == cache.size(0) &&
+              value.size(2) == cache.size(2) && value.size(3) == cache.size(3),
           "the keys or values do not have the shape and type of their cache");
   const size_t bytes = cache.size(2) * cache.size(3) * cache.element_size();
   const char* from = value.const_data_ptr<char>();
@@ -74,8 +74,9 @@ void update_cache(const Arguments& args) { append(args.tensor(0, 4), args.tensor
 // (value, cache, start_pos, indices)
 void update_cache_with_indices(const Arguments& args) {
   const Tensor value = args.tensor(0, 4), indices = args.tensor(3, 2);
-  require(indices.scalar_type() == ScalarType::Long && indices.size(0) == value.size(0) && indices.size(1) == value.size(1),
-          "the cache indices are not one int64 for each token");
+  require(
+      indices.scalar_type() == ScalarType::Long && indices.size(0) == value.size(0) && indices.size(1) == value.size(1),
+      "the cache indices are not one int64 for each token");
   write_cache(value, args.tensor(1, 4), [&](int64_t batch, int64_t token) {
     return indices.const_data_ptr<int64_t>()[batch * indices.size(1) + token];
   });
@@ -100,13 +101,18 @@ struct Operand {
   Heads of_batch(size_t batch, bool heads_first) const {
     const size_t inner = tensor.size(2), row = batch * tensor.size(1) * inner;
     void* data = tensor.mutable_data_ptr<char>() + row * tensor.size(3) * tensor.element_size();
-    return {data, element(), heads_first ? 1 : inner, heads_first ? inner : 1, scales ? scales + row : nullptr,
+    return {data,
+            element(),
+            heads_first ? 1 : inner,
+            heads_first ? inner : 1,
+            scales ? scales + row : nullptr,
             scales ? zero_points + row : nullptr};
   }
 };
 
 Operand quantized(const Arguments& args, size_t data, size_t parameters) {
-  const Tensor tensor = args.tensor(data, 4), zero_points = args.tensor(parameters, 4), scales = args.tensor(parameters + 1, 4);
+  const Tensor tensor = args.tensor(data, 4), zero_points = args.tensor(parameters, 4),
+               scales = args.tensor(parameters + 1, 4);
   for (const Tensor* each : {&zero_points, &scales})
     require(std::equal(tensor.sizes().begin(), tensor.sizes().end() - 1, each->sizes().begin()) && each->size(3) == 1,
             "quantized attention needs one scale and zero point for each token and head");
@@ -117,14 +123,14 @@ Operand quantized(const Arguments& args, size_t data, size_t parameters) {
 }
 
 // The arguments from `options` on are (attn_mask, dropout, is_causal, scale).
-void attention(const Operand& q, const Operand& k, const Operand& v, int64_t start, const Arguments& args, size_t options,
-               Tensor out, bool heads_first = false) {
+void attention(const Operand& q, const Operand& k, const Operand& v, int64_t start, const Arguments& args,
+               size_t options, Tensor out, bool heads_first = false) {
   const int token_axis = heads_first ? 2 : 1, head_axis = 3 - token_axis;
   Attention a;
   a.tokens = q.tensor.size(token_axis), a.heads = q.tensor.size(head_axis), a.dim = q.tensor.size(3);
   a.kv_heads = k.tensor.size(head_axis);
-  require(k.tensor.sizes() == v.tensor.sizes() && k.tensor.size(0) == q.tensor.size(0) && k.tensor.size(3) == a.dim && a.dim > 0 &&
-              a.kv_heads > 0 && a.heads >= a.kv_heads && a.heads % a.kv_heads == 0,
+  require(k.tensor.sizes() == v.tensor.sizes() && k.tensor.size(0) == q.tensor.size(0) && k.tensor.size(3) == a.dim &&
+              a.dim > 0 && a.kv_heads > 0 && a.heads >= a.kv_heads && a.heads % a.kv_heads == 0,
           "the query, key and value of an attention do not fit together");
   check(resize_tensor(out, q.tensor.sizes()));
   a.scale = args.given(options + 3) ? args.real(options + 3) : 1 / std::sqrt(double(a.dim));
@@ -161,8 +167,8 @@ void sdpa_with_kv_cache(const Arguments& args) {
 
 // (the first eight of custom_sdpa, zero points and scales of query, of key and of value, is_seq_at_dim_2, out)
 void custom_quantized_sdpa(const Arguments& args) {
-  attention(quantized(args, 0, 8), quantized(args, 1, 10), quantized(args, 2, 12), args.integer(3), args, 4, args.tensor(15, 4),
-            args.flag(14));
+  attention(quantized(args, 0, 8), quantized(args, 1, 10), quantized(args, 2, 12), args.integer(3), args, 4,
+            args.tensor(15, 4), args.flag(14));
 }
 
 // No exception may cross ExecuTorch's frames.

@@ -24,7 +24,8 @@ namespace {
 using namespace executorch::extension::threadpool;
 
 void run_on_executorch_pool(int tasks, Job job) {
-  pthreadpool_parallelize_1d(get_pthreadpool(), [](void* job, size_t task) { (*static_cast<Job*>(job))(task); }, &job, tasks, 0);
+  pthreadpool_parallelize_1d(
+      get_pthreadpool(), [](void* job, size_t task) { (*static_cast<Job*>(job))(task); }, &job, tasks, 0);
 }
 
 }  // namespace

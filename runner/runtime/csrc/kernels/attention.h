@@ -10,24 +10,29 @@ namespace {
 constexpr float kLowest = -__FLT_MAX__;  // a top score that masked keys can be subtracted from
 
 INLINE size_t row_of(const Heads& h, int token, int head) { return token * h.token_stride + head * h.head_stride; }
-INLINE size_t element_bytes(const Heads& h) { return h.element == Element::kFloat ? 4 : h.element == Element::kInt8 ? 1 : 2; }
+INLINE size_t element_bytes(const Heads& h) {
+  return h.element == Element::kFloat ? 4 : h.element == Element::kInt8 ? 1 : 2;
+}
 INLINE int whole_vectors(int dim) { return (dim + W - 1) / W * W; }
 
 // One row as floats, padded with zeros to whole vectors.
 INLINE void read_row(const Heads& h, size_t row, int dim, float* to) {
   const uint8_t* from = static_cast<const uint8_t*>(h.data) + row * dim * element_bytes(h);
   switch (h.element) {
-    case Element::kFloat:
-      return for_vectors(dim, VECTOR_BODY { store(to + at, load_part(from + 4 * at, bytes)); });
+    case Element::kFloat: return for_vectors(dim, VECTOR_BODY { store(to + at, load_part(from + 4 * at, bytes)); });
     case Element::kHalf:
-      return for_vectors(dim, VECTOR_BODY { store(to + at, from_half(load_part<NarrowU16>(from + 2 * at, bytes / 2))); });
+      return for_vectors(
+          dim, VECTOR_BODY { store(to + at, from_half(load_part<NarrowU16>(from + 2 * at, bytes / 2))); });
     case Element::kBFloat16:
-      return for_vectors(dim, VECTOR_BODY { store(to + at, from_bfloat16(load_part<NarrowU16>(from + 2 * at, bytes / 2))); });
+      return for_vectors(
+          dim, VECTOR_BODY { store(to + at, from_bfloat16(load_part<NarrowU16>(from + 2 * at, bytes / 2))); });
     case Element::kInt8:
-      return for_vectors(dim, VECTOR_BODY {
-        const I32 levels = __builtin_convertvector(load_part<NarrowI8>(from + at, bytes / 4), I32) - h.zero_points[row];
-        store(to + at, lane_numbers() < int(bytes / 4) ? to_float(levels) * h.scales[row] : F32{});
-      });
+      return for_vectors(
+          dim, VECTOR_BODY {
+            const I32 levels =
+                __builtin_convertvector(load_part<NarrowI8>(from + at, bytes / 4), I32) - h.zero_points[row];
+            store(to + at, lane_numbers() < int(bytes / 4) ? to_float(levels) * h.scales[row] : F32{});
+          });
   }
 }
 
@@ -38,11 +43,14 @@ void read_rows(const Heads& h, int first, int count, int head, int dim, float* t
 void write_row(const Heads& h, size_t row, int dim, const float* from, float total_weight) {
   uint8_t* to = static_cast<uint8_t*>(h.data) + row * dim * element_bytes(h);
   const float scale = total_weight == 0 ? 0.f : 1.f / total_weight;  // a token that sees no key gets zeros
-  for_vectors(dim, VECTOR_BODY {
-    const F32 v = load(from + at) * scale;
-    if (h.element == Element::kFloat) store_part(to + 4 * at, v, bytes);
-    else store_part(to + 2 * at, h.element == Element::kHalf ? to_half(v) : to_bfloat16(v), bytes / 2);
-  });
+  for_vectors(
+      dim, VECTOR_BODY {
+        const F32 v = load(from + at) * scale;
+        if (h.element == Element::kFloat)
+          store_part(to + 4 * at, v, bytes);
+        else
+          store_part(to + 2 * at, h.element == Element::kHalf ? to_half(v) : to_bfloat16(v), bytes / 2);
+      });
 }
 
 // ---- Many tokens: 2 * W query rows are the lanes of a pair of vectors, so nothing is summed across lanes.
@@ -52,21 +60,23 @@ typedef F32 Pair[2];
 
 // out[n] = out[n] * keep + sum over i of pairs[i] * scalars[n * n_step + i * i_step], for n below N.
 template <int N>
-INLINE void accumulate(Pair* out, const F32* keep, const Pair* pairs, int count, const float* scalars, int n_step, int i_step) {
+INLINE void accumulate(Pair* out, const F32* keep, const Pair* pairs, int count, const float* scalars, int n_step,
+                       int i_step) {
   Pair sums[N];
-  UNROLL for (int n = 0; n < N; n++) UNROLL for (int half = 0; half < 2; half++)
-    sums[n][half] = keep ? out[n][half] * keep[half] : F32{};
+  UNROLL for (int n = 0; n < N; n++) UNROLL for (int half = 0; half < 2; half++) sums[n][half] =
+      keep ? out[n][half] * keep[half] : F32{};
   for (int i = 0; i < count; i++, scalars += i_step) UNROLL for (int n = 0; n < N; n++) {
-    const F32 scalar = splat(scalars[n * n_step]);
-    UNROLL for (int half = 0; half < 2; half++) sums[n][half] = fma(pairs[i][half], scalar, sums[n][half]);
-  }
+      const F32 scalar = splat(scalars[n * n_step]);
+      UNROLL for (int half = 0; half < 2; half++) sums[n][half] = fma(pairs[i][half], scalar, sums[n][half]);
+    }
   UNROLL for (int n = 0; n < N; n++) UNROLL for (int half = 0; half < 2; half++) out[n][half] = sums[n][half];
 }
 
 INLINE void accumulate_all(Pair* out, int outs, const F32* keep, const Pair* pairs, int count, const float* scalars,
                            int n_step, int i_step) {
   int n = 0;
-  for (; n + 6 <= outs && outs - n != 8; n += 6) accumulate<6>(out + n, keep, pairs, count, scalars + n * n_step, n_step, i_step);
+  for (; n + 6 <= outs && outs - n != 8; n += 6)
+    accumulate<6>(out + n, keep, pairs, count, scalars + n * n_step, n_step, i_step);
   for (; n + 4 <= outs; n += 4) accumulate<4>(out + n, keep, pairs, count, scalars + n * n_step, n_step, i_step);
   for (; n < outs; n++) accumulate<1>(out + n, keep, pairs, count, scalars + n * n_step, n_step, i_step);
 }
@@ -97,15 +107,16 @@ void mask_block(const Attention& a, const Tile& tile, int base, int count, Pair*
     }
   if (base >= tile.all.begin && base + count <= tile.all.end) return;
   for (int j = 0; j < count; j++) UNROLL for (int half = 0; half < 2; half++) {
-    const I32 seen = (load<I32>(tile.begin + half * W) <= base + j) & (load<I32>(tile.end + half * W) > base + j);
-    scores[j][half] = seen ? scores[j][half] : splat(-kInfinity);
-  }
+      const I32 seen = (load<I32>(tile.begin + half * W) <= base + j) & (load<I32>(tile.end + half * W) > base + j);
+      scores[j][half] = seen ? scores[j][half] : splat(-kInfinity);
+    }
 }
 
 // Turns scores into weights, and gives the factor by which the earlier blocks' weights fade.
 INLINE void weigh_block(Pair* scores, int count, F32* top, F32* weight, F32* fade) {
   Pair peak = {top[0], top[1]};
-  for (int j = 0; j < count; j++) UNROLL for (int half = 0; half < 2; half++) peak[half] = max(peak[half], scores[j][half]);
+  for (int j = 0; j < count; j++)
+    UNROLL for (int half = 0; half < 2; half++) peak[half] = max(peak[half], scores[j][half]);
   UNROLL for (int half = 0; half < 2; half++) {
     fade[half] = exp(top[half] - peak[half]), top[half] = peak[half];
     F32 sum = weight[half] * fade[half];
@@ -194,7 +205,8 @@ class Prefetcher {
 
 // Calls visit(strip, first key, query row) for every strip of `cache` and every query row that uses it.
 template <class Visit>
-INLINE void for_strips(const Attention& a, const Heads& cache, Range keys, Prefetcher& ahead, float* spare, Visit visit) {
+INLINE void for_strips(const Attention& a, const Heads& cache, Range keys, Prefetcher& ahead, float* spare,
+                       Visit visit) {
   const int group = a.heads / a.kv_heads;
   for (int first = keys.begin; first < keys.end; first += W)
     for (int kv_head = 0; kv_head < a.kv_heads; kv_head++) {
@@ -231,7 +243,8 @@ void attend_span(const Attention& a, Range keys, float* partials, float* scratch
   const size_t partial = partial_floats(a.dim);
   float *queries = scratch, *scores = queries + size_t(rows) * width, *spare = scores + size_t(rows) * kMaxSpan;
   Prefetcher ahead(a, keys);
-  for (int row = 0; row < rows; row++) read_rows(a.query, row / a.heads, 1, row % a.heads, a.dim, queries + row * width);
+  for (int row = 0; row < rows; row++)
+    read_rows(a.query, row / a.heads, 1, row % a.heads, a.dim, queries + row * width);
   for_strips(a, a.key, keys, ahead, spare, [&](Strip strip, int first, int row) ALWAYS_INLINE {
     F32 sums[W] = {};
     for (int d = 0; d < width; d += W) {

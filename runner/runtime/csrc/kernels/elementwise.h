@@ -20,7 +20,9 @@ template <class Function> INLINE F32 each_lane(F32 x, Function function) {
 }
 
 INLINE F32 abs(F32 x) { return (F32)((I32)x & 0x7fffffff); }
-INLINE F32 sqrt(F32 x) { return each_lane(x, [](float v) { return __builtin_sqrtf(v); }); }
+INLINE F32 sqrt(F32 x) {
+  return each_lane(x, [](float v) { return __builtin_sqrtf(v); });
+}
 INLINE F32 sigmoid(F32 x) { return 1.f / (1.f + exp(-x)); }
 
 INLINE F32 tanh(F32 x) {
@@ -31,7 +33,8 @@ INLINE F32 tanh(F32 x) {
 // With erfc as in Abramowitz and Stegun 7.1.26, whose error is under 1.5e-7.
 INLINE F32 gelu(F32 x) {
   const F32 z = abs(x) * 0.70710678f, t = 1.f / (1.f + 0.3275911f * z);
-  const F32 series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const F32 series =
+      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   const F32 tail = 0.5f * series * exp(-z * z);
   return x * (x < 0.f ? tail : 1.f - tail);
 }
@@ -41,10 +44,12 @@ void elementwise(Op op, size_t count, const float* a, size_t a_step, const float
     for_vectors(count, VECTOR_BODY { store_part(out + at, f(a_step ? load_part(a + at, bytes) : splat(*a)), bytes); });
   };
   auto binary = [&](auto f) {
-    for_vectors(count, VECTOR_BODY {
-      const F32 x = a_step ? load_part(a + at, bytes) : splat(*a), y = b_step ? load_part(b + at, bytes) : splat(*b);
-      store_part(out + at, f(x, y), bytes);
-    });
+    for_vectors(
+        count, VECTOR_BODY {
+          const F32 x = a_step ? load_part(a + at, bytes) : splat(*a),
+                    y = b_step ? load_part(b + at, bytes) : splat(*b);
+          store_part(out + at, f(x, y), bytes);
+        });
   };
   auto scalar = [&](auto f) {
     for (size_t i = 0; i < count; i++) out[i] = f(a[i * a_step]);
@@ -77,7 +82,8 @@ void elementwise(Op op, size_t count, const float* a, size_t a_step, const float
 template <class Term> INLINE float add_up(size_t count, Term term) {
   F32 sums[4] = {};
   size_t done = 0;
-  for (; done + 4 * W <= count; done += 4 * W) UNROLL for (int i = 0; i < 4; i++) sums[i] += term(done + i * W, sizeof(F32));
+  for (; done + 4 * W <= count; done += 4 * W)
+    UNROLL for (int i = 0; i < 4; i++) sums[i] += term(done + i * W, sizeof(F32));
   for_vectors(count - done, VECTOR_BODY { sums[0] += term(done + at, bytes); });
   return total(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
@@ -96,25 +102,27 @@ float sum(const float* a, size_t count) {
 }
 
 void rms_norm(const float* x, const float* share, float epsilon, const float* weight, size_t count, float* out) {
-  const float mean = add_up(count, VECTOR_BODY {
-    const F32 v = load_part(x + at, bytes);
-    return v * v * load_part(share + at, bytes);
-  });
+  const float mean = add_up(
+      count, VECTOR_BODY {
+        const F32 v = load_part(x + at, bytes);
+        return v * v * load_part(share + at, bytes);
+      });
   const float scale = 1.f / __builtin_sqrtf(mean + epsilon);
-  for_vectors(count, VECTOR_BODY {
-    store_part(out + at, load_part(x + at, bytes) * scale * load_part(weight + at, bytes), bytes);
-  });
+  for_vectors(
+      count,
+      VECTOR_BODY { store_part(out + at, load_part(x + at, bytes) * scale * load_part(weight + at, bytes), bytes); });
 }
 
 void rotate(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, float* out) {
   const size_t half = dim / 2;
   for (size_t head = 0; head < heads; head++, x += dim, out += dim)
-    for_vectors(half, VECTOR_BODY {
-      auto get = [&](const float* from) { return load_part(from + at, bytes); };
-      const F32 first = get(x), second = get(x + half);
-      store_part(out + at, first * get(cos) + second * get(sin), bytes);
-      store_part(out + half + at, second * get(cos + half) + first * get(sin + half), bytes);
-    });
+    for_vectors(
+        half, VECTOR_BODY {
+          auto get = [&](const float* from) { return load_part(from + at, bytes); };
+          const F32 first = get(x), second = get(x + half);
+          store_part(out + at, first * get(cos) + second * get(sin), bytes);
+          store_part(out + half + at, second * get(cos + half) + first * get(sin + half), bytes);
+        });
 }
 
 }  // namespace

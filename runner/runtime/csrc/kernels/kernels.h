@@ -14,9 +14,26 @@ constexpr int kMaxLanes = 16;
 // ---- Elementwise
 
 enum class Op : uint8_t {
-  kAdd, kSubtract, kMultiply, kDivide, kMinimum, kMaximum,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMinimum,
+  kMaximum,
   kSiluTimes,  // silu(a) * b
-  kCopy, kNegate, kAbs, kSquare, kSqrt, kRsqrt, kSigmoid, kTanh, kGelu, kExp, kLog, kSin, kCos,
+  kCopy,
+  kNegate,
+  kAbs,
+  kSquare,
+  kSqrt,
+  kRsqrt,
+  kSigmoid,
+  kTanh,
+  kGelu,
+  kExp,
+  kLog,
+  kSin,
+  kCos,
 };
 
 // ---- Quantized matrices, in the layout of the .pte
@@ -25,7 +42,7 @@ constexpr int kUnit = 32;  // columns and groups come in multiples of this
 
 struct Matrix {
   int bits = 0, rows = 0, columns = 0;
-  int group = 0;                // 4 bits: columns for each scale
+  int group = 0;                  // 4 bits: columns for each scale
   const uint8_t* data = nullptr;  // 4 bits: value + 8, the even column in the low nibble. 8 bits: signed
   const void* scales = nullptr;   // 4 bits: bf16 [rows, columns / group]. 8 bits: float [rows]
   const float* bias = nullptr;

@@ -22,10 +22,10 @@ INLINE I8 high_nibbles(U8 both) { return low_nibbles((U8)((U16)both >> 4)); }
 TokenScale choose_scale(const float* x, int columns, float& multiplier) {
   F32 low[2] = {}, high[2] = {}, poison[2] = {};
   for (int at = 0; at < columns; at += 2 * W) UNROLL for (int i = 0; i < 2; i++) {
-    const F32 v = load(x + at + i * W);
-    low[i] = min(v, low[i]), high[i] = max(v, high[i]);
-    poison[i] += v - v;  // rounding would hide a NaN; the scale carries it on
-  }
+      const F32 v = load(x + at + i * W);
+      low[i] = min(v, low[i]), high[i] = max(v, high[i]);
+      poison[i] += v - v;  // rounding would hide a NaN; the scale carries it on
+    }
   const float from = -largest(-min(low[0], low[1])), to = largest(max(high[0], high[1]));
   multiplier = from == to ? 1.f : 255.f / (to - from);
   const float below = from * multiplier, above = to * multiplier;
@@ -46,8 +46,8 @@ TokenScale quantize(const float* x, int columns, int bits, uint8_t* out) {
   const int stride = activation_stride(columns);
   for (int at = 0; at < stride; at += 2 * kBytes) {
     I32 levels[8] = {};
-    UNROLL for (int i = 0; i < 8; i++) if (at + i * W < columns)
-      levels[i] = (round_to_int(min(max(load(x + at + i * W) * multiplier, lowest), highest)) + shift) & 255;
+    UNROLL for (int i = 0; i < 8; i++) if (at + i * W < columns) levels[i] =
+        (round_to_int(min(max(load(x + at + i * W) * multiplier, lowest), highest)) + shift) & 255;
     const U8 first = pack_bytes(levels), second = pack_bytes(levels + 4);
     if (bits == 8) {
       store(out + at, first), store(out + at + kBytes, second);
@@ -124,7 +124,8 @@ INLINE void stream_4bit(const Matrix& m, Range rows, const uint8_t* x, void* scr
   });
 }
 
-template <int Tokens, class Finish> INLINE void stream_8bit(const Matrix& m, Range rows, const uint8_t* x, Finish finish) {
+template <int Tokens, class Finish>
+INLINE void stream_8bit(const Matrix& m, Range rows, const uint8_t* x, Finish finish) {
   constexpr int Runs = kRuns<Tokens>;
   const size_t size = row_bytes(m), stride = activation_stride(m.columns);
   for_runs<Runs>(rows, [&](const int* row) ALWAYS_INLINE {
@@ -201,17 +202,17 @@ void fill_panel(const Matrix& m, int first, int count, Panel& panel) {
   const uint8_t* rows[2 * W];
   for (int i = 0; i < 2 * W; i++) rows[i] = m.data + (first + min(i, count - 1)) * bytes;
   for (size_t at = 0; at < bytes; at += 16) UNROLL for (int half = 0; half < 2; half++) {
-    I32 words[4];
-    transpose(rows + half * W, at, words);
-    UNROLL for (int j = 0; j < 4; j++) {
-      if (m.bits == 8) {
-        panel.weights[at / 4 + j][half] = (I8)words[j];
-      } else {
-        panel.weights[at / 2 + j][half] = low_nibbles((U8)words[j]);
-        panel.weights[at / 2 + 4 + j][half] = high_nibbles((U8)words[j]);
+      I32 words[4];
+      transpose(rows + half * W, at, words);
+      UNROLL for (int j = 0; j < 4; j++) {
+        if (m.bits == 8) {
+          panel.weights[at / 4 + j][half] = (I8)words[j];
+        } else {
+          panel.weights[at / 2 + j][half] = low_nibbles((U8)words[j]);
+          panel.weights[at / 2 + 4 + j][half] = high_nibbles((U8)words[j]);
+        }
       }
     }
-  }
   auto copy_rows = [&](F32* to, const void* from) {
     to[0] = to[1] = F32{};
     if (from) std::memcpy(to, static_cast<const float*>(from) + first, count * sizeof(float));
@@ -233,8 +234,8 @@ INLINE U8 repeat_word(const uint8_t* from) { return (U8)(I32{} + load<int32_t>(f
 INLINE void panel_4bit(const Panel& panel, int columns, const uint8_t* const* x, const TokenScale* const* tokens,
                        F32 (*results)[2]) {
   const size_t odd = activation_stride(columns) / 2;
-  UNROLL for (int t = 0; t < kPanelTokens; t++) UNROLL for (int half = 0; half < 2; half++)
-    results[t][half] = panel.sums[half] * float(-tokens[t]->zero_point);
+  UNROLL for (int t = 0; t < kPanelTokens; t++) UNROLL for (int half = 0; half < 2; half++) results[t][half] =
+      panel.sums[half] * float(-tokens[t]->zero_point);
   const I8(*w)[2] = panel.weights;
   const F32(*scales)[2] = panel.scales;
   for (size_t at = 0; at < size_t(columns) / 2; at += 16, scales++) {
@@ -243,23 +244,23 @@ INLINE void panel_4bit(const Panel& panel, int columns, const uint8_t* const* x,
       const U8 word = repeat_word(x[t] + at + j / 4 * odd + j % 4 * 4);
       UNROLL for (int half = 0; half < 2; half++) sums[t][half] = dot4(sums[t][half], word, (*w)[half]);
     }
-    UNROLL for (int t = 0; t < kPanelTokens; t++) UNROLL for (int half = 0; half < 2; half++)
-      results[t][half] = fma(to_float(finish4(sums[t][half])), (*scales)[half], results[t][half]);
+    UNROLL for (int t = 0; t < kPanelTokens; t++) UNROLL for (int half = 0; half < 2; half++) results[t][half] =
+        fma(to_float(finish4(sums[t][half])), (*scales)[half], results[t][half]);
   }
 }
 
 INLINE void panel_8bit(const Panel& panel, int columns, const uint8_t* const* x, const TokenScale* const* tokens,
                        F32 (*results)[2]) {
   I32 sums[kPanelTokens][2];
-  UNROLL for (int t = 0; t < kPanelTokens; t++) UNROLL for (int half = 0; half < 2; half++)
-    sums[t][half] = __builtin_convertvector(panel.sums[half], I32) * -tokens[t]->zero_point;
+  UNROLL for (int t = 0; t < kPanelTokens; t++) UNROLL for (int half = 0; half < 2; half++) sums[t][half] =
+      __builtin_convertvector(panel.sums[half], I32) * -tokens[t]->zero_point;
   const I8(*w)[2] = panel.weights;
   for (size_t at = 0; at < size_t(columns); at += 4, w++) UNROLL for (int t = 0; t < kPanelTokens; t++) {
-    const U8 word = repeat_word(x[t] + at);
-    UNROLL for (int half = 0; half < 2; half++) sums[t][half] = dot8(sums[t][half], word, (*w)[half]);
-  }
-  UNROLL for (int t = 0; t < kPanelTokens; t++) UNROLL for (int half = 0; half < 2; half++)
-    results[t][half] = to_float(sums[t][half]) * panel.scales[0][half];
+      const U8 word = repeat_word(x[t] + at);
+      UNROLL for (int half = 0; half < 2; half++) sums[t][half] = dot8(sums[t][half], word, (*w)[half]);
+    }
+  UNROLL for (int t = 0; t < kPanelTokens; t++) UNROLL for (int half = 0; half < 2; half++) results[t][half] =
+      to_float(sums[t][half]) * panel.scales[0][half];
 }
 
 // Asks for one part in `parts` of the next panel's bytes, so that they arrive during this panel's arithmetic.

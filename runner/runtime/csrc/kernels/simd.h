@@ -115,12 +115,16 @@ template <int Distance> struct Partner {
   static constexpr int at(int lane) { return lane ^ Distance; }
 };
 template <int Distance = W / 2, class V> INLINE auto total(V v) {
-  if constexpr (Distance == 0) return v[0];
-  else return total<Distance / 2>(v + shuffle<Partner<Distance>>(v, v));
+  if constexpr (Distance == 0)
+    return v[0];
+  else
+    return total<Distance / 2>(v + shuffle<Partner<Distance>>(v, v));
 }
 template <int Distance = W / 2> INLINE float largest(F32 v) {
-  if constexpr (Distance == 0) return v[0];
-  else return largest<Distance / 2>(max(v, shuffle<Partner<Distance>>(v, v)));
+  if constexpr (Distance == 0)
+    return v[0];
+  else
+    return largest<Distance / 2>(max(v, shuffle<Partner<Distance>>(v, v)));
 }
 
 // From a where the lane's bit `Distance` is clear, else from b; `Side` picks which of each pair of partners.
@@ -129,10 +133,12 @@ template <int Distance, int Side> struct Fold {
 };
 // Lane i of the result is the total of v[i]. Overwrites v.
 template <int Distance = W / 2> INLINE F32 totals(F32* v) {
-  UNROLL for (int i = 0; i < Distance; i++)
-    v[i] = shuffle<Fold<Distance, 0>>(v[i], v[i + Distance]) + shuffle<Fold<Distance, 1>>(v[i], v[i + Distance]);
-  if constexpr (Distance == 1) return v[0];
-  else return totals<Distance / 2>(v);
+  UNROLL for (int i = 0; i < Distance; i++) v[i] =
+      shuffle<Fold<Distance, 0>>(v[i], v[i + Distance]) + shuffle<Fold<Distance, 1>>(v[i], v[i + Distance]);
+  if constexpr (Distance == 1)
+    return v[0];
+  else
+    return totals<Distance / 2>(v);
 }
 
 struct Identity {

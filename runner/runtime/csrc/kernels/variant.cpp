@@ -10,8 +10,8 @@ namespace llama_main::variants {
 
 extern const Kernels VARIANT;
 const Kernels VARIANT = {
-    NAME_OF(VARIANT), W, elementwise, dot, sum, rms_norm, rotate, quantize, sum_rows, multiply,
-    attend_tile, attend_span, join_spans,
+    NAME_OF(VARIANT), W,        elementwise, dot,         sum,         rms_norm,   rotate,
+    quantize,         sum_rows, multiply,    attend_tile, attend_span, join_spans,
 };
 
 }  // namespace llama_main::variants
