@@ -21,6 +21,7 @@ _KEY, _TEMPORARY = f"[0-9a-f]{{{KEY_LENGTH}}}", r"\.[0-9a-f]+\.tmp"
 _SECTIONS = {
     "exports": rf"-{_KEY}|\.partial",
     "names": rf"\.json({_TEMPORARY})?",
+    "packed": rf"-[0-9a-f]{{16}}\.packed|{_TEMPORARY}",
     "tokenizers": rf"-\w+-v\d+(\.tokenizer|{_TEMPORARY})",
 }
 _DEFAULT_LIMIT = "20G"

@@ -15,7 +15,7 @@ from runner.sources.store import PROGRAM
 @dataclass(frozen=True)
 class Item:
     entry: cache.Entry
-    kind: str  # export, unfinished, damaged, tokenizer, or name: the commit that a Hub name is kept at
+    kind: str  # export, unfinished, damaged, tokenizer, packed weights, or name: the commit of a Hub name
     model: str | None = None
     quant: str | None = None
     context: int | None = None
@@ -37,6 +37,8 @@ def _identify(entry: cache.Entry) -> Item:
         return Item(entry, "unfinished")
     if entry.section == "tokenizers":
         return Item(entry, "tokenizer")
+    if entry.section == "packed":
+        return Item(entry, "packed weights")
     if entry.section == "names":
         with suppress(OSError, ModelError, KeyError):
             return Item(entry, "name", str(read_object(entry.path)["name"]))

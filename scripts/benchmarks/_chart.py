@@ -9,7 +9,7 @@ from ._report import Results, describe, figure, title
 _COLOURS = {OURS: "#2f81f7", LLAMA_CPP: "#d9822b", STOCK: "#8c959f"}
 _NAMES = {STOCK: "ExecuTorch's runner"}
 _INK = "#768390"
-_LEFT, _PANEL, _LONGEST_BAR, _BAR, _TOP = 116, 250, 185, 16, 62
+_LEFT, _PANEL, _LONGEST_BAR, _BAR, _TOP = 130, 250, 185, 16, 62
 _GROUP = len(_COLOURS) * _BAR + 14
 
 

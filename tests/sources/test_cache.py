@@ -150,14 +150,17 @@ def test_list_and_clear_touch_only_what_is_ours(checkpoint, cache_folder, cli):
         file.write_text("keep")
     (cache_folder / "exports" / f"{key}-{key}").symlink_to(checkpoint)
 
+    (cache_folder / "packed").mkdir(exist_ok=True)
+    (cache_folder / "packed" / f"{key}-{key[:16]}.packed").touch()
+
     listing = json.loads(cli("cache", "list", "--json").stdout)
     [export] = [entry for entry in listing["entries"] if entry["kind"] == "export"]
     assert (export["model"], export["quant"], export["context"]) == (str(checkpoint), "q4", 64)
-    assert {entry["kind"] for entry in listing["entries"]} == {"export", "tokenizer"}
+    assert {entry["kind"] for entry in listing["entries"]} == {"export", "tokenizer", "packed weights"}
     assert str(checkpoint) in cli("cache", "list").stdout
     assert_refused(cli("cache", "clear", "org/other"), "org/other")
     assert cli("cache", "clear", checkpoint).returncode == 0
-    assert {entry.section for entry in cache.entries()} == {"tokenizers"}
+    assert {entry.section for entry in cache.entries()} == {"tokenizers", "packed"}
     assert cli("cache", "clear").returncode == 0
     left = {file for file in cache_folder.rglob("*") if file.is_file()}
     assert left == set(theirs)
