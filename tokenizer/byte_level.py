@@ -15,11 +15,11 @@ _BYTES = {ord(character): byte for byte, character in enumerate(ALPHABET)}
 
 
 def spell_bytes(data: bytes) -> str:
-    return codecs.charmap_decode(data, "strict", ALPHABET)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(data, "strict", ALPHABET)[0]
 
 
 def spell(text: str) -> str:
-    return codecs.charmap_decode(text.encode(), "strict", ALPHABET)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(text.encode(), "strict", ALPHABET)[0]
 
 
 def unspell(token: str) -> bytes:

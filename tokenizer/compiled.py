@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenizer.definition import Definition
 
-_VERSION = 4  # raise it whenever a format is read into anything different
+_VERSION = 5  # raise it whenever a format is read into anything different
 
 
 def path_for(source: bytes, cache_dir: Path) -> Path:
@@ -46,7 +46,7 @@ def save(path: Path, definition: Definition) -> None:
     """A full or read-only disk costs only speed."""
     layout = [(name, table.typecode, len(table) * table.itemsize) for name, table in definition.tables.items()]
     body = b"".join([json.dumps([definition.settings, layout]).encode(), b"\n", *definition.tables.values()])
-    temporary = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    temporary = path.with_suffix(f".{os.urandom(8).hex()}.partial")
     with contextlib.suppress(OSError):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

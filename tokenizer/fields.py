@@ -21,9 +21,22 @@ _KINDS = {
 }
 
 
+def _parse_float(text: str) -> float:
+    """As the reference reads a number: its digits, scaled by a power of ten.
+
+    That rounds twice, and a quarter of T5's scores come out one bit off, which decides ties between tokens.
+    """
+    mantissa, _, exponent = text.lower().partition("e")
+    whole, _, fraction = mantissa.partition(".")
+    digits, power = int(whole + fraction), int(exponent or 0) - len(fraction)
+    if abs(digits) >= 2**64 or abs(power) > 308:  # no program writes these
+        return float(text)
+    return digits * float(f"1e{power}") if power >= 0 else digits / float(f"1e{-power}")
+
+
 def parse_json(data: bytes) -> Any:
     try:
-        return json.loads(data)
+        return json.loads(data, parse_float=_parse_float)
     except json.JSONDecodeError as error:
         raise TokenizerError(
             f"the JSON is cut short or damaged at line {error.lineno}, column {error.colno} "

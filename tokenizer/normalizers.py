@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 from tokenizer import byte_level, unicode
 from tokenizer.charsmap import CharsMap
-from tokenizer.fields import Fields
+from tokenizer.fields import Fields, checked
 from tokenizer.leading import Leading, cut, keeping_lead, lead_of, with_lead
 from tokenizer.patterns import read_pattern
 
@@ -96,16 +96,13 @@ def _precompiled(stage: Fields) -> list[Normalizer]:
 def _sentencepiece(stage: Fields) -> list[Normalizer]:
     """The normalizer of a SentencePiece model. Unlike Precompiled, it applies the longest rule at each place."""
     rules = CharsMap(stage) if stage.has("precompiled_charsmap") else None
-    kept = sorted((symbol.encode() for symbol in stage.get("user_defined", list)), key=len, reverse=True)
+    symbols = [checked(symbol, str, stage.at("user_defined")).encode() for symbol in stage.get("user_defined", list)]
+    kept = b"|".join(map(re.escape, sorted(filter(None, symbols), key=len, reverse=True))) or b"(?!)"
     squeeze, dummy = stage.get("remove_extra_whitespaces", bool), stage.get("add_dummy_prefix", bool)
     space, at_end = stage.character("space"), stage.get("treat_whitespace_as_suffix", bool)
-    unit = (
-        re.compile(b"(%b)|.[\x80-\xbf]*" % (b"|".join(map(re.escape, kept)) or b"(?!)"), re.S)
-        if rules or squeeze
-        else None
-    )
 
-    def rewrite(data: bytes, unit: re.Pattern[bytes]) -> str:
+    def rewrite(data: bytes) -> str:
+        unit = re.compile(b"(%b)|.[\x80-\xbf]*" % kept, re.DOTALL)  # a symbol that no rule may touch, or a character
         pieces, position, after_space = [], 0, True
         while match := unit.match(data, position):
             applicable = list(rules.matches(data, position)) if rules and not match[1] else []
@@ -116,7 +113,7 @@ def _sentencepiece(stage: Fields) -> list[Normalizer]:
         return "".join(pieces)
 
     def normalize(text: str) -> str:
-        text = rewrite(text.encode(), unit) if unit else text
+        text = rewrite(text.encode()) if rules or squeeze else text
         if not text:
             return text
         text = (" " * (dummy and not at_end) + text).replace(" ", space)

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+from array import array
 
 import sentencepiece
 import tokenizers
@@ -182,7 +183,8 @@ def model(rng):
         return _bpe(rng, tokens, alphabet)
     tokens += alphabet + ["".join(rng.choices(COMMON, k=rng.randint(1, 3))) for _ in range(150)]
     if kind == "Unigram":
-        return models.Unigram([(token, -rng.randint(1, 24) / 4) for token in tokens], 0, rng.random() < 0.5)
+        scores = array("f", [-rng.uniform(1, 9) for _ in range(20)])  # few, so that paths tie
+        return models.Unigram([(token, rng.choice(scores)) for token in tokens], 0, rng.random() < 0.5)
     if kind == "WordLevel":
         return models.WordLevel(_numbered(tokens), "<unk>")
     tokens += ["##" + token for token in tokens if rng.random() < 0.9]

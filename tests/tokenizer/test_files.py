@@ -95,6 +95,7 @@ BAD_FILES = [
     (b"GGUF\x03\0\0\0", "GGUF"),
     (b"\x1c\0\0\0ET12", ".pte"),
     (b"AA== 0\nAQ== x\n", "line 2"),
+    (b"AA== 0\nAQ== 0", "line 2 repeats a rank"),
     (
         {"model": BPE, "decoder": {"type": "Sequence", "decoders": [{"type": "Rot13"}]}},
         "decoder.decoders[0].type is 'Rot13'",
@@ -185,7 +186,8 @@ def test_fuzzed_fields(tmp_path, rounds=25):
             works_or_is_refused(tmp_path, file)
 
 
-def test_fuzzed_patterns(tmp_path, rounds=300):
+def test_fuzzed_patterns(tmp_path, monkeypatch, rounds=300):
+    monkeypatch.setattr("tokenizer.patterns._SECONDS", 0.05)
     rng = random.Random(0)
     parts = [*r"\\\[]()(){}?*+|^$-&:<>=!,#'.012aipPxkgKG", r"\p{", r"\x{", "(?", "[:", "{1,", r"\g<0>", "L}", "(?i)"]
     outcomes = {works_or_is_refused(tmp_path, splitting("".join(rng.choices(parts, k=5)))) for _ in range(rounds)}

@@ -2,6 +2,7 @@
 
 import json
 import random
+from array import array
 
 import pytest
 import tokenizers
@@ -124,3 +125,13 @@ def test_ids_with_gaps_and_repeated_merges(tmp_path):
     for text in ("abc", "ab", "cab"):
         oracle.assert_same(ours, reference, text)
     assert (ours.vocab_size, ours.id_to_token(1), ours.token_to_id("ab")) == (71, None, 70)
+
+
+def test_scores_are_rounded_as_the_reference_reads_them(tmp_path):
+    rng = random.Random(0)
+    for _ in range(40):
+        scores = array("f", [-rng.uniform(2, 9) for _ in range(3)])
+        model = {"unk_id": 0, "vocab": list(zip(["a", "aa", "aaa"], scores, strict=True))}
+        ours, reference = oracle.save_and_load_both(json.dumps({"model": model}), tmp_path)
+        for length in range(1, 30):
+            assert ours.encode("a" * length) == reference.encode("a" * length).ids

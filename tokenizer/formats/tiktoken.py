@@ -30,14 +30,17 @@ _MAX_SPECIAL = 100_000
 
 
 def read_tiktoken(text: bytes) -> Definition:
-    ranked = {}
+    ranked: dict[int, bytes] = {}
     for number, line in enumerate(text.splitlines(), 1):
         if line.strip():
             try:
                 encoded, rank = line.split()
-                ranked[int(rank)] = binascii.a2b_base64(encoded, strict_mode=True)
+                token, earlier = binascii.a2b_base64(encoded, strict_mode=True), int(rank) in ranked
             except ValueError:
                 raise TokenizerError(f"line {number} should be a token in base64 and its rank.") from None
+            if earlier:
+                raise TokenizerError(f"line {number} repeats a rank: the file is cut short or damaged. Get it again.")
+            ranked[int(rank)] = token
     if missing := set(range(len(ranked))) - ranked.keys():
         raise TokenizerError(f"no line has rank {min(missing)}: the file is cut short or damaged. Get it again.")
     names = [*_LLAMA3_SPECIAL.split(), *(f"reserved_special_token_{number}" for number in range(2, 247))]
