@@ -14,7 +14,7 @@ from runner.cli.output import write
 from runner.cli.progress import terminal_progress
 from runner.program import xnnpack
 from runner.sizes import spell_bytes
-from runner.validation.describe import android_settings, describe
+from runner.validation.describe import android_settings, describe, spell_memory
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
 
 _LABEL_WIDTH, _TEXT_WIDTH = 14, 100
@@ -75,8 +75,7 @@ def _rows(report: dict[str, Any]) -> _Rows:
     yield "operators", _operators(report["operators"])
     yield "quantization", "\n".join(report["quantization"]) or "none that can be seen"
     yield "stop ids", _stop_ids(report["stop_ids"])
-    total, weights, planned = (spell_bytes(report["memory"][key]) for key in ("total", "weights", "planned"))
-    yield "memory", f"about {total} on the stock runtime: {weights} of weights, {planned} of KV cache and buffers"
+    yield "memory", spell_memory(report["memory"])
 
 
 def _signature(name: str, method: dict[str, Any]) -> str:

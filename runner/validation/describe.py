@@ -10,8 +10,12 @@ from runner.errors import ContextError, ModelError
 from runner.generation.convention import Convention, declared_ids
 from runner.program import Method, Program, TensorSpec, xnnpack
 from runner.runtime import native
+from runner.sizes import spell_bytes
 from runner.validation.subject import Prompt, Subject
 
+# Fitted to TextLLMRunner's peak on 4-bit models of 135M to 3B parameters: the part of the file that stays mapped
+# beside its packed copy, and the runtime with a tokenizer.
+_MAPPED_SHARE, _RUNTIME_BYTES = 0.3, 48 << 20
 _WEIGHT_TYPES = {
     "qbint4": "4-bit in groups",
     "qcint4": "4-bit per channel",
@@ -93,10 +97,16 @@ def device_limits(program: Program) -> tuple[int, int]:
 
 
 def stock_memory(subject: Subject) -> dict[str, int]:
-    """Bytes at the peak. XNNPACK packs a copy of its weights and then lets the file's go, so they count once."""
+    """An estimate of the bytes resident at the peak."""
     weights = sum(path.stat().st_size for path in map(Path, (subject.program.path, *subject.data_paths)))
     planned = sum(sum(method.planned_bytes) for method in _generating_methods(subject))
-    return {"weights": weights, "planned": planned, "total": weights + planned}
+    loading = int(_MAPPED_SHARE * weights) + _RUNTIME_BYTES
+    return {"weights": weights, "planned": planned, "loading": loading, "total": weights + planned + loading}
+
+
+def spell_memory(needs: dict[str, int]) -> str:
+    total, weights, planned, loading = (spell_bytes(needs[key]) for key in ("total", "weights", "planned", "loading"))
+    return f"about {total} on the stock runtime (weights {weights}, cache and buffers {planned}, loading {loading})"
 
 
 def quantization(subject: Subject) -> list[str]:

@@ -12,7 +12,7 @@ from runner.generation.convention import declared_ids
 from runner.sizes import spell_bytes
 from runner.sources import Progress
 from runner.validation.agreement import Step, noise_of
-from runner.validation.describe import stock_memory
+from runner.validation.describe import spell_memory, stock_memory
 from runner.validation.fidelity import measure_fidelity
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
@@ -97,15 +97,13 @@ def runtimes(subject: Subject, ids: list[int], native: list[Step], stock: list[S
 
 def memory(subject: Subject, limit: int | None) -> Verdict:
     needs = stock_memory(subject)
-    detail = (
-        f"about {spell_bytes(needs['total'])}: {spell_bytes(needs['weights'])} of weights, "
-        f"and {spell_bytes(needs['planned'])} of KV cache and buffers"
-    )
+    detail = spell_memory(needs)
     if limit is None:
         return Verdict("skip", f"{detail}; --memory sets a limit", data=needs)
     if needs["total"] <= limit:
         return Verdict("pass", f"{detail}; the limit is {spell_bytes(limit)}", data=needs)
-    remedy = "Export with a shorter --context." if needs["weights"] < limit else "Use --quant q4, or a smaller model."
+    fixed = needs["total"] - needs["planned"]
+    remedy = "Export with a shorter --context." if fixed < limit else "Use --quant q4, or a smaller model."
     return Verdict("fail", f"{detail}; the limit is {spell_bytes(limit)}", remedy, needs)
 
 

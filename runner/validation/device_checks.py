@@ -58,7 +58,7 @@ def stopping(subject: Subject, device: DeviceTokenizer) -> Verdict:
     declared = declared_ids(subject.program, "get_eos_ids")
     stops = declared or [device.eos_id]
     detail = f"it stops at {', '.join(map(spell, stops))}"
-    if end in stops or (subject.vocabulary.template is None and subject.stop_ids.issuperset(stops)):
+    if end in stops or (end is None and declared):
         return Verdict("pass", detail, data={"stop_ids": stops})
     if end is None:
         return Verdict(

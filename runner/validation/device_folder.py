@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.errors import InputError
+from runner.errors import InputError, ModelError
 from runner.sources.layout import read_object
 from runner.validation.device_tokenizer import DeviceTokenizer
 from runner.validation.differences import ASSUMES_NFC, Comparison, compare
@@ -67,7 +67,10 @@ def _contents(vocabulary: Vocabulary, assume_nfc: bool) -> tuple[dict[str, Any],
     spec = as_tokenizer_json(tokenizer)
     added = {token["id"]: token["content"] for token in spec["added_tokens"]}
     names = {role: added.get(token) for role, token in ids.items()}
-    result = rewrite(spec, names["bos_token"], names["eos_token"], assume_nfc=assume_nfc)
+    try:
+        result = rewrite(spec, names["bos_token"], names["eos_token"], assume_nfc=assume_nfc)
+    except ModelError as error:
+        raise ModelError(f"{vocabulary.file} cannot be rewritten. {error}") from None
     changes = [f"converted {vocabulary.file.name} to tokenizer.json"] * (vocabulary.file.name != "tokenizer.json")
     changes += dict.fromkeys(result.changes)
     changes.append(f"BOS is {names['bos_token'] or 'not used'} and EOS is {names['eos_token'] or 'not known'}")

@@ -19,6 +19,8 @@ from tokenizer import Tokenizer
 
 DEVICE_FOLDER = "device"  # where `llama-main export` puts the device-safe tokenizer
 SAMPLE_QUESTION = "What is the capital of France?"
+# With no template to ask, these are likelier to end an answer than the other stop tokens.
+_TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|return|>", "<|end|>")
 _REPLY = "A reply of the assistant"
 
 
@@ -56,7 +58,10 @@ class Vocabulary:
         after = text.partition(_REPLY)[2].lstrip()
         added = self.tokenizer.added_tokens
         markers = [name for name in added if name.strip() and after.startswith(name)]
-        return added[max(markers, key=len)] if markers else self.tokenizer.eos_id
+        if markers:
+            return added[max(markers, key=len)]
+        ends = (added[name] for name in _TURN_ENDS if added.get(name) in self.tokenizer.stop_ids)
+        return next(ends, self.tokenizer.eos_id)
 
     @cached_property
     def added_bos(self) -> list[int]:

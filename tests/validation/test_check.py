@@ -70,6 +70,7 @@ def test_a_runner_that_would_not_stop():
 def test_a_decoder_that_eats_spaces(tmp_path):
     steps = [
         {"type": "Replace", "pattern": {"String": "Ġ"}, "content": " "},
+        {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]
     tiny_tokenizer(tmp_path, decoder={"type": "Sequence", "decoders": steps})

@@ -158,6 +158,12 @@ def test_template_is_inlined_and_the_eos_ends_a_turn(tmp_path):
     assert {file.name: file.read_bytes() for file in original.iterdir()} == before
 
 
+def test_a_bare_file_gets_the_end_of_a_turn_as_its_eos(tmp_path):
+    (tiny_tokenizer(tmp_path / "original") / "tokenizer_config.json").unlink()
+    with DeviceTokenizer(fixed(tmp_path / "original")) as device:
+        assert device.eos_id == 3
+
+
 def test_files_as_saved_on_windows(tmp_path):
     clean, saved = tiny_tokenizer(tmp_path / "a" / "clean"), tiny_tokenizer(tmp_path / "b" / "säved copy")
     for file in saved.iterdir():
@@ -182,4 +188,6 @@ def test_what_cannot_be_rewritten_is_named_and_nothing_is_written(tmp_path):
     vocab = json.loads((PTE / "tokenizer.json").read_bytes())["model"]["vocab"]
     with pytest.raises(ModelError, match="WordLevel"):
         fixed(tiny_tokenizer(tmp_path / "original", model={"type": "WordLevel", "vocab": vocab, "unk_token": "a"}))
+    with pytest.raises(ModelError, match='tokenizer.json .* no "type"'):
+        fixed(tiny_tokenizer(tmp_path / "original", normalizer={"prepend": "a"}))
     assert [path.name for path in tmp_path.iterdir()] == ["original"]

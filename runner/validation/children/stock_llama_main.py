@@ -21,14 +21,14 @@ def main() -> None:
     import executorch
     import torch
     from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-    from executorch.extension.pybindings import portable_lib
+    from executorch.extension.pybindings import _C
 
-    # The Python modules beside these libraries load them too, but take several seconds more.
+    # The Python modules around _C and these libraries import the exporter too, which takes several seconds.
     for folder in ("kernels/quantized", "extension/llm/custom_ops"):
         for library in Path(next(iter(executorch.__path__)), folder).glob("lib*_aot_lib.*"):
             torch.ops.load_library(str(library))
     if flags.cpu_threads > 0:
-        portable_lib._unsafe_reset_threadpool(flags.cpu_threads)
+        _C._unsafe_reset_threadpool(flags.cpu_threads)
     settings = {name: getattr(flags, name) for name in ("temperature", "seq_len", "max_new_tokens", "num_bos")}
     prompt = Path(flags.prompt_file).read_bytes() if flags.prompt_file else os.fsencode(flags.prompt)
     try:

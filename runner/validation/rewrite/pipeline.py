@@ -18,7 +18,8 @@ from runner.validation.rewrite.rules import (
 )
 from runner.validation.rewrite.unicode_forms import form_rules
 from tokenizer.byte_level import ALPHABET
-from tokenizer.patterns import Pattern
+from tokenizer.fields import Fields
+from tokenizer.patterns import read_pattern
 
 _BEGINNING = f"[{START}{RESUME}]"
 _ONE_OF_EACH_KIND = "aZǅʰ語\u0301\u0903\u20dd1Ⅷ½_-()«»!'+$^© \t\r\n\xa0\u2028\u2029\0\u200b\ue000\uffff"
@@ -137,7 +138,7 @@ def _pre_tokenizers(stage: Stage, result: Rewritten) -> list[Stage]:
         return [stage, _keep_matches(f"[^{one_of(missing)[1:]}+")]
     if stage["type"] == "Split" and stage["behavior"] == "Isolated" and "Regex" in stage["pattern"]:
         pattern = stage["pattern"]["Regex"]
-        if not all(map(Pattern(pattern, "pre_tokenizer").spans, _ONE_OF_EACH_KIND)):
+        if not all(map(read_pattern(Fields(stage)).spans, _ONE_OF_EACH_KIND)):
             result.changes.append("a Split now matches the text between its matches too, which the device would drop")
             return [split({"Regex": f"{pattern}|(?:(?!{pattern})[\\s\\S])++"}, "Isolated")]
         if re.search(r"\\[sdwSDW]", pattern) and not re.search(r"\(\?<?[=!]", pattern):

@@ -9,10 +9,12 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+from runner.errors import ModelError
+
 Stage = dict[str, Any]
 WHITESPACE = "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # for use inside [...]
 # Rules pass notes to one another as characters from the end of the last private-use plane.
-FIRST_MARKER, LAST_MARKER = 0x10FF00, 0x10FFFD
+FIRST_MARKER = 0x10FF00
 
 
 def marker(index: int) -> str:
@@ -49,7 +51,9 @@ def flatten(stage: Stage | None, key: str) -> list[Stage]:
     """The stages inside any Sequences, whose members are under `key`."""
     if stage is None:
         return []
-    if stage.get("type") == "Sequence":
+    if "type" not in stage:
+        raise ModelError(f'One of its {key} has no "type". Save the tokenizer again with a recent `tokenizers`.')
+    if stage["type"] == "Sequence":
         return [leaf for member in stage[key] for leaf in flatten(member, key)]
     return [stage]
 
