@@ -159,7 +159,7 @@ def _generation(convention: Convention) -> dict[str, Any]:
 
 def _method(method: Method) -> dict[str, Any]:
     def specs(tensors: list[TensorSpec | None]) -> list[dict[str, Any] | None]:
-        return [spec and {"dtype": spec.dtype, "shape": spec.shape, "dynamic": spec.dynamic} for spec in tensors]
+        return [{"dtype": t.dtype, "shape": t.shape, "dynamic": t.dynamic} if t else None for t in tensors]
 
     return {"inputs": specs(method.inputs), "outputs": specs(method.outputs), "planned": sum(method.planned_bytes)}
 

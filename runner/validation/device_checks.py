@@ -64,7 +64,8 @@ def stopping(subject: Subject, device: DeviceTokenizer) -> Verdict:
         return Verdict(
             "fail", f"{detail}, which is a guess", "Put the model's tokenizer_config.json beside the tokenizer."
         )
-    remedy = f"The model's get_eos_ids overrides any tokenizer. {EXPORT_AGAIN}" if declared else FIX
+    in_model = f"Add {end} to get_eos_ids (for `llama-main export`, to eos_token_id in generation_config.json)."
+    remedy = f"{in_model} Then export again." if declared else FIX
     return Verdict(
         "fail", f"{detail}, so it runs past an answer, which ends with {spell(end)}", remedy, {"stop_ids": stops}
     )

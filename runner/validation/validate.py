@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from time import monotonic, sleep
+from typing import Any
 
 from runner.errors import ContextError, ModelError, RunnerError
 from runner.sources import Progress
@@ -96,7 +97,7 @@ class Validation:
         return self._target.run(subject, prompt, max_tokens)
 
     def _find(self, case: Case) -> Subject:
-        settings = {"tokenizer": case.tokenizer, "data_paths": case.data_paths, "method": case.method}
+        settings: dict[str, Any] = {"tokenizer": case.tokenizer, "data_paths": case.data_paths, "method": case.method}
         if self._subject is None or self._subject[0] != (case.model, settings):
             found = Subject.find(case.model, threads=self._plan.threads, progress=self._plan.progress, **settings)
             self._subject = (case.model, settings), found

@@ -24,8 +24,10 @@ def checked(capfd, *args):
 
 
 def test_our_export_passes_everything(capfd, tmp_path):
-    runner.export(PTE / "hf-llama", tmp_path, quant="fp32", context=128)
-    checks, failed = checked(capfd, tmp_path, "--memory", "1G", "--reference", PTE / "hf-llama")
+    checkpoint = shutil.copytree(PTE / "hf-llama", tmp_path / "checkpoint")
+    (checkpoint / "generation_config.json").write_text('{"eos_token_id": [1, 3]}')
+    model = runner.export(checkpoint, tmp_path / "out", quant="fp32", context=128)
+    checks, failed = checked(capfd, model, "--memory", "1G", "--reference", checkpoint)
     assert failed == set()
     assert {checks[name]["status"] for name in ("runtimes", "memory", "device answer", "device stop")} == {"pass"}
     assert checks["reference"]["data"]["mean_kl"] < 1e-6

@@ -26,7 +26,7 @@ def as_tokenizer_json(tokenizer: Tokenizer) -> Stage:
             f"{tokenizer.path} is a {kind} tokenizer, and no rewriting makes it BPE, which is all that ExecuTorch's "
             "C++ tokenizer reads from a tokenizer.json. Use the model's SentencePiece file if it has one."
         )
-    stages = {key: settings.get(key) for key in ("normalizer", "pre_tokenizer", "post_processor", "decoder")}
+    stages: Stage = {key: settings.get(key) for key in ("normalizer", "pre_tokenizer", "post_processor", "decoder")}
     model = _with_merges(tokenizer, tables["ranks"])
     if stages["normalizer"]:
         stages |= _sentencepiece_stages(tokenizer, settings["normalizer"])

@@ -73,20 +73,20 @@ def _rewrite_encoding(result: Rewritten, named: list[str], assume_nfc: bool) -> 
             *moved.spell(),
         ]
     spec["normalizer"] = sequence(rules, "normalizers")
+    if metaspace and metaspace.get("split", True):
+        space = escape(metaspace["replacement"])
+        splitters.insert(0, split({"Regex": f"{space}[^{space}]*|[^{space}]+"}, "Isolated"))
     splitters = [new for stage in splitters for new in _pre_tokenizers(stage, result)]
     spec["pre_tokenizer"] = sequence([*moved.pre_tokenizers(), *splitters], "pretokenizers")
     return moved.decoders()
 
 
 def _take_metaspace(splitters: list[Stage], result: Rewritten) -> Stage | None:
-    """Remove a leading Metaspace, leaving only its split. Its other work goes to the normalizers."""
+    """Remove a leading Metaspace from the pre-tokenizers: most of its work goes to the normalizers."""
     if not splitters or splitters[0]["type"] != "Metaspace":
         return None
     stage = splitters.pop(0)
     scheme = stage.get("prepend_scheme", "always") if stage.get("add_prefix_space", True) else "never"
-    space = escape(stage["replacement"])
-    if stage.get("split", True):
-        splitters.insert(0, split({"Regex": f"{space}[^{space}]*|[^{space}]+"}, "Isolated"))
     result.changes.append("Metaspace is now Prepend and Replace")
     return stage | {"prepend_scheme": scheme}
 

@@ -105,7 +105,7 @@ def _compose(pairs: dict[str, str], cells: dict[str, str]) -> Iterator[Stage]:
     for (kind, _), group in sorted(rounds.items()):
         if kind != marker(_FIRST_CLASS):
             yield from _hoist(list(group), kind, cells)
-        yield from (replace(base + _OPEN + cells[mark], whole + _OPEN) for (base, mark), whole in group.items())
+        yield from (replace(pair[0] + _OPEN + cells[pair[1]], whole + _OPEN) for pair, whole in group.items())
 
 
 def _hoist(pairs: list[str], kind: str, cells: dict[str, str]) -> Iterator[Stage]:
