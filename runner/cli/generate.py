@@ -61,7 +61,9 @@ def command(
 
     MODEL may also be one of torchchat's short names, such as llama3.2-1b-base.
     """
-    options = Options(**_DEFAULTS | ({} if max_new_tokens is None else {"max_tokens": max_new_tokens}) | sampling)
+    if max_new_tokens is not None:
+        sampling.setdefault("max_tokens", max_new_tokens)
+    options = Options(**_DEFAULTS | sampling)
     with closing(_open(loading, **flags)) as engine, exit_on_interrupt():
         ids, runs = engine.encode(prompt), []
         for number in range(num_samples):
