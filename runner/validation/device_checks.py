@@ -78,7 +78,9 @@ def answer(subject: Subject, prompt: Prompt, steps: list[Step], max_tokens: int)
         return _failed(failure)
     found = compare_answers(subject, prompt, steps, output)
     if not found.agrees:
-        return Verdict("fail", found.detail, "Mend the failures above first: it follows from them, if there are any.")
+        return Verdict(
+            "fail", found.detail, f"Mend any other failure on the device first. If there is none: {EXPORT_AGAIN}"
+        )
     stopped = ", and it stopped at the end of its answer" * (output.new_tokens < max_tokens)
     return Verdict("pass", found.detail + stopped, data={"text": output.text.decode(errors="replace")})
 
