@@ -11,6 +11,7 @@ TOKENIZERS = ("tokenizer.json", "tekken.json", "tokenizer.model", "tokenizer.bin
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 GENERATION = "generation_config.json"
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
 
 
 def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tuple[Tokenizer | None, list[int]]:
@@ -29,10 +30,27 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
     for path in _first_found(folders, (GENERATION,)):
         generation = Settings(read_object(path), str(path))
     declared = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
-    stop_ids = list(dict.fromkeys(declared + sorted(tokenizer.stop_ids if tokenizer else ())))
+    implied = [*sorted(tokenizer.stop_ids), *_turn_ends(tokenizer, out_dir)] if tokenizer else []
+    stop_ids = list(dict.fromkeys(declared + implied))
     text = json.dumps(generation.values | {"eos_token_id": stop_ids}, indent=2)
     (out_dir / GENERATION).write_text(text + "\n", encoding="utf-8")
     return tokenizer, stop_ids
+
+
+def _turn_ends(tokenizer: Tokenizer, folder: Path) -> list[int]:
+    """Many fine-tunes' configs omit the token that their template ends a turn with. A device would run past it."""
+    templates = [file.read_bytes() for file in _first_found([folder], TEMPLATES)]
+    templates += [json.dumps(_inline_template(folder)).encode()]
+    return [
+        tokenizer.special_tokens[name]
+        for name in TURN_ENDS
+        if name in tokenizer.special_tokens and any(name.encode() in template for template in templates)
+    ]
+
+
+def _inline_template(folder: Path) -> object:
+    settings = folder / "tokenizer_config.json"
+    return read_object(settings).get("chat_template") if settings.is_file() else None
 
 
 def _first_found(folders: list[Path], patterns: tuple[str, ...]) -> list[Path]:
@@ -43,6 +61,4 @@ def _first_found(folders: list[Path], patterns: tuple[str, ...]) -> list[Path]:
 
 def _templates(folders: list[Path]) -> list[Path]:
     """A base's template file would override the template inside an adapter's tokenizer_config.json."""
-    settings = folders[0] / TOKENIZER_SETTINGS[0]
-    has_own = settings.is_file() and read_object(settings).get("chat_template")
-    return _first_found(folders[:1] if has_own else folders, TEMPLATES)
+    return _first_found(folders[:1] if _inline_template(folders[0]) else folders, TEMPLATES)

@@ -22,7 +22,7 @@ def read_vectors(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
         for name, tensor in checkpoint.tensors.items()
         if name.endswith("norm.weight")
     }
-    scalars = {}
+    scalars: dict[str, float] = {}
     if model.activation == "gelu_tanh":
         scalars |= {"gelu_linear": math.sqrt(8 / math.pi), "gelu_cubic": 0.044715 * math.sqrt(8 / math.pi)}
     if model.logit_cap:

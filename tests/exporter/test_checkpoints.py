@@ -185,6 +185,19 @@ def test_the_folder_gets_the_tokenizer_the_templates_and_every_stop_id(llama):
     assert steps[-1] == (tiny.load(llama).num_parameters(),) * 2
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "stop_ids"),
+    [
+        ("chat_template.jinja", "{{ messages[0].content }}<|im_end|>", [2, 3]),
+        ("tokenizer_config.json", '{"chat_template": "{{ messages[0].content }}<|im_end|>"}', [2, 3]),
+        ("tokenizer_config.json", '{"additional_special_tokens": ["<|im_end|>"]}', [2]),
+    ],
+)
+def test_the_token_that_ends_a_templates_turn_stops_too(llama, name, text, stop_ids):
+    (llama / name).write_text(text)
+    assert read_program(tiny.export(llama)).metadata["get_eos_ids"] == stop_ids
+
+
 def test_a_folder_that_holds_anything_is_left_alone(llama):
     (theirs := llama.with_name("out") / "tokenizer.json").parent.mkdir()
     theirs.write_text("theirs")
