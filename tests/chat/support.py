@@ -1,8 +1,8 @@
 """Small templates, tools and scripted replies for the chat and server tests."""
 
 import shutil
+from types import SimpleNamespace
 
-from runner.generation.sampling import Sampler
 from tests.support import PTE
 
 # They list only the tools' names, since the fixtures' context is 128 tokens.
@@ -53,9 +53,15 @@ def script(monkeypatch, tokenizer, *texts):
     """Make the model write `texts`, which random weights never would. Each must be allowed by any constraint."""
     tokens = iter([token for text in texts for token in tokenizer.encode(text, False)])
 
-    def choose(self, logits, allowed):
+    def choose(allowed):
         token = next(tokens)
         assert allowed is None or allowed[token], f"the constraint forbids {tokenizer.id_to_token(token)}"
         return token
 
-    monkeypatch.setattr(Sampler, "choose", choose)
+    choose_with(monkeypatch, choose)
+
+
+def choose_with(monkeypatch, choose):
+    """Put `choose(allowed) -> token` in the sampler's place."""
+    sampler = SimpleNamespace(is_argmax=False, choose=lambda logits, allowed: choose(allowed))
+    monkeypatch.setattr("runner.generation.loop.Sampler", lambda *_: sampler)

@@ -14,8 +14,7 @@ import pytest
 from runner.chat.saved import load_chat, save_chat
 from runner.cli import main
 from runner.errors import InputError
-from runner.generation.sampling import Sampler
-from tests.chat.support import HERMES, assistant, model_folder, script, system, user
+from tests.chat.support import HERMES, assistant, choose_with, model_folder, script, system, user
 from tests.support import PTE, ROOT, assert_refused
 from tokenizer import Tokenizer
 
@@ -126,13 +125,13 @@ def test_chat_commands(cli, model, tokenizer, monkeypatch, tmp_path):
 def test_ctrl_c_ends_only_the_reply(cli, model, tokenizer, monkeypatch):
     tokens = iter([*"ab!c", END])
 
-    def choose(self, logits, allowed):
+    def choose(allowed):
         token = next(tokens)
         if token == "!":
             signal.raise_signal(signal.SIGINT)
         return tokenizer.token_to_id(token)
 
-    monkeypatch.setattr(Sampler, "choose", choose)
+    choose_with(monkeypatch, choose)
     result = cli("chat", model, stdin=b"one\ntwo\n")
     assert (result.returncode, result.stdout) == (0, "ab!\nc\n")
 
