@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenizer import compiled, files
 from tokenizer.added_tokens import AddedToken
+from tokenizer.collector import collector_paused
 from tokenizer.configs import Markers, find_markers
 from tokenizer.decoders import build_decoder
 from tokenizer.definition import Definition
@@ -18,6 +19,8 @@ from tokenizer.models import build_model
 from tokenizer.patterns import Span
 from tokenizer.post_processors import build_frame
 from tokenizer.stream import Decoding, StreamDecoder
+
+_LARGE_TEXT = 100_000
 
 
 @contextmanager
@@ -115,7 +118,7 @@ class Tokenizer:
         if not isinstance(text, str):
             raise TypeError(f"the text to encode should be a str, not {type(text).__name__}")
         check_unicode(text, "The text")
-        with _naming(self.path):
+        with _naming(self.path), collector_paused(len(text) > _LARGE_TEXT):
             return self._encoder.encode(text, plain, special)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:

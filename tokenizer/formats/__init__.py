@@ -1,9 +1,9 @@
 """Recognises a tokenizer file by its content, and reads it into a `Definition`."""
 
 import codecs
-import gc
 import re
 
+from tokenizer.collector import collector_paused
 from tokenizer.definition import Definition
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields, parse_json
@@ -12,18 +12,8 @@ from tokenizer.formats import llama2c, sentencepiece, tiktoken, tokenizer_json
 _EXPECTED = "Give a tokenizer.json, or a tiktoken, SentencePiece, Tekken or llama2.c tokenizer."
 
 
+@collector_paused()
 def read(data: bytes) -> Definition:
-    # Parsing makes up to a million small lists and no cycles. Collecting meanwhile would double its time.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return _read(data)
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _read(data: bytes) -> Definition:
     if not data:
         raise TokenizerError(f"the file is empty. {_EXPECTED}")
     if llama2c.recognises(data):

@@ -10,6 +10,8 @@ from tokenizer.models.vocabulary import Vocabulary
 
 NO_MERGE = END  # a rank after all others
 WINDOW = 48
+_CUT = "\ud800"  # no valid text has it
+_MOST_GLUED = 32
 
 # Symbols to tokens. From the list of the symbols' positions, it deletes those at which no token starts.
 Merge = Callable[[Any, list[int]], list[Any]]
@@ -48,8 +50,14 @@ def glued_to_space(vocabulary: Vocabulary) -> str:
     return "".join(sorted(set(re.findall(f"▁(?<=([^{re.escape(vocabulary.separator)}])▁)", vocabulary.text))))
 
 
-def word_cutter(glued: str) -> Callable[[str], list[str]]:
-    if not glued:
-        return re.compile(".[^▁]*", re.DOTALL).findall
-    run = "▁+" if "▁" in glued else "▁"
-    return re.compile(f"(?:{run}|[^▁])[^▁]*(?:(?<=[{re.escape(glued)}]){run}[^▁]*)*").findall
+def word_cutter(glued: str) -> Callable[[str], list[str]] | None:
+    """None if so many characters are glued that cutting would cost more than it saves."""
+    repairs = [(character + _CUT, character) for character in glued]
+
+    def cut(text: str) -> list[str]:
+        marked = text.replace("▁", _CUT + "▁")
+        for wrong, right in repairs:
+            marked = marked.replace(wrong, right)
+        return marked.removeprefix(_CUT).split(_CUT)
+
+    return cut if len(glued) <= _MOST_GLUED else None
