@@ -1,0 +1,83 @@
+"""Runs the manual's examples on the smallest real model, and holds its flags and links to what exists."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import runner
+from runner.sources.hub import Unreachable
+from tests.server.support import server_process
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Synopses, and what needs a phone, a peer, a gated model or a long time. Only their flags are checked.
+NOT_RUN = re.compile(r"\[--|MODEL|FOLDER|\.\.\.|cmake-out|llama3\.2|benchmark\.py|llama-main serve|/models/")
+# The smallest model's own template has no tools.
+WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\nYou may use <tool_call></tool_call>: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def blocks(page, languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+    return [code.replace("\\\n", "") for language, code in found if language in languages]
+
+
+def command_lines(page):
+    lines = (line.removeprefix("$ ") for code in blocks(page, ("", "sh", "console")) for line in code.splitlines())
+    lines = (line.rpartition("&& ")[2].removeprefix(".venv/bin/") for line in lines)
+    return [line for line in lines if re.match(r"(cat \S+ \| )?llama-main |python scripts/", line)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Where the files that the examples name are."""
+    folder = tmp_path_factory.mktemp("examples")
+    try:
+        program = runner.export(SMALLEST, folder / "smol")
+    except Unreachable as error:
+        pytest.skip(str(error))
+    links = {"model": program.parent, "M.pte": program, "tokenizer.json": program.with_name("tokenizer.json")}
+    for name, target in (links | {"scripts": ROOT / "scripts"}).items():
+        (folder / name).symlink_to(target)
+    (folder / "notes.txt").write_text("The meeting has moved to Tuesday, because the room is taken on Monday.")
+    (folder / "cases.toml").write_text(blocks(ROOT / "docs/validation.md", ["toml"])[0].replace("= 10 ", "= 0.1 "))
+    return folder
+
+
+def run(folder, *command, stdin=""):
+    environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    result = subprocess.run(command, cwd=folder, env=environment, input=stdin, capture_output=True, text=True)
+    assert result.returncode == 0, f"{command[-1]}\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+def test_the_examples_run(folder):
+    (folder / "tools.jinja").write_text(WITH_TOOLS)
+    with server_process(folder / "smol", "--chat-template", folder / "tools.jinja") as (_, port):
+        for code in (code for page in PAGES for code in blocks(page, ["python"])):
+            assert run(folder, sys.executable, "-c", code.replace(":8080", f":{port}")).strip()
+    for line in (line for page in PAGES for line in command_lines(page) if not NOT_RUN.search(line)):
+        line = re.sub(r"HuggingFaceTB/[\w.-]+", SMALLEST, line).replace('run "', f'run {SMALLEST} "')
+        if re.search(r"llama-main (run|chat) ", line):
+            line += " --max-tokens 16"
+        printed = run(folder, "sh", "-c", line, stdin="Hello\n" if " chat " in line else "")
+        assert printed.strip() or " cache " in line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_flags_and_links_exist(page):
+    surface = set((ROOT / "tests/public_surface.txt").read_text().splitlines())
+    for line in (line for line in command_lines(page) if "benchmark.py" not in line):
+        words = shlex.split(re.sub(r"[][]|^cat \S+ \| |^python scripts/", "", line))
+        depth = 1 if words[0].endswith(".py") or words[1].startswith("-") else 3 if words[1] == "cache" else 2
+        assert {f"{' '.join(words[:depth])} {word}" for word in words if word.startswith("-")} <= surface
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists()
