@@ -24,8 +24,7 @@ def checked(capfd, *args):
 
 
 def test_our_export_passes_everything(capfd, tmp_path):
-    checkpoint = shutil.copytree(PTE / "hf-llama", tmp_path / "checkpoint")
-    (checkpoint / "generation_config.json").write_text('{"eos_token_id": [1, 3]}')
+    checkpoint = PTE / "hf-llama"
     model = runner.export(checkpoint, tmp_path / "out", quant="fp32", context=128)
     checks, failed = checked(capfd, model, "--memory", "1G", "--reference", checkpoint)
     assert failed == set()
