@@ -25,7 +25,8 @@ class Job:
         while True:
             item = await self._output.get()
             if isinstance(item, ApiError):
-                raise item
+                # A copy: `item` and its traceback would keep each other, and the request, until a full collection.
+                raise ApiError(item.status, str(item), param=item.param, code=item.code)
             yield item
             if item.finish_reason:
                 return
