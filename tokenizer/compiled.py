@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import mmap
 import os
 import sys
 import zlib
@@ -18,7 +19,7 @@ def path_for(source: bytes, cache_dir: Path) -> Path:
     return cache_dir / f"{hashlib.sha256(source).hexdigest()[:32]}-{sys.byteorder}-v{_VERSION}.tokenizer"
 
 
-def _checksum(path: Path, body: bytes) -> bytes:
+def _checksum(path: Path, body: bytes | memoryview) -> bytes:
     """Covers the name too, so that one entry cannot pass for another."""
     return zlib.crc32(body, zlib.crc32(path.name.encode())).to_bytes(4)
 
@@ -26,18 +27,19 @@ def _checksum(path: Path, body: bytes) -> bytes:
 def load(path: Path) -> Definition | None:
     """None if the file is missing or damaged."""
     try:
-        with path.open("rb", buffering=0) as file:
-            checksum, body = file.read(4), file.read()
-    except OSError:
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):  # an empty file cannot be mapped
         return None
-    if checksum != _checksum(path, body):
+    data = memoryview(mapped)
+    if data[:4] != _checksum(path, data[4:]):
         return None
-    position = body.index(b"\n") + 1
-    settings, layout = json.loads(body[:position])
+    position = mapped.find(b"\n", 4) + 1
+    settings, layout = json.loads(mapped[4:position])
     tables = {}
     for name, typecode, size in layout:
         tables[name] = array(typecode)
-        tables[name].frombytes(memoryview(body)[position : position + size])
+        tables[name].frombytes(data[position : position + size])
         position += size
     return Definition(settings, tables)
 

@@ -49,7 +49,8 @@ class Expression:
             raise TokenizerError(f"{place} has {len(source):,} characters; the limit is {MAX_PATTERN_LENGTH:,}.")
         self._source, self._place = source, place
         self._forms: dict[tuple[bool, bool], regex.Pattern] = {}
-        self._can_tile = tiles and not regex.search(r"\\[1-9gkGK]", source)  # these see that the pattern is wrapped
+        # References, \G and \K would notice that the pattern is wrapped in a group.
+        self._can_tile = tiles and not any(f"\\{c}" in source for c in "123456789gkGK")
         self._compiled_for("", self._can_tile)
 
     def _compiled_for(self, text: str, repeated: bool) -> regex.Pattern:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from zlib import crc32
 
 from tokenizer.byte_level import BYTE_TOKENS
@@ -14,15 +14,18 @@ from tokenizer.models.chains import END
 
 def pack_vocabulary(tokens: Sequence[str], ids: Sequence[int] | None = None) -> Tables:
     """`ids` is needed only where a token's id is not its index."""
-    joined = "".join(tokens)
-    separator = next((c for c in map(chr, range(0xD800)) if c not in joined), "\udfff")
+    text = "\0".join(["", *tokens, ""])
+    if text.count("\0") > len(tokens) + 1:
+        spare = (chr(code) for code in chain(range(0xD800), range(0xE000, 0x110000)) if chr(code) not in text)
+        if (separator := next(spare, None)) is None:
+            raise TokenizerError("model.vocab uses every Unicode character, which is not supported.")
+        text = separator.join(["", *tokens, ""])
     try:
-        joined.encode()
+        encoded = text.encode()
     except UnicodeEncodeError as error:
-        raise TokenizerError(f"model.vocab has half a surrogate pair, {joined[error.start]!a}.") from None
-    text = separator + separator.join([*tokens, ""])
+        raise TokenizerError(f"model.vocab has half a surrogate pair, {text[error.start]!a}.") from None
     return {
-        "text": array("B", text.encode(errors="surrogatepass")),
+        "text": array("B", encoded),
         "lengths_so_far": array("I", accumulate(map(len, tokens), initial=0)),
         "ids": array("I", ids or ()),
     }
@@ -30,7 +33,7 @@ def pack_vocabulary(tokens: Sequence[str], ids: Sequence[int] | None = None) -> 
 
 class Vocabulary:
     def __init__(self, tables: Tables) -> None:
-        self.text = str(tables["text"], "utf-8", "surrogatepass")  # every token between two separators
+        self.text = str(tables["text"], "utf-8")  # every token between two separators
         self.separator = self.text[0]
         self._lengths_so_far = tables["lengths_so_far"]
         self._ids = tables["ids"]
