@@ -41,9 +41,19 @@ void attend_few(const Attention& a) {
   const int count = spans.size(), rows = a.tokens * a.heads;
   const size_t span_floats = rows * partial_floats(a.dim);
   float* partials = buffer.reserve<float>(count * span_floats);
-  parallel_for(count, [&](int task) {
-    const int span = count - 1 - task;  // the long ones first
-    kernels().attend_span(a, spans[span], partials + span * span_floats, scratch_for(a));
+  // Each task takes the spans whose middles lie in its share of the keys, so that it reads on without a break.
+  const int tasks = std::min(count, thread_count());
+  auto task_of = [&](int span) {
+    const int64_t middle = (spans[span].begin + spans[span].end - 1) / 2 - spans[0].begin;
+    return middle * tasks / (any.end - spans[0].begin);
+  };
+  parallel_for(tasks, [&](int task) {
+    for (int span = 0; span < count; span++) {
+      if (task_of(span) != task) continue;
+      const bool more = span + 1 < count && task_of(span + 1) == task;
+      const int keys_after = more ? spans[span + 1].end - spans[span + 1].begin : 0;
+      kernels().attend_span(a, spans[span], keys_after, partials + span * span_floats, scratch_for(a));
+    }
   });
   parallel_ranges(rows, count * a.dim, [&](size_t begin, size_t end) {
     float* scratch = scratch_for(a);

@@ -169,43 +169,32 @@ INLINE Strip read_strip(const Heads& h, int first, int count, int head, int dim,
   return {spare, width};
 }
 
-// Walks a span's keys and then its values ahead of the arithmetic, a few lines at each call.
-// It works on four pages at once, because a core reads faster from several places.
+// Fetches a stretch of a cache, a few lines at each call, while the arithmetic works on the stretch before.
+// It takes the four quarters together, because a core reads faster from several places.
 class Prefetcher {
  public:
-  Prefetcher(const Attention& a, Range keys) {
-    const size_t bytes = a.key.token_stride * a.dim * element_bytes(a.key), rows = a.tokens * a.heads;
-    size_ = (keys.end - keys.begin) * bytes;
-    keys_ = static_cast<const char*>(a.key.data) + keys.begin * bytes;
-    values_ = static_cast<const char*>(a.value.data) + keys.begin * bytes;
-    steps_ = (W * bytes + rows * 4 * 64 - 1) / (rows * 4 * 64);
-    while (window_ + line_ * 4 < 4 * kPage + W * bytes) step();
+  Prefetcher(const Attention& a, const Heads& cache, int first, int count) {
+    const size_t bytes = cache.token_stride * a.dim * element_bytes(cache), calls = a.tokens * a.heads;
+    at_ = static_cast<const char*>(cache.data) + first * bytes;
+    quarter_ = count * bytes / 4, end_ = at_ + quarter_;
+    lines_ = (W * bytes + calls * 4 * 64 - 1) / (calls * 4 * 64);
   }
 
   // Called once for each strip and query row.
   INLINE void advance() {
-    for (int i = 0; i < steps_; i++) step();
+    for (int i = 0; i < lines_ && at_ < end_; i++, at_ += 64)
+      UNROLL for (int part = 0; part < 4; part++) __builtin_prefetch(at_ + part * quarter_, 0, 2);
   }
 
  private:
-  static constexpr size_t kPage = 4096;
-
-  INLINE void step() {
-    UNROLL for (int page = 0; page < 4; page++) {
-      const size_t at = window_ + page * kPage + line_;
-      if (at < 2 * size_) __builtin_prefetch(at < size_ ? keys_ + at : values_ + (at - size_), 0, 2);
-    }
-    if ((line_ += 64) == kPage) line_ = 0, window_ += 4 * kPage;
-  }
-
-  const char *keys_, *values_;
-  size_t size_, window_ = 0, line_ = 0;
-  int steps_;
+  const char *at_, *end_;
+  size_t quarter_;
+  int lines_;
 };
 
 // Calls visit(strip, first key, query row) for every strip of `cache` and every query row that uses it.
 template <class Visit>
-INLINE void for_strips(const Attention& a, const Heads& cache, Range keys, Prefetcher& ahead, float* spare,
+INLINE void for_strips(const Attention& a, const Heads& cache, Range keys, Prefetcher ahead, float* spare,
                        Visit visit) {
   const int group = a.heads / a.kv_heads;
   for (int first = keys.begin; first < keys.end; first += W)
@@ -238,14 +227,14 @@ void weigh_span(const Attention& a, int token, Range keys, float* scores, float*
   summary[0] = top, summary[1] = total(weight);
 }
 
-void attend_span(const Attention& a, Range keys, float* partials, float* scratch) {
+void attend_span(const Attention& a, Range keys, int keys_after, float* partials, float* scratch) {
   const int rows = a.tokens * a.heads, width = whole_vectors(a.dim);
   const size_t partial = partial_floats(a.dim);
   float *queries = scratch, *scores = queries + size_t(rows) * width, *spare = scores + size_t(rows) * kMaxSpan;
-  Prefetcher ahead(a, keys);
+  const Prefetcher values(a, a.value, keys.begin, keys.end - keys.begin), next_keys(a, a.key, keys.end, keys_after);
   for (int row = 0; row < rows; row++)
     read_rows(a.query, row / a.heads, 1, row % a.heads, a.dim, queries + row * width);
-  for_strips(a, a.key, keys, ahead, spare, [&](Strip strip, int first, int row) ALWAYS_INLINE {
+  for_strips(a, a.key, keys, values, spare, [&](Strip strip, int first, int row) ALWAYS_INLINE {
     F32 sums[W] = {};
     for (int d = 0; d < width; d += W) {
       const F32 query = load(queries + row * width + d);
@@ -257,7 +246,7 @@ void attend_span(const Attention& a, Range keys, float* partials, float* scratch
     std::memset(partials + row * partial, 0, width * sizeof(float));
     weigh_span(a, row / a.heads, keys, scores + row * kMaxSpan, partials + row * partial + padded_dim(a.dim));
   }
-  for_strips(a, a.value, keys, ahead, spare, [&](Strip strip, int first, int row) ALWAYS_INLINE {
+  for_strips(a, a.value, keys, next_keys, spare, [&](Strip strip, int first, int row) ALWAYS_INLINE {
     F32 weights[W];
     UNROLL for (int j = 0; j < W; j++) weights[j] = splat(scores[row * kMaxSpan + first + j]);
     for (int d = 0; d < width; d += W) {

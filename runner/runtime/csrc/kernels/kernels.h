@@ -92,7 +92,7 @@ struct Attention {
   size_t mask_stride = 0;
 };
 
-constexpr int kMaxSpan = 256;  // keys in one call of attend_span
+constexpr int kMaxSpan = 128;  // keys in one call of attend_span
 
 constexpr size_t padded_dim(int dim) { return (size_t(dim) + kMaxLanes - 1) / kMaxLanes * kMaxLanes; }
 // What a span leaves for one token and head: the weighted sum of values, then the top score and the total weight.
@@ -123,7 +123,8 @@ struct Kernels {
   // Many tokens: 2 * lanes query rows of one key head, from `first`, counted over (token, head of its group).
   void (*attend_tile)(const Attention& a, int kv_head, int first, float* scratch);
   // Few tokens: all heads against some keys, which start at a multiple of 32. `partials` is [tokens, heads].
-  void (*attend_span)(const Attention& a, Range keys, float* partials, float* scratch);
+  // `keys_after` is how many this thread will take next, and so should start to fetch.
+  void (*attend_span)(const Attention& a, Range keys, int keys_after, float* partials, float* scratch);
   // Joins the partials [spans, tokens, heads] of one token and head into a.out.
   void (*join_spans)(const Attention& a, int token, int head, const float* partials, int spans, float* scratch);
 };
