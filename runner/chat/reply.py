@@ -14,7 +14,7 @@ _ALL_REASONING = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ChatPiece(Piece):
     """One new token of a reply. `text` is the answer alone. A reply that ends with calls finishes as "tool_calls"."""
 

@@ -44,7 +44,7 @@ class Logprob:
     top: tuple[tuple[int, float], ...]  # the likeliest (token id, log-probability) pairs, best first
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen: one is made for each token, and freezing would be a tenth of our cost
 class Piece:
     """One new token. Its text is empty while half a character or the start of a stop string is held back."""
 

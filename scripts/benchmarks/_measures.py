@@ -110,7 +110,7 @@ def _speculation(subject: Subject, settings: Settings) -> Iterator[Row]:
         texts.add(tuple(answer["ids"]))
         return answer["rate"]
 
-    for prompt in ("edit", "other"):
+    for prompt in ("quote", "other"):
         # Loads the method that checks guesses, and lets every timed reply start from the same cached prompt.
         subject.ours.worker.ask("reply", prompt, 4, True)
         texts: set[tuple[int, ...]] = set()

@@ -23,7 +23,7 @@ TITLES = {
     "deep_memory": ("Peak memory at {tokens:,} tokens", "MB"),
     "context": ("Peak memory, context of {long:,} unused", "MB"),
     "python": ("Python's share of a step", "%"),
-    "speculation_edit": ("Speculation, correcting a text", "tokens/s"),
+    "speculation_quote": ("Speculation, quoting the prompt", "tokens/s"),
     "speculation_other": ("Speculation, other text", "tokens/s"),
 }
 _METHOD = """\
@@ -38,6 +38,7 @@ same threads, after a warm-up.
   torch, which ExecuTorch's C++ `llama_main` does not do. A † marks it on llama-main's export, not on its own.
 - **Memory** is the peak resident set, mapped weights included. At depth, the copy of the cache that `llama-bench`
   keeps between rounds is taken off llama.cpp's figure.
+- **Speculation** is timed on a greedy, word-for-word quotation of the prompt, and on sampled prose with a fixed seed.
 - **Python's share** is all the time of a streamed, greedy step that is outside the compiled host's `run`.
 """
 
@@ -120,7 +121,7 @@ def judge(row: Row) -> list[tuple[str, str, bool | None]]:
     if measure == "python":
         return [(f"{ours:.2g}%", "under 3%", ours < 3)]
     same = row.details["same_text"]
-    [(measured, target, met)] = ratio("plain", 1.8 if measure == "speculation_edit" else 0.97)
+    [(measured, target, met)] = ratio("plain", 1.8 if measure == "speculation_quote" else 0.97)
     text = f"{measured} ({figure(median['plain'])}), {'the same' if same else 'different'} text"
     return [(text, f"{target}, the same text", met and same)]
 

@@ -19,10 +19,9 @@ _PASSAGE = (
     "passes, just as his father did, and when the last is safely in he climbs the stairs, lights the lamp and puts the "
     "kettle on. Nobody in the town can remember an evening when the lamp was late."
 )
-_MISSPELT = _PASSAGE.replace("bread", "bred").replace("children", "childern").replace("follow", "folow")
 # Raw completions, so that every model gets the same task, whatever its chat template.
 PROMPTS = {
-    "edit": f"Draft:\n{_MISSPELT}\n\nThe same text with its spelling corrected:\nThe harbour town",
+    "quote": f'The book opens: "{_PASSAGE}"\n\nHere is that opening again, word for word: "The harbour town wakes',
     "other": "Here is how a compiler turns source code into a running program. First,",
 }
 
@@ -48,7 +47,9 @@ class Native:
         return self._bench.step_bytes(self._engine)
 
     def reply(self, prompt: str, tokens: int, speculate: bool) -> dict[str, Any]:
-        pieces = list(self._stream(prompt, tokens, speculate))
+        # Left greedy, a small model soon repeats itself, and then this would not be other text.
+        sampling = {"temperature": 0.8, "top_p": 0.9, "seed": 1} if prompt == "other" else {}
+        pieces = list(self._stream(prompt, tokens, speculate, **sampling))
         return {"ids": [piece.token_id for piece in pieces], "rate": pieces[-1].stats.decode_tokens_per_second}
 
     def python_share(self, tokens: int) -> float:
@@ -65,10 +66,10 @@ class Native:
         runtime._host = timed.host
         return 100 * (1 - timed.seconds / total)
 
-    def _stream(self, prompt: str, tokens: int, speculate: bool) -> Any:
+    def _stream(self, prompt: str, tokens: int, speculate: bool, **sampling: Any) -> Any:
         from runner.generation import Options
 
-        options = Options(max_tokens=tokens + 1, ignore_eos=True, speculate=speculate)
+        options = Options(max_tokens=tokens + 1, ignore_eos=True, speculate=speculate, **sampling)
         return self._engine.stream(self._engine.encode(PROMPTS[prompt]), options)
 
 

@@ -53,7 +53,7 @@ DECODE = {"step_bytes": 10**8, "read_gb_per_second": 20}
         ("deep_memory", {"llama.cpp": [300]}, 400, 401, {}),
         ("context", {"short": [300]}, 305, 306, {"short": 2048}),
         ("python", {}, 2.9, 3, {}),
-        ("speculation_edit", {"plain": [100]}, 180, 179, {"same_text": True}),
+        ("speculation_quote", {"plain": [100]}, 180, 179, {"same_text": True}),
         ("speculation_other", {"plain": [100]}, 97, 96, {"same_text": True}),
     ],
 )
@@ -63,7 +63,7 @@ def test_each_target_is_judged_at_its_edge(measure, peer, met, missed, details):
 
 
 def test_speculation_that_changes_the_text_misses_however_fast():
-    assert not judge(Row("speculation_edit", "m", {"llama-main": [9], "plain": [1]}, {"same_text": False}))[0][2]
+    assert not judge(Row("speculation_quote", "m", {"llama-main": [9], "plain": [1]}, {"same_text": False}))[0][2]
 
 
 def test_the_table_and_the_chart_show_medians_and_keep_labels_as_text():
