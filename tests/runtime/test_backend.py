@@ -35,7 +35,10 @@ def random(*shape):
 @pytest.mark.parametrize(("columns", "group"), [(32, 32), (96, 32), (576, 32), (384, 128)])
 def test_quantized_matrices(compare, tokens, columns, group):
     graph, rng, shape = Graph(), np.random.default_rng(0), (1, tokens, columns)
-    x = graph.input(random(*shape) + 0.7)
+    # Clear of the ties between int8 levels, which XNNPACK's kernels for another CPU might settle otherwise.
+    levels = rng.integers(1, 255, shape) + rng.uniform(-0.4, 0.4, shape)
+    levels[..., :2] = 0, 255
+    x = graph.input((levels - rng.integers(0, 255, (tokens, 1)) - 0.3) * rng.uniform(0.01, 0.1, (tokens, 1)))
     graph.quantized_linear(x, shape, rng, 75, 4, group, bias=True)
     graph.quantized_linear(x, shape, rng, 33, 8, bias=True)
     graph.quantized_linear(x, shape, rng, 3, 4, group, inline_scales=True)

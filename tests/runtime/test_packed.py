@@ -42,6 +42,7 @@ def test_a_damaged_file_is_rebuilt(model, damage):
     assert len(packed_file().read_bytes()) == len(whole) and packed_file().read_bytes() != damaged
 
 
-def test_a_cache_that_cannot_be_written_costs_only_speed(model, tmp_path):
-    (tmp_path / "cache").write_text("a file, not a folder")
-    np.testing.assert_allclose(run(model, CALL), run(model, CALL, "stock"), atol=1e-4)
+def test_a_cache_that_cannot_be_written_costs_only_speed(model, monkeypatch):
+    cached = run(model, CALL)
+    monkeypatch.setenv("LLAMA_MAIN_CACHE", str(model))  # a file, not a folder
+    np.testing.assert_array_equal(run(model, CALL), cached)
