@@ -25,7 +25,7 @@ class Model:
 
     def __init__(self, engine: Engine, chat_template: _Path | None = None) -> None:
         self._engine = engine
-        self._chat = Chat(engine, engine.folder, None if chat_template is None else str(chat_template))
+        self._chat = Chat(engine, engine.folder, chat_template)
 
     @property
     def tokenizer(self) -> Tokenizer:

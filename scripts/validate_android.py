@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
+from runner.cli.entry import run_script
 from runner.cli.output import notify
-from runner.cli.validation import run_script, seconds, shared_flags, validate
+from runner.cli.validation import seconds, shared_flags, validate
 from runner.validation.adb import Adb
 from runner.validation.android import DEFAULT_FOLDER, Android
 

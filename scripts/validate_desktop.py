@@ -11,7 +11,8 @@ from typing import Any
 
 import click
 
-from runner.cli.validation import run_script, shared_flags, validate
+from runner.cli.entry import run_script
+from runner.cli.validation import shared_flags, validate
 from runner.validation.children import child_command
 from runner.validation.targets import Desktop
 

@@ -22,7 +22,7 @@ def assert_refused(result, *words):
     assert result.returncode > 0
     assert len(result.stderr.splitlines()) == 1, result.stderr
     for word in words:
-        assert str(word) in result.stderr
+        assert str(word) in result.stderr, result.stderr
 
 
 def unpack_tokenizer(family, parent):

@@ -5,7 +5,7 @@ from pathlib import Path
 from tokenizer.errors import TokenizerError
 
 MAX_FILE_BYTES = 256 * 2**20
-FILE_NAMES = (
+FILE_NAMES = (  # the best first
     "tokenizer.json",
     "tekken.json",
     "tokenizer.model",

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN
 class Chat:
     """Keeps no history: each call gets the whole conversation, and the engine reuses what its cache holds."""
 
-    def __init__(self, engine: Engine, folder: Path, template_path: Path | str | None = None) -> None:
+    def __init__(self, engine: Engine, folder: Path, template_path: str | PathLike[str] | None = None) -> None:
         self._engine = engine
         self._folder = folder
         self._template_path = template_path

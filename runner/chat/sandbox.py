@@ -1,4 +1,4 @@
-"""Renders untrusted templates in one helper process, which is started again if a template kills it."""
+"""Renders untrusted templates in one child process, which is started again if a template kills it."""
 
 import atexit
 import contextlib

@@ -1,16 +1,16 @@
 """Finds a model's chat template wherever Hugging Face keeps it, and renders it as `transformers` does."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from runner.chat.sandbox import sandbox
 from runner.errors import InputError, ModelError
+from runner.files import read_object, read_text
 
 _MAX_TEMPLATE_BYTES = 1 << 20
-_MAX_CONFIG_BYTES = 64 << 20
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
@@ -54,16 +54,16 @@ class ChatTemplate:
         return sandbox.render(self.source(tools is not None), variables, f"in {self.path.name}")
 
 
-def load_template(folder: Path | str, override: Path | str | None = None) -> ChatTemplate | None:
+def load_template(folder: Path | str, override: str | PathLike[str] | None = None) -> ChatTemplate | None:
     """The template in the file `override`, else that of the model in `folder`, else None."""
     folder = Path(folder)
-    config = _read_config(folder / "tokenizer_config.json")
+    config = read_object(folder / "tokenizer_config.json", missing_ok=True)
     path, sources = _from_file(Path(override)) if override else _from_folder(folder, config)
     if not sources:
         return None
     sandbox.start()
     if "added_tokens_decoder" not in config:  # the older layout, in which this file has the last word
-        config |= _read_config(folder / "special_tokens_map.json")
+        config |= read_object(folder / "special_tokens_map.json", missing_ok=True)
     return ChatTemplate(path, sources, _special_tokens(config))
 
 
@@ -86,14 +86,14 @@ def _from_folder(folder: Path, config: dict[str, Any]) -> tuple[Path, dict[str, 
     path = folder / "tokenizer_config.json"
     if not config.get("chat_template"):
         path = folder / "chat_template.json"  # where multimodal checkpoints kept it
-        config = _read_config(path)
+        config = read_object(path, missing_ok=True)
     return path, _from_config(path, config)
 
 
 def _from_file(path: Path) -> tuple[Path, dict[str, str]]:
     if not path.exists():
         raise ModelError(f"The chat template {path} does not exist. Give the path of a Jinja file.")
-    sources = _from_config(path, _read_config(path)) if path.suffix == ".json" else {"default": _read_jinja(path)}
+    sources = _from_config(path, read_object(path)) if path.suffix == ".json" else {"default": _read_jinja(path)}
     if not sources:
         raise ModelError(f'{path} has no "chat_template". Give a Jinja file, or a JSON file with that key.')
     return path, sources
@@ -120,31 +120,8 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in spelt.items() if isinstance(value, str)}
 
 
-def _read(path: Path, limit: int) -> bytes:
-    with path.open("rb") as file:
-        data = file.read(limit + 1)
-    if len(data) > limit:
-        raise ModelError(f"{path} is larger than {limit >> 20} MB, the limit for such a file. Check the path.")
-    return data
-
-
 def _read_jinja(path: Path) -> str:
-    try:
-        source = _read(path, _MAX_TEMPLATE_BYTES).decode("utf-8-sig")  # Jinja itself reads CRLF as LF
-    except UnicodeDecodeError:
-        raise ModelError(f"The chat template {path} is not UTF-8 text. Save it as UTF-8.") from None
+    source = read_text(path, _MAX_TEMPLATE_BYTES, ModelError)  # Jinja itself reads CRLF as LF
     if "messages" not in source:  # an empty file, a Git LFS pointer, an error page: the prompt would be ignored
         raise ModelError(f"{path} is not a chat template: it never reads `messages`. Give one with --chat-template.")
     return source
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        config = json.loads(_read(path, _MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON ({error}). Download it again.") from None
-    if not isinstance(config, dict):
-        raise ModelError(f"{path} is not a JSON object. Download it again.")
-    return config

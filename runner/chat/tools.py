@@ -14,12 +14,11 @@ from typing import Any
 from runner.chat.messages import Message, plain_data
 from runner.chat.reasoning import split_before
 from runner.errors import InputError
+from runner.generation.options import JSON_LAYOUT
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 _MAX_TOOLS = 128
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-# As templates write JSON, and with no room for a small model to fill its budget with whitespace.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = r"/(.|\n)*/"
 
 ToolCall = dict[str, Any]  # OpenAI's shape: id, type, and function with a name and its arguments as JSON text
@@ -220,7 +219,7 @@ def call_form(template_source: str) -> type[HermesCalls | LlamaCalls] | None:
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({'x-guidance': _JSON_LAYOUT, **schema})}"
+    return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"
 
 
 def _function_rules(toolset: Toolset, arguments_key: str) -> str:

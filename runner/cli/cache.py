@@ -10,12 +10,15 @@ from runner.sizes import spell_bytes
 from runner.sources.inventory import Item, items
 
 
-@click.group()
-def command() -> None:
+@click.group(invoke_without_command=True)
+@click.pass_context
+def command(context: click.Context) -> None:
     """List or clear exported models and compiled tokenizers.
 
     Downloads are not here but in Hugging Face's own cache, which `hf cache` manages.
     """
+    if context.invoked_subcommand is None:  # click's own help would arrive as an error, on one line
+        click.echo(context.get_help())
 
 
 @command.command("list")
@@ -42,7 +45,8 @@ def list_entries(as_json: bool) -> None:
 def clear(model: str | None) -> None:
     """Delete what is cached of MODEL, or of every model.
 
-    The next run of a Hub name then takes its newest commit. Files that llama-main did not write are left alone.
+    The next run of a Hub name then takes its newest commit. Files that llama-main did not write are left alone,
+    and so is chat-history, which holds what you typed in `llama-main chat`.
     """
     chosen = [item for item in items() if model is None or item.is_of(model)]
     if model is not None and not chosen:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from runner.cache import cache_dir
-from runner.cli.inputs import MAX_FILE_BYTES
-from runner.errors import InputError
+from runner.files import read_stream
 
 if TYPE_CHECKING:
     from prompt_toolkit.history import History
@@ -46,15 +45,10 @@ def _read_message(read_line: _ReadLine) -> str:
 
 
 def _read_piped_line(prompt: str) -> str:
-    line = sys.stdin.buffer.readline(MAX_FILE_BYTES + 1)
+    line = read_stream(sys.stdin.buffer, "A piped line", one_line=True)
     if not line:
         raise EOFError
-    if len(line) > MAX_FILE_BYTES:
-        raise InputError(f"A piped line is longer than {MAX_FILE_BYTES >> 20} MB, which is the limit. Shorten it.")
-    try:
-        return line.decode("utf-8-sig").rstrip("\r\n")
-    except UnicodeDecodeError:
-        raise InputError("The piped input is not UTF-8 text. Convert it to UTF-8.") from None
+    return line.rstrip("\r\n")
 
 
 def _terminal_reader() -> _ReadLine:

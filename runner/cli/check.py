@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from runner.cli.inputs import read_text
 from runner.cli.options import explain_crashes, model_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
+from runner.files import read_text
 from runner.sizes import parse_bytes
 from runner.validation.check import Checker, Request
 from runner.validation.device_folder import write_device_folder
@@ -39,6 +39,7 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     _refuse_conflicts(loading, flags)
     with terminal_progress() as progress:
         subject = Subject.find(model, progress=progress, **loading)
+    notify(*subject.notices)
     report: dict[str, Any] = {"model": str(subject.program.path), "tokenizer": str(subject.vocabulary.file)}
     if flags["fix"]:
         folder = write_device_folder(subject.tokenizer_path, flags["output"], assume_nfc=flags["assume_nfc"])

@@ -9,11 +9,13 @@ from typing import Any
 import click
 
 from runner.cli import gflags
-from runner.cli.inputs import argument_text, read_text
+from runner.cli.entry import version_line
+from runner.cli.inputs import argument_text
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import RUNTIME_FLAG, SAMPLING_FLAGS, explain_crashes, given_sampling, split_paths
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.errors import InputError
+from runner.files import read_text
 from runner.generation import Engine, Options, Piece, Stats, collect
 
 _UNSET = -1
@@ -56,9 +58,7 @@ def run(args: Sequence[str]) -> None:
     if any(own[name] for name in _HELP):
         write(_help())
     elif flags.version:
-        from importlib.metadata import version
-
-        write(f"llama-main, version {version('llama-main')}\n")
+        write(version_line())
     else:
         with exit_on_interrupt():
             _generate(flags, given_sampling(given))

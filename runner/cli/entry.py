@@ -4,6 +4,8 @@ import gc
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import click
@@ -30,16 +32,33 @@ class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
-    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return importlib.import_module(f"runner.cli.{name}").command if name in _COMMANDS else None
+    def get_command(self, ctx: click.Context, name: str) -> click.Command:
+        if name not in _COMMANDS:
+            raise click.UsageError(f"There is no command {name!r}. Use one of {', '.join(_COMMANDS)}.")
+        return importlib.import_module(f"runner.cli.{name}").command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(_COMMANDS.items()))
 
 
+def version_line() -> str:
+    from importlib import metadata
+
+    try:
+        return f"llama-main, version {metadata.version('llama-main')}\n"
+    except metadata.PackageNotFoundError:
+        return "llama-main, version unknown (running from a checkout that is not installed)\n"
+
+
+def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(version_line(), nl=False)
+        context.exit()
+
+
 @click.group(cls=_LazyGroup)
-@click.version_option(package_name="llama-main")
+@click.option("--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version and exit.")
 def _commands() -> None:
     """Run a language model on your own CPU.
 
@@ -50,13 +69,27 @@ def _commands() -> None:
     """
 
 
-def _dispatch(args: list[str]) -> None:
-    if args and args[0].startswith("-") and args[0] not in ("--help", "--version"):
-        importlib.import_module("runner.cli.drop_in").run(args)
-        return
-    # Not `_commands.main`, which exits 1 on Ctrl-C and on a closed pipe.
-    with _commands.make_context("llama-main", args or ["--help"]) as context:
-        _commands.invoke(context)
+def main(args: list[str] | None = None) -> None:
+    """Run the command line in `args`, by default the process's own."""
+    _tune_process()
+    args = sys.argv[1:] if args is None else args
+    with _exit_status():
+        if args and args[0].startswith("-") and args[0] not in ("--help", "--version"):
+            importlib.import_module("runner.cli.drop_in").run(args)
+        else:
+            _invoke(_commands, "llama-main", args or ["--help"])
+
+
+def run_script(command: click.Command) -> None:
+    """Like `command()`, but it ends as llama-main itself does."""
+    with _exit_status():
+        _invoke(command, os.path.basename(sys.argv[0]), sys.argv[1:])
+
+
+def _invoke(command: click.Command, name: str, args: list[str]) -> None:
+    # Not `command.main`, which exits 1 on Ctrl-C and on a closed pipe.
+    with command.make_context(name, args, help_option_names=["-h", "--help"]) as context:
+        command.invoke(context)
 
 
 def _tune_process() -> None:
@@ -65,16 +98,13 @@ def _tune_process() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
-def _fail(message: object, status: int = 1) -> NoReturn:
-    click.echo(f"llama-main: error: {' '.join(str(message).splitlines())}", err=True)
-    sys.exit(status)
-
-
-def main(args: list[str] | None = None) -> None:
-    """Run the command line in `args`, by default the process's own."""
-    _tune_process()
+@contextmanager
+def _exit_status() -> Iterator[None]:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the caller, as with `2>&-`
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     try:
-        _dispatch(sys.argv[1:] if args is None else args)
+        yield
         sys.stdout.flush()
     except click.exceptions.Exit as done:
         sys.exit(done.exit_code)
@@ -83,9 +113,23 @@ def main(args: list[str] | None = None) -> None:
     except (KeyboardInterrupt, click.Abort):
         sys.exit(_INTERRUPTED)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        _drop_output()
         sys.exit(_PIPE_CLOSED)
     except (RunnerError, OSError) as error:
         _fail(error)
     except MemoryError:
         _fail("out of memory. Close other programs, or use a smaller model or context.")
+
+
+def _fail(message: object, status: int = 1) -> NoReturn:
+    try:
+        sys.stdout.flush()
+    except OSError:  # the failure may be stdout's own, on a full disk
+        _drop_output()
+    click.echo(f"llama-main: error: {' '.join(str(message).splitlines())}", err=True)
+    sys.exit(status)
+
+
+def _drop_output() -> None:
+    """Or the flush at exit complains."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,8 @@ import click
 from runner.cli.output import notify, write
 from runner.cli.progress import terminal_progress
 from runner.errors import RunnerError
-from runner.sources.checkpoint import QUANTS, Recipe
+from runner.exporter import QUANTS
+from runner.sources.checkpoint import Recipe
 from runner.sources.publish import publish
 
 

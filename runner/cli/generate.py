@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from runner.cli.inputs import argument_text, read_json
+from runner.cli.inputs import argument_text, json_file
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model, sampling_options
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
@@ -114,7 +114,7 @@ def _quant_of(recipe: str | None) -> str | None:
     if recipe is None:
         return None
     try:
-        schemes = read_json(recipe) if os.path.isfile(recipe) else json.loads(recipe)
+        schemes = json_file(recipe) if os.path.isfile(recipe) else json.loads(recipe)
     except (json.JSONDecodeError, RecursionError):
         schemes = None
     if not isinstance(schemes, dict):

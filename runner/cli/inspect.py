@@ -10,7 +10,7 @@ import click
 
 from runner.cli.inputs import argument_text
 from runner.cli.options import model_options
-from runner.cli.output import write
+from runner.cli.output import notify, write
 from runner.cli.progress import terminal_progress
 from runner.program import xnnpack
 from runner.sizes import spell_bytes
@@ -38,6 +38,9 @@ def command(
         raise click.UsageError("inspect runs nothing, so leave --runtime out.")
     with terminal_progress() as progress:
         subject = Subject.find(model, progress=progress, **loading)
+    if loading["tokenizer"]:
+        _ = subject.vocabulary  # a .pte may come without a tokenizer, but one that is named has to load
+    notify(*subject.notices)
     report = (
         android_settings(subject, _prompt(subject, prompt or SAMPLE_QUESTION, system)) if android else describe(subject)
     )

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from runner.cli.inputs import argument_text, read_json, read_text
+from runner.cli.inputs import argument_text, json_file
 from runner.cli.output import notify
+from runner.exporter import QUANTS
+from runner.files import read_text
 
 if TYPE_CHECKING:
     from runner.generation import Engine
@@ -27,13 +29,6 @@ def _bias(text: str) -> tuple[int, float]:
         raise ValueError(f"{text!r} is not ID=AMOUNT, such as 15043=-100") from None
 
 
-def _schema(path: str) -> Any:
-    schema = read_json(path)
-    if not isinstance(schema, dict):
-        raise ValueError(f"{path} does not hold a JSON object, which a schema is")
-    return schema
-
-
 def _flag(names: str, kind: Any, metavar: str | None, summary: str, **settings: Any) -> click.Option:
     return click.Option(names.split(), type=kind, metavar=metavar, help=summary, **settings)
 
@@ -47,7 +42,7 @@ RUNTIME_FLAG = _flag(
 )
 _MODEL_FLAGS = [
     _flag("--revision", str, "REV", "A branch, tag or commit on the Hub."),
-    _flag("--quant", click.Choice(["q4", "q8", "fp32"]), None, "The quantization, if the model is exported now."),
+    _flag("--quant", click.Choice(QUANTS), None, "The quantization, if the model is exported now."),
     _flag("--context", int, "N", "The context in tokens, if the model is exported now.  [default: 2048]"),
     _flag("--tokenizer", str, "PATH", "A tokenizer's file, folder or Hub name.  [default: the model's own]"),
     _flag("--data-paths --data_paths", split_paths, "A,B", "The .ptd files that hold the weights.", default=""),
@@ -70,7 +65,7 @@ SAMPLING_FLAGS = [
     _flag("--logprobs", int, "N", "With --json, give each token's log-probability and N alternatives."),
     _flag("--stop", argument_text, "TEXT", "End the reply before this text. May be repeated.", multiple=True),
     _flag("--ignore-eos", bool, None, "Go on after a stop token.", is_flag=True, default=None),
-    _flag("--json-schema", _schema, "FILE", "Hold the reply to a JSON schema."),
+    _flag("--json-schema", json_file, "FILE", "Hold the reply to a JSON schema."),
     _flag("--regex", argument_text, "PATTERN", "Hold the reply to a regular expression."),
     _flag("--grammar", read_text, "FILE", "Hold the reply to a Lark grammar."),
     _flag("--speculate/--no-speculate", bool, None, "Guess ahead from the prompt; same text, sooner.", default=None),

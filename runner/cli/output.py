@@ -1,10 +1,11 @@
 """Writing a generation: text and JSON to stdout, notices to stderr."""
 
 import json
+import os
 import re
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from runner.generation import Engine, Options, Stats
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 # All control characters but tab and line feed. A terminal would obey them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# The halves of surrogate pairs, less those that stand for the bytes of a file's name.
+_BROKEN = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 
 
 def visible(text: str) -> str:
@@ -19,10 +22,15 @@ def visible(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
 
 
+def takes_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR")
+
+
 def write(text: str) -> None:
     """Write to stdout at once, as UTF-8 whatever the locale. A pipe or a file gets the exact text."""
     if text:
-        sys.stdout.buffer.write((visible(text) if sys.stdout.isatty() else text).encode(errors="replace"))
+        shown = _BROKEN.sub("?", visible(text) if sys.stdout.isatty() else text)
+        sys.stdout.buffer.write(shown.encode(errors="surrogateescape"))  # a path keeps the bytes of its name
         sys.stdout.buffer.flush()
 
 

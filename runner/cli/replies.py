@@ -1,6 +1,5 @@
 """What `run`, `chat` and `serve` share: the template's flags, and showing a reply as it comes."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli.inputs import argument_text
-from runner.cli.output import notify, visible, write
+from runner.cli.output import notify, takes_colour, visible, write
 
 if TYPE_CHECKING:
     from runner.chat import ChatPiece
@@ -56,5 +55,5 @@ def show(pieces: Iterable["ChatPiece"], known: Iterable[str] = ()) -> Iterator["
 
 
 def _write_aside(text: str) -> None:
-    dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    dim = takes_colour(sys.stderr)
     print(click.style(visible(text), dim=True) if dim else visible(text), end="", file=sys.stderr, flush=True)

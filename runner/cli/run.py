@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from runner.cli.inputs import argument_text, read_stream
+from runner.cli.inputs import argument_text
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model, sampling_options
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.cli.replies import or_default, show, system_option, template_arguments, template_options
+from runner.files import read_stream
 
 if TYPE_CHECKING:
     from runner.chat.turn import Turn
@@ -75,7 +76,7 @@ def command(
 
 
 def _with_piped_input(prompt: str) -> str:
-    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
+    piped = "" if sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
     if not piped and not prompt:
         raise click.UsageError('There is no prompt. Give one, as in llama-main run MODEL "Hello", or pipe it in.')
     return piped.removesuffix("\n") + "\n\n" + prompt if piped and prompt else piped or prompt

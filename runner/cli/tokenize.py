@@ -1,7 +1,6 @@
 """llama-main tokenize"""
 
 import json
-import os
 import re
 import sys
 from itertools import cycle
@@ -9,9 +8,10 @@ from itertools import cycle
 import click
 
 from runner.cache import tokenizers_dir
-from runner.cli.inputs import argument_text, read_stream
-from runner.cli.output import visible, write
+from runner.cli.inputs import argument_text
+from runner.cli.output import takes_colour, visible, write
 from runner.errors import InputError, ModelError
+from runner.files import read_stream
 from runner.sources import resolve_tokenizer
 from tokenizer import Tokenizer, TokenizerError
 
@@ -65,7 +65,7 @@ def command(
 def _text(words: tuple[str, ...]) -> str:
     if words and words != ("-",):
         return argument_text(" ".join(words), "The text")
-    if sys.stdin is None or (not words and sys.stdin.isatty()):
+    if not words and sys.stdin.isatty():
         raise click.UsageError("Give the text as an argument, or pipe it in.")
     return read_stream(sys.stdin.buffer, "The text on stdin")
 
@@ -83,7 +83,7 @@ def _parse_ids(text: str, tokenizer: Tokenizer) -> list[int]:
 
 def _show(tokenizer: Tokenizer, ids: list[int]) -> None:
     pieces = [_piece(tokenizer, token_id) for token_id in ids]
-    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+    if takes_colour(sys.stdout):
         shown = "".join(click.style(piece, fg="black", bg=colour) for piece, colour in zip(pieces, cycle(_COLOURS)))
     else:
         shown = "|".join(pieces)

@@ -1,7 +1,6 @@
 """The flags and the output that scripts/validate_desktop.py and scripts/validate_android.py share."""
 
 import functools
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,8 @@ import click
 
 from runner.cli.inputs import argument_text
 from runner.cli.options import split_paths
-from runner.cli.output import notify, write
+from runner.cli.output import write
 from runner.cli.progress import terminal_progress
-from runner.errors import RunnerError
 from runner.sources import disk
 from runner.validation import reports
 from runner.validation.cases import Case, make_cases, read_cases
@@ -63,20 +61,6 @@ def shared_flags(repeats: int) -> Callable[[Callable[..., None]], Callable[..., 
     return lambda command: functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
 
-def run_script(command: click.Command) -> None:
-    """Like `command()`, but an error is one line and Ctrl-C gives 130, as with llama-main itself."""
-    try:
-        sys.exit(command.main(standalone_mode=False))
-    except click.ClickException as error:
-        notify(f"error: {error.format_message()}")
-        sys.exit(error.exit_code)
-    except (RunnerError, OSError) as error:
-        notify(f"error: {error}")
-        sys.exit(1)
-    except click.Abort:
-        sys.exit(130)
-
-
 def validate(open_target: Callable[[], Target], flags: dict[str, Any], **plan: Any) -> None:
     """Run what `shared_flags` describe, and report it. The list is checked before the target is touched."""
     cases = _cases(flags)
@@ -90,7 +74,7 @@ def validate(open_target: Callable[[], Target], flags: dict[str, Any], **plan: A
     write(files.pop(Path("-"), reports.as_table)(target.name, outcomes))
     for path, report in files.items():
         if path:
-            disk.write(path, report(target.name, outcomes))
+            disk.write_output(path, report(target.name, outcomes))
     if validation.lost:
         raise validation.lost
     if any(outcome.status != "pass" for outcome in outcomes):

@@ -4,12 +4,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from runner.errors import InputError
+
 FORMAT_VERSION = 1
-DEFAULT_CONTEXT = 2048
+DEFAULT_CONTEXT, MAX_CONTEXT = 2048, 2**20
+QUANTS = ("q4", "q8", "fp32")
 
-__all__ = ["DEFAULT_CONTEXT", "FORMAT_VERSION", "check_config", "export_checkpoint"]
+__all__ = ["DEFAULT_CONTEXT", "FORMAT_VERSION", "QUANTS", "check_config", "check_options", "export_checkpoint"]
 
-# A run from the cache imports this module for FORMAT_VERSION alone, so the functions import the rest.
+# A run from the cache imports this module but exports nothing, so the functions import the rest.
+
+
+def check_options(quant: str | None, context: int, calibrate: bool) -> None:
+    """Raise InputError if no checkpoint could be exported with these."""
+    if quant not in (None, *QUANTS):
+        raise InputError(f"quant is {quant!r}, but must be one of {', '.join(QUANTS)}.")
+    if type(context) is not int or not 2 <= context <= MAX_CONTEXT:
+        raise InputError(f"context is {context!r}, but must be a whole number of tokens from 2 to {MAX_CONTEXT:,}.")
+    if calibrate and quant not in (None, "q4"):
+        raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")
 
 
 def check_config(config: dict[str, Any], name: str, context: int = DEFAULT_CONTEXT) -> None:

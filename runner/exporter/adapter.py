@@ -9,8 +9,9 @@ import numpy as np
 import regex
 
 from runner.errors import ModelError
-from runner.exporter.settings import Settings, read_object
+from runner.exporter.settings import Settings
 from runner.exporter.tensors import StoredTensor, Tensor, read_all, read_file, require_floats
+from runner.files import read_object
 
 UNSUPPORTED = (
     "use_dora",

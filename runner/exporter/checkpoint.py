@@ -11,8 +11,9 @@ import numpy as np
 from runner.errors import ModelError
 from runner.exporter.adapter import Adapter
 from runner.exporter.architectures import ATTENTION, MLP, Architecture, describe, text_settings
-from runner.exporter.settings import Settings, read_object
+from runner.exporter.settings import Settings
 from runner.exporter.tensors import Rows, Tensor, read_folder, require_floats, row_blocks
+from runner.files import read_object
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm"
 FUSED = {"self_attn.qkv_proj": ATTENTION[:3], "mlp.gate_up_proj": MLP[:2]}

@@ -4,10 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
-from runner.exporter.settings import Settings, read_object
+from runner.exporter.settings import Settings
+from runner.files import read_object
 from tokenizer import Tokenizer
+from tokenizer.files import FILE_NAMES
 
-TOKENIZERS = ("tokenizer.json", "tekken.json", "tokenizer.model", "tokenizer.bin")  # the best first
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 GENERATION = "generation_config.json"
@@ -16,7 +17,7 @@ TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
 
 def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tuple[Tokenizer | None, list[int]]:
     """Returns the tokenizer and the stop ids. An adapter comes first in `folders`, and its files win."""
-    tokenizer_file = next(iter(_first_found(folders, TOKENIZERS)), None)
+    tokenizer_file = next(iter(_first_found(folders, FILE_NAMES)), None)
     files = [tokenizer_file] if tokenizer_file else []
     for name in (*TOKENIZER_SETTINGS, GENERATION):
         files += _first_found(folders, (name,))
@@ -49,8 +50,7 @@ def _turn_ends(tokenizer: Tokenizer, folder: Path) -> list[int]:
 
 
 def _inline_template(folder: Path) -> object:
-    settings = folder / "tokenizer_config.json"
-    return read_object(settings).get("chat_template") if settings.is_file() else None
+    return read_object(folder / "tokenizer_config.json", missing_ok=True).get("chat_template")
 
 
 def _first_found(folders: list[Path], patterns: tuple[str, ...]) -> list[Path]:

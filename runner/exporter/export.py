@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.errors import InputError, ModelError
-from runner.exporter import DEFAULT_CONTEXT, FORMAT_VERSION
+from runner.errors import ModelError
+from runner.exporter import DEFAULT_CONTEXT, FORMAT_VERSION, check_options
 from runner.exporter.architectures import Architecture
 from runner.exporter.calibration import Calibration, sample_tokens
 from runner.exporter.checkpoint import Checkpoint, open_checkpoint
@@ -19,8 +19,6 @@ from runner.exporter.precision import choose_kinds, default_quant
 from runner.exporter.weights import WeightWriter
 from tokenizer import TokenizerError
 
-QUANTS = ("q4", "q8", "fp32")
-MAX_CONTEXT = 2**20
 MAX_THREADS = 8  # past this the interpreter's lock is the limit
 
 
@@ -34,8 +32,6 @@ class Recipe:
 
 def fit_context(model: Architecture, context: int, name: str) -> int:
     """The default context shrinks to what the model was trained on; any other that is too long is refused."""
-    if type(context) is not int or not 2 <= context <= MAX_CONTEXT:
-        raise InputError(f"context is {context!r}, but must be a whole number of tokens from 2 to {MAX_CONTEXT:,}.")
     limit = model.rope.max_context
     if context > limit and context != DEFAULT_CONTEXT:
         raise ModelError(
@@ -47,10 +43,7 @@ def fit_context(model: Architecture, context: int, name: str) -> int:
 
 def export(folders: list[Path], out_dir: Path, recipe: Recipe, progress: Callable[[int, int], None] | None) -> Path:
     """`folders` is a checkpoint, or an adapter and then its base."""
-    if recipe.quant not in (None, *QUANTS):
-        raise InputError(f"quant is {recipe.quant!r}, but must be one of {', '.join(QUANTS)}.")
-    if recipe.calibrate and recipe.quant not in (None, "q4"):
-        raise InputError(f"calibrate improves 4-bit weights, but quant is {recipe.quant}. Use q4, or leave it out.")
+    check_options(recipe.quant, recipe.context, recipe.calibrate)
     checkpoint = open_checkpoint(folders[-1], folders[0] if len(folders) > 1 else None)
     context = fit_context(checkpoint.model, recipe.context, checkpoint.config.name)
     out_dir.mkdir(parents=True, exist_ok=True)
@@ -91,7 +84,7 @@ def _write(
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
         "get_llama_main_format": FORMAT_VERSION,
-        "get_llama_main_source": recipe.source.encode(errors="replace")[:1024].decode(errors="ignore"),
+        "get_llama_main_source": recipe.source.encode(errors="surrogateescape")[:1024].decode(errors="ignore"),
         "get_llama_main_quant": quant + "-calibrated" * recipe.calibrate,
     }
     with path.open("xb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:

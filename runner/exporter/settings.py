@@ -1,32 +1,11 @@
 """Typed reading of a checkpoint's JSON files, so that a bad value is refused by name."""
 
-import json
 import reprlib
-from pathlib import Path
 from typing import Any
 
 from runner.errors import ModelError
 
-MAX_JSON_BYTES = 100_000_000  # the safetensors format's own limit for a header
 MAX_COUNT = 2**31 - 1
-
-
-def parse_object(data: bytes, name: str | Path) -> dict[str, Any]:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{name} holds damaged JSON ({error}). Download or save it again.") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{name} does not hold a JSON object. Download or save it again.")
-    return value
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise ModelError(f"{path} does not exist. Give the folder of a whole Hugging Face checkpoint.")
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise ModelError(f"{path} is larger than {MAX_JSON_BYTES:,} bytes, so it is no settings file. Replace it.")
-    return parse_object(path.read_bytes(), path)
 
 
 def is_number(value: Any) -> bool:

@@ -13,9 +13,12 @@ import numpy as np
 
 from runner.errors import ModelError
 from runner.exporter.quantize import from_bf16
-from runner.exporter.settings import MAX_JSON_BYTES, Settings, parse_object, read_object
+from runner.exporter.settings import Settings
+from runner.files import parse_object, read_object
+from tokenizer.files import describe_foreign
 
 DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 BLOCK = 2**17  # weights handled at once: a block and its temporaries stay in the L2 cache
 
 
@@ -76,9 +79,7 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
         head = file.read(1024)
         header_size = int.from_bytes(head[:8], "little")
-        if head[8:9] != b"{" or header_size > MAX_JSON_BYTES:
-            from tokenizer.files import describe_foreign
-
+        if head[8:9] != b"{" or header_size > MAX_HEADER_BYTES:
             kind = describe_foreign(head) if head[8:9] != b"{" else None
             raise ModelError(f"{path} is {kind or 'damaged'}, not a safetensors file. Download it again.")
         file.seek(8)

@@ -8,12 +8,10 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from runner.errors import InputError
-from runner.generation.options import Options
+from runner.generation.options import JSON_LAYOUT, Options
 from tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
-# With free white space, a small model can pad a JSON value for ever.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class _Vocabulary:
@@ -106,7 +104,7 @@ def _grammar(options: Options) -> tuple[str, str]:
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(f"it has more than {MAX_GRAMMAR_CHARACTERS:,} characters")
         if name == "JSON schema":
-            return name, LLMatcher.grammar_from_json_schema(source, defaults=_JSON_STYLE)  # type: ignore[arg-type]
+            return name, LLMatcher.grammar_from_json_schema(source, defaults=JSON_LAYOUT)  # type: ignore[arg-type]
         return name, (LLMatcher.grammar_from_regex if name == "regex" else LLMatcher.grammar_from_lark)(source)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"The {name} cannot be used: {error}. Correct or simplify it.") from error

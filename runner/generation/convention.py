@@ -83,6 +83,11 @@ def declared_ids(program: Program, *names: str) -> list[int]:
     return [value for name in names for value in program.metadata.get(name, ()) if type(value) is int and value >= 0]
 
 
+def declared_stop_ids(program: Program) -> list[int]:
+    """ExecuTorch's exporter and ours write the first method, and optimum the second."""
+    return list(dict.fromkeys(declared_ids(program, "get_eos_ids", "get_eos_id")))
+
+
 def _number(program: Program, name: str) -> int | None:
     return next(filter(None, declared_ids(program, name)), None)
 

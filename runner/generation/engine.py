@@ -13,7 +13,7 @@ import numpy as np
 
 from runner.cache import tokenizers_dir
 from runner.errors import ContextError, InputError, ModelError, RunnerError
-from runner.generation.convention import declared_ids
+from runner.generation.convention import declared_ids, declared_stop_ids
 from runner.generation.loop import Reply
 from runner.generation.options import Options, merge_options, read_defaults
 from runner.generation.results import Piece
@@ -38,6 +38,11 @@ def tokenizer_errors(kind: type[RunnerError]) -> Iterator[None]:
         raise kind(str(error)) from error
 
 
+def is_too_small(tokenizer: Tokenizer, vocab_size: int) -> bool:
+    """Models pad their vocabulary past their tokenizer's, but not by this much."""
+    return tokenizer.vocab_size < 0.9 * vocab_size - 256
+
+
 class Engine:
     """A tokenizer, a session and the ids that end a reply. `folder` has the tokenizer and its config files."""
 
@@ -51,10 +56,9 @@ class Engine:
         self.folder = Path(tokenizer.path).parent
         self.context = session.context
         with tokenizer_errors(ModelError):  # these read the config files
-            self.stop_ids = tokenizer.stop_ids.union(declared_ids(session.program, "get_eos_ids", "get_eos_id"))
+            self.stop_ids = tokenizer.stop_ids.union(declared_stop_ids(session.program))
         self.notices = [session.runtime.notice] if session.runtime.notice else []  # for the user, once
-        # Models pad their vocabulary, but not by this much.
-        if tokenizer.vocab_size < 0.9 * session.vocab_size - 256:
+        if is_too_small(tokenizer, session.vocab_size):
             self.notices.append(
                 f"{tokenizer.path} has {tokenizer.vocab_size:,} tokens but the model has {session.vocab_size:,}: "
                 "is it the model's own tokenizer?"
@@ -87,11 +91,11 @@ class Engine:
 
     @property
     def bos_id(self) -> int | None:
-        return self._marker(self.tokenizer.bos_id, "get_bos_id")
+        return _known_or_first(self.tokenizer.bos_id, declared_ids(self.session.program, "get_bos_id"))
 
     @property
     def eos_id(self) -> int | None:
-        return self._marker(self.tokenizer.eos_id, "get_eos_ids", "get_eos_id")
+        return _known_or_first(self.tokenizer.eos_id, declared_stop_ids(self.session.program))
 
     def options(self, /, **given: Any) -> Options:
         """The given options (None: not given) over those of the model's generation_config.json."""
@@ -167,10 +171,6 @@ class Engine:
 
         return ConstraintCompiler(self.tokenizer, min(self.tokenizer.vocab_size, self.session.vocab_size))
 
-    def _marker(self, known: int | None, *methods: str) -> int | None:
-        """The tokenizer's id if it knows one, or else the model's."""
-        return known if known is not None else next(iter(declared_ids(self.session.program, *methods)), None)
-
     def _prompt(self, prompt_ids: Iterable[int], limit: int) -> list[int]:
         self.session.require_open()
         ids = self._checked_ids(prompt_ids)
@@ -200,3 +200,8 @@ class Engine:
         return ContextError(
             f"The prompt has {amount} but this model holds {self.context:,} tokens, its reply included. {way_out}"
         )
+
+
+def _known_or_first(known: int | None, declared: list[int]) -> int | None:
+    """The tokenizer's id if it knows one, or else the model's."""
+    return known if known is not None else next(iter(declared), None)

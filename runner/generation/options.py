@@ -1,6 +1,5 @@
 """What a caller may ask of one generation, checked once at the boundary."""
 
-import json
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -10,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import InputError, ModelError
+from runner.files import read_object
 
 MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_BIAS = 10_000
+# Of constrained JSON: as templates write it, and with no free white space, which a small model can add for ever.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 # name: (lowest, highest, the range in words)
 _NUMBERS = {
@@ -102,23 +104,19 @@ def merge_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Opti
 def read_defaults(folder: Path) -> dict[str, Any]:
     """The sampling options that the folder's generation_config.json recommends, if it has that file."""
     path = folder / "generation_config.json"
-    if not path.is_file():
-        return {}
+    config = read_object(path, missing_ok=True)
+    names = ("temperature", *_FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
+    defaults = {name: config[name] for name in names if config.get(name) is not None}
+    if config.get("do_sample") is False:
+        defaults.pop("temperature", None)
+    elif config.get("do_sample"):
+        defaults.setdefault("temperature", 1.0)
+    if defaults.get("top_k") == -1:  # vLLM's spelling of "no limit"
+        del defaults["top_k"]
     try:
-        config = json.loads(path.read_bytes())
-        if not isinstance(config, dict):
-            raise ValueError("it is not a JSON object")
-        names = ("temperature", *_FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
-        defaults = {name: config[name] for name in names if config.get(name) is not None}
-        if config.get("do_sample") is False:
-            defaults.pop("temperature", None)
-        elif config.get("do_sample"):
-            defaults.setdefault("temperature", 1.0)
-        if defaults.get("top_k") == -1:  # vLLM's spelling of "no limit"
-            del defaults["top_k"]
         Options(**defaults)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} cannot be used: {str(error).rstrip('.')}. Correct it or remove it.") from error
+    except InputError as error:
+        raise ModelError(f"{path} cannot be used: {error} Correct it or remove it.") from error
     return defaults
 
 

@@ -4,13 +4,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.errors import InputError, ModelError
-from runner.exporter import DEFAULT_CONTEXT, check_config, export_checkpoint
+from runner.errors import ModelError
+from runner.exporter import DEFAULT_CONTEXT, check_config, check_options, export_checkpoint
+from runner.files import read_object
 from runner.sources import layout
 from runner.sources.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX, Progress
 from runner.sources.places import Folder, Place, Repository, existing_path, open_repository
-
-QUANTS = ("q4", "q8", "fp32")
 
 
 @dataclass(frozen=True)
@@ -24,13 +23,9 @@ class Recipe:
     @classmethod
     def of(cls, quant: str | None, context: int | None, calibrate: bool = False) -> "Recipe":
         """Check the options now, rather than after a long download."""
-        if quant is not None and quant not in QUANTS:
-            raise InputError(f"quant is {quant!r}, but must be one of {', '.join(QUANTS)}.")
-        if context is not None and (type(context) is not int or context < 2):
-            raise InputError(f"context is {context!r}, but must be a whole number of tokens, 2 or more.")
-        if calibrate and quant not in (None, "q4"):
-            raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")
-        return cls(quant, context or DEFAULT_CONTEXT, calibrate)
+        recipe = cls(quant, DEFAULT_CONTEXT if context is None else context, calibrate)
+        check_options(recipe.quant, recipe.context, recipe.calibrate)
+        return recipe
 
 
 def holds_checkpoint(place: Place) -> bool:
@@ -79,7 +74,7 @@ class Checkpoint:
             self.base.fetch(context)
         else:
             self.place.fetch([CONFIG])
-            check_config(layout.read_object(self.place.folder / CONFIG), self.place.name, context)
+            check_config(read_object(self.place.folder / CONFIG), self.place.name, context)
         self.place.fetch(self._small_files())
         weights = self._weights()
         if isinstance(self.place, Repository) and (lacking := [n for n in weights if n not in self.place.files]):
@@ -121,7 +116,7 @@ class Checkpoint:
         if not self._is_sharded():
             return [ADAPTER_WEIGHTS if self.base else WEIGHTS]
         index = self.place.folder / WEIGHTS_INDEX
-        shards = layout.read_object(index).get("weight_map")
+        shards = read_object(index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise ModelError(f"{index} has no weight_map of tensor names to file names. Download it again.")
         return sorted(set(shards.values()))
@@ -134,7 +129,7 @@ def _is_adapter(place: Place) -> bool:
 
 def _open_base(adapter: Place, progress: Progress | None, refresh: bool) -> Place:
     adapter.fetch([ADAPTER_CONFIG])
-    config = layout.read_object(adapter.folder / ADAPTER_CONFIG)
+    config = read_object(adapter.folder / ADAPTER_CONFIG)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     way_out = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the base model's folder or Hub name."
     if not name or not isinstance(name, str) or not isinstance(revision, str | None):

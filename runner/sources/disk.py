@@ -16,6 +16,14 @@ def write(path: Path, text: str) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def write_output(path: Path, text: str) -> None:
+    """`write` for a path that the user named. A link is followed, and a device or a pipe is not replaced."""
+    if path.exists() and not path.is_file():
+        path.write_text(text, encoding="utf-8")
+    else:
+        write(Path(os.path.realpath(path)), text)
+
+
 def is_full(error: BaseException) -> bool:
     # By the system's words, because compiled libraries, such as the Hub's downloader, do not pass on its number.
     return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))

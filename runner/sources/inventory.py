@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from runner import cache
 from runner.errors import ModelError
+from runner.files import read_object
 from runner.program import read_program
-from runner.sources.layout import read_object
 from runner.sources.manifest import Manifest
 from runner.sources.store import PROGRAM
 

@@ -5,10 +5,9 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from runner.cache import KEY_LENGTH
-from runner.errors import ModelError
+from tokenizer.files import FILE_NAMES as TOKENIZERS
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is done, and out of how much
 
@@ -18,7 +17,6 @@ WEIGHTS, WEIGHTS_INDEX, ADAPTER_WEIGHTS = (
     "model.safetensors.index.json",
     "adapter_model.safetensors",
 )
-TOKENIZERS = ("tokenizer.json", "tekken.json", "tokenizer.model", "tokenizer.bin")  # the best first
 TEMPLATES = "additional_chat_templates"
 _SETTINGS = (
     CONFIG,
@@ -29,7 +27,6 @@ _SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_MAX_JSON_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -68,23 +65,6 @@ def data_files(files: Collection[str], program: str) -> list[str]:
     folder = PurePosixPath(program).parent
     taken = {other.removesuffix(".pte") + ".ptd" for other in programs(files) if other != program}
     return sorted(n for n in files if n.endswith(".ptd") and PurePosixPath(n).parent == folder and n not in taken)
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """The JSON object in a file that came with a model."""
-    if path.stat().st_size > _MAX_JSON_BYTES:
-        raise ModelError(f"{path} is larger than {_MAX_JSON_BYTES >> 20} MB, which no model's settings are.")
-    data = path.read_bytes()
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        from tokenizer.files import describe_foreign
-
-        foreign = describe_foreign(data[:1024])
-        raise ModelError(f"{path} is {foreign or f'not valid JSON ({error})'}. Download it again.") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} does not hold a JSON object. Download it again.")
-    return value
 
 
 def key_of(*parts: object) -> str:

@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from runner.errors import ModelError
+from runner.files import read_object
 from runner.sources import disk
-from runner.sources.layout import key_of, read_object, signature
+from runner.sources.layout import key_of, signature
 
 NAME = ".llama-main.json"
 

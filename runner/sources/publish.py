@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner import cache
-from runner.errors import ModelError
+from runner.errors import InputError, ModelError
 from runner.sources import disk
 from runner.sources.checkpoint import Checkpoint, Recipe
 from runner.sources.layout import CONFIG, Progress, tokenizer_files
@@ -46,6 +46,8 @@ def publish(
     finish: Callable[[Path], None] | None = None,
 ) -> Path:
     """`export`, where `finish` may add files to the folder that it is given before they all move into `output`."""
+    if output == "":  # most likely an unset variable, and Path would take it for the current folder
+        raise InputError("The output folder's name is empty. Give a new or empty folder.")
     output = Path(os.path.expanduser(output))
     if output.exists() and not output.is_dir():
         raise ModelError(f"{output} is a file, but an export is a folder. Give a new or empty folder.")

@@ -10,6 +10,7 @@ from runner.sources.checkpoint import Checkpoint, Recipe, holds_checkpoint
 from runner.sources.layout import ModelFiles, Progress
 from runner.sources.places import Folder, Place, existing_path, open_repository
 from runner.sources.store import cached_export
+from tokenizer.files import describe_foreign
 
 _LISTED_PROGRAMS = 30
 
@@ -96,7 +97,15 @@ def open_checkpoint(
             return Checkpoint.open(repository, progress, refresh)
     elif path.is_dir():
         return Checkpoint.open(Folder.open(path), progress, refresh)
-    raise ModelError(f"{name_or_path} is one file, not a checkpoint. Give a Hugging Face folder or an org/name.")
+    kind = _kind_of(path) or "one file"
+    raise ModelError(f"{name_or_path} is {kind}, not a checkpoint. Give a Hugging Face folder or an org/name.")
+
+
+def _kind_of(path: Path | None) -> str | None:
+    if path is None or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return describe_foreign(file.read(256))
 
 
 def resolve_checkpoint(

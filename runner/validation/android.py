@@ -9,6 +9,7 @@ from pathlib import Path
 
 from runner.errors import InputError
 from runner.sizes import spell_bytes
+from runner.sources.manifest import sha256
 from runner.validation.adb import Adb, DeviceError, seconds_for
 from runner.validation.llama_main_output import Output, RunFailure, read_output
 from runner.validation.subject import Prompt, Subject
@@ -86,7 +87,7 @@ class Android:
         limit = seconds_for(sum(file.stat().st_size for file in files.values()))
         _, listing, _ = self._adb.shell(f"{self._enter} && sha256sum {' '.join(files)}", limit)
         there = {tuple(line.split()) for line in listing.decode(errors="replace").splitlines()}
-        stale = {name: file for name, file in files.items() if (_sha256(file), name) not in there}
+        stale = {name: file for name, file in files.items() if (sha256(file), name) not in there}
         if stale:
             parents = " ".join({name.rpartition("/")[0] or "." for name in stale})
             self._adb.output(f"{self._enter} && rm -f {' '.join(stale)} && mkdir -p {parents}")
@@ -114,8 +115,3 @@ class Android:
 
 def _key(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,7 +6,7 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from pathlib import Path
 from runner.errors import InputError
 from runner.generation import Engine, Options, Stats
 from runner.runtime import default_threads, instruction_set, read_bandwidth
+from runner.sources import Progress
 
 PROMPT_TOKENS, NEW_TOKENS, SHORT_PROMPT_TOKENS = 512, 128, 8
 # Bytes for each weight of an XNNPACK type. Blockwise weights have a two-byte scale for each group, commonly of 32.
@@ -71,7 +72,7 @@ def run_tests(
     new_tokens: int | None = None,
     depths: Sequence[int] = (),
     rounds: int = 3,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> list[Timing]:
     """Every test, `rounds` times. Lengths that are left to us shrink to fit the context; others must fit."""
     longest = engine.context - 1

@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.chat.messages import check_messages
 from runner.errors import InputError
+from runner.files import read_text
 
 MAX_LIST_BYTES, MAX_CASES = 16 << 20, 10_000
 _TEXT, _TEXTS, _COUNT, _RATE = "text", "text or a list of texts", "a whole number from 1", "a number from 0"
@@ -44,16 +45,11 @@ class Case:
 
 def read_cases(path: Path, overrides: dict[str, Any]) -> list[Case]:
     """Keys at the top of the file are defaults for each [[case]]. `overrides`, from flags, win over both."""
-    with path.open("rb") as file:
-        data = file.read(MAX_LIST_BYTES + 1)
-    if len(data) > MAX_LIST_BYTES:
-        raise InputError(
-            f"{path} is larger than {MAX_LIST_BYTES >> 20} MB, the limit for a list. Is it the right file?"
-        )
+    text = read_text(path, MAX_LIST_BYTES)
     try:
-        defaults = tomllib.loads(data.decode("utf-8-sig"))
+        defaults = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a TOML file in UTF-8 ({error}). Correct it.") from None
+        raise InputError(f"{path} is not a TOML file ({error}). Correct it.") from None
     tables = defaults.pop("case", None)
     if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise InputError(f"{path} has no [[case]] tables. Add one for each prompt.")

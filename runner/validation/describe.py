@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runner.errors import ContextError, ModelError
+from runner.errors import ModelError
 from runner.generation.convention import Convention, declared_ids
 from runner.program import Method, Program, TensorSpec, xnnpack
 from runner.runtime import native
@@ -71,9 +71,7 @@ def describe(subject: Subject) -> dict[str, Any]:
 
 def android_settings(subject: Subject, prompt: Prompt) -> dict[str, Any]:
     """The arguments of LlmModule's constructor and of its `generate`."""
-    context = subject.convention.context
-    if len(prompt.ids) >= context:
-        raise ContextError(f"The prompt has {len(prompt.ids):,} tokens but this model holds {context:,}. Shorten it.")
+    room = subject.room_after(prompt)
     chunk, cache = device_limits(subject.program)
     # The C++ runner takes a chunk shorter than the cache to mean a ring, and then leaves the prompt out of the count.
     counts_prompt = chunk >= cache
@@ -85,7 +83,7 @@ def android_settings(subject: Subject, prompt: Prompt) -> dict[str, Any]:
         "prompt_tokens": len(prompt.ids),
         "num_bos": prompt.num_bos,
         "num_eos": 0,
-        "seq_len": context if counts_prompt else context - len(prompt.ids),
+        "seq_len": subject.convention.context if counts_prompt else room,
         "seq_len_counts_prompt": counts_prompt,
     }
 

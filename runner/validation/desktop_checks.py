@@ -9,6 +9,7 @@ import numpy as np
 
 from runner.generation import Engine, Session
 from runner.generation.convention import declared_ids
+from runner.generation.engine import is_too_small
 from runner.sizes import spell_bytes
 from runner.sources import Progress
 from runner.validation.agreement import Step, noise_of
@@ -30,8 +31,7 @@ _BROKEN_KL, _POOR_KL = 1.0, 0.3  # nats; 4-bit exports are near 0.1
 def vocabulary(subject: Subject) -> Verdict:
     tokenizer, size = subject.vocabulary.tokenizer, subject.convention.step.vocab_size
     detail = f"the tokenizer has {tokenizer.vocab_size:,} tokens and the model {size:,}"
-    # Models pad their vocabulary by a few percent at most.
-    if tokenizer.base_vocab_size > size or tokenizer.vocab_size < 0.9 * size - 256:
+    if tokenizer.base_vocab_size > size or is_too_small(tokenizer, size):
         return Verdict("fail", detail, OWN_TOKENIZER)
     if tokenizer.vocab_size > size:
         return Verdict("warn", detail, f"Keep {subject.vocabulary.spell(size)} and later tokens out of prompts.")

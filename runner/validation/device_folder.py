@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import InputError, ModelError
-from runner.sources.layout import read_object
+from runner.files import read_object
 from runner.validation.device_tokenizer import DeviceTokenizer
 from runner.validation.differences import ASSUMES_NFC, Comparison, compare
 from runner.validation.rewrite import Rewritten, as_tokenizer_json, rewrite
@@ -56,7 +56,7 @@ def _refuse_to_overwrite(vocabulary: Vocabulary, output: Path, names: list[str])
         raise InputError(f"{output} is a file. Give a new or empty folder.")
     if output.exists() and output.samefile(vocabulary.folder):
         raise InputError(f"{output} holds the original tokenizer, which is never changed. Give another folder.")
-    ours = (output / _CONFIG).is_file() and read_object(output / _CONFIG).get(_OURS)
+    ours = read_object(output / _CONFIG, missing_ok=True).get(_OURS)
     if not ours and (taken := [name for name in names if (output / name).exists()]):
         raise InputError(f"{output / taken[0]} exists, and llama-main did not write it. Give a new or empty folder.")
 
@@ -76,18 +76,19 @@ def _contents(vocabulary: Vocabulary, assume_nfc: bool) -> tuple[dict[str, Any],
     changes.append(f"BOS is {names['bos_token'] or 'not used'} and EOS is {names['eos_token'] or 'not known'}")
     on_device = {role: name and result.renamed.get(name, name) for role, name in names.items()}
     stops = sorted({*tokenizer.stop_ids, *([] if ids["eos_token"] is None else [ids["eos_token"]])})
+    generation = read_object(vocabulary.folder / "generation_config.json", missing_ok=True)
     # The config comes first: once it is in place, a run that was killed can be repeated.
     files = {
         _CONFIG: _config(vocabulary, result, on_device) | {ASSUMES_NFC: assume_nfc},
         "special_tokens_map.json": {role: name for role, name in on_device.items() if name},
-        "generation_config.json": _read(vocabulary.folder / "generation_config.json") | {"eos_token_id": stops},
+        "generation_config.json": generation | {"eos_token_id": stops},
         "tokenizer.json": result.spec,
     }
     return files, changes
 
 
 def _config(vocabulary: Vocabulary, result: Rewritten, on_device: dict[str, str | None]) -> dict[str, Any]:
-    config = _read(vocabulary.folder / _CONFIG) | on_device | {_OURS: True}
+    config = read_object(vocabulary.folder / _CONFIG, missing_ok=True) | on_device | {_OURS: True}
     config["added_tokens_decoder"] = {
         token["id"]: {key: value for key, value in token.items() if key != "id"}
         for token in result.spec["added_tokens"]
@@ -110,7 +111,3 @@ def _pin(source: str, values: dict[str, str]) -> str:
         if name in source
     )
     return "".join(pins) + source
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return read_object(path) if path.is_file() else {}

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from runner.sources.layout import read_object
+from runner.files import read_object
 from runner.validation.device_tokenizer import DeviceTokenizer
 from runner.validation.rewrite.rules import FIRST_MARKER
 from runner.validation.rewrite.unicode_forms import LONGEST_SORTED_RUN
@@ -81,7 +81,7 @@ def compare(ours: Tokenizer, device: DeviceTokenizer, prompts: Sequence[str] = (
     stops = [name for name in names if ours.added_tokens[name] in ours.stop_ids]
     everyday = [*_EVERYDAY, *prompts, *_in_context(name for name in sample if name not in stops)]
     config = device.path / "tokenizer_config.json"
-    if config.is_file() and read_object(config).get(ASSUMES_NFC):
+    if read_object(config, missing_ok=True).get(ASSUMES_NFC):
         everyday = [normalize("NFC", text) for text in everyday]
     rare = [*_RARE, *_in_context(stops)]
     found = _shortest(ours, device, everyday)

@@ -9,9 +9,9 @@ from typing import Any, Self
 from runner.cache import tokenizers_dir
 from runner.chat.messages import check_messages
 from runner.chat.template import ChatTemplate, load_template
-from runner.errors import InputError, ModelError
+from runner.errors import ContextError, InputError, ModelError
 from runner.generation import Session
-from runner.generation.convention import Convention, declared_ids, recognise
+from runner.generation.convention import Convention, declared_stop_ids, recognise
 from runner.generation.engine import tokenizer_errors
 from runner.program import Program, read_program
 from runner.sources import Progress, resolve, resolve_tokenizer
@@ -108,6 +108,7 @@ class Subject:
     data_paths: tuple[Path, ...] = ()
     method: str | None = None
     threads: int | None = None
+    notices: tuple[str, ...] = ()  # for the user, once
 
     @classmethod
     def find(
@@ -125,7 +126,9 @@ class Subject:
         files = resolve(model, progress=progress, **source)
         tokenizer_path = resolve_tokenizer(tokenizer) if tokenizer else files.folder
         data = tuple(map(Path, data_paths)) or files.data_paths
-        return cls(read_program(files.program), tokenizer_path, data, method, threads)
+        if missing := [path for path in data if not path.is_file()]:
+            raise ModelError(f"{missing[0]} does not exist or is not a file. Give the path of a .ptd file.")
+        return cls(read_program(files.program), tokenizer_path, data, method, threads, files.notices)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -137,13 +140,20 @@ class Subject:
 
     @property
     def declared_stop_ids(self) -> list[int]:
-        return list(dict.fromkeys(declared_ids(self.program, "get_eos_ids", "get_eos_id")))
+        return declared_stop_ids(self.program)
 
     @property
     def stop_ids(self) -> set[int]:
         """Every token that ends an answer on the desktop."""
         known = {*self.declared_stop_ids, *self.vocabulary.tokenizer.stop_ids, self.vocabulary.answer_end_id}
         return {token for token in known if token is not None}
+
+    def room_after(self, prompt: Prompt) -> int:
+        """The most tokens that can follow a prompt. One that leaves no room is refused."""
+        tokens, context = len(prompt.ids), self.convention.context
+        if tokens >= context:
+            raise ContextError(f"The prompt has {tokens:,} tokens but this model holds {context:,}. Shorten it.")
+        return context - tokens
 
     def open_session(self, runtime: str = "auto") -> Session:
         return Session(

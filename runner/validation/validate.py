@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any
 
-from runner.errors import ContextError, ModelError, RunnerError
+from runner.errors import ModelError, RunnerError
 from runner.sources import Progress
 from runner.validation.adb import DeviceError
 from runner.validation.agreement import compare_answers, greedy
@@ -107,12 +107,9 @@ class Validation:
 def _budget(subject: Subject, prompt: Prompt, max_tokens: int) -> int:
     """The C++ runner can write past the cache, so it is never asked for more than fits."""
     try:
-        context = subject.convention.context
+        return min(max_tokens, subject.room_after(prompt))
     except ModelError:  # a convention that only the target's own binary knows
         return max_tokens
-    if len(prompt.ids) >= context:
-        raise ContextError(f"The prompt has {len(prompt.ids):,} tokens but this model holds {context:,}. Shorten it.")
-    return min(max_tokens, context - len(prompt.ids))
 
 
 def _unmet(case: Case, text: str, outcome: Outcome) -> Iterator[str]:

@@ -9,6 +9,7 @@ from runner.chat.history import drop_oldest_turns
 from runner.errors import ContextError, InputError
 from runner.generation import Engine, Options
 from tests.chat.support import ADD, HERMES, LLAMA, WEATHER, assistant, model_folder, script, system, user
+from tests.generation.models import export_long
 from tests.support import PTE
 
 END = "<|im_end|>"
@@ -167,8 +168,16 @@ def test_the_next_step_sees_the_call_and_its_result(engine, chat_with, monkeypat
     assert (OSLO if template == HERMES else '{"city": "Oslo"}') + f"{END}<|im_start|>t\nrain" in prompt
 
 
-def test_the_oldest_whole_turns_go_and_the_system_prompt_stays(engine, chat_with):
-    chat, messages, first_turns = chat_with(HERMES), [system("Rules")], []
+@pytest.fixture(params=[128, 256])
+def short_engine(request, tmp_path):
+    with closing(Engine.open(export_long(tmp_path, context=request.param))) as engine:
+        assert engine.context == request.param
+        yield engine
+
+
+def test_the_oldest_whole_turns_go_and_the_system_prompt_stays(short_engine, tmp_path):
+    engine, messages, first_turns = short_engine, [system("Rules")], []
+    chat = Chat(engine, model_folder(tmp_path, HERMES))
     for turn in range(30):
         messages.append(user(f"q{turn}"))
         reply = chat.complete(messages, Options(max_tokens=4))
@@ -180,7 +189,7 @@ def test_the_oldest_whole_turns_go_and_the_system_prompt_stays(engine, chat_with
         first_turns.append(first)
         messages.append(assistant(f"r{turn}"))
     assert 1 < len(set(first_turns)) < 12  # the cut moves seldom, so that most turns reuse the cache
-    with pytest.raises(ContextError, match=r"has \d{3} tokens .* holds 128"):
+    with pytest.raises(ContextError, match=rf"has \d{{3}} tokens .* holds {engine.context}"):
         chat.complete(messages, Options(), truncate=False)
 
 

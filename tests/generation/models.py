@@ -41,12 +41,12 @@ def load(name, runtime="auto", **settings):
     return runner.load(folder / f"{name}.pte", runtime=runtime, threads=1, **settings)
 
 
-def export_long(folder, quant="fp32"):
-    """The tiny Llama in our own format, with room for a reply that takes seconds."""
+def export_long(folder, quant="fp32", context=32768):
+    """The tiny Llama in our own format, by default with room for a reply that takes seconds."""
     checkpoint = shutil.copytree(PTE / "hf-llama", folder / "checkpoint")
     config = json.loads((checkpoint / "config.json").read_bytes()) | {"max_position_embeddings": 32768}
     (checkpoint / "config.json").write_text(json.dumps(config))
-    return runner.export(checkpoint, folder / "long", quant=quant, context=32768)
+    return runner.export(checkpoint, folder / "long", quant=quant, context=context)
 
 
 def prompts(name):

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 from xml.etree import ElementTree
 
@@ -139,6 +140,17 @@ def test_damaged_lists_are_read_or_named(tmp_path):
             refused += 1
             assert str(file) in str(error) and "\n" not in str(error)
     assert refused > 300
+
+
+def test_a_report_goes_through_a_link_and_into_a_pipe(capfd, tmp_path):
+    link, pipe = tmp_path / "link.json", tmp_path / "pipe"
+    link.symlink_to("real.json")
+    os.mkfifo(pipe)
+    binary = executable(tmp_path / "binary", "exit 1")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        desktop(capfd, "--model", MODEL, "--prompt", "a", "--binary", binary, "--json", link, "--junit", pipe)
+        assert b"<testcase" in reader.read()
+    assert pipe.is_fifo() and link.is_symlink() and json.loads((tmp_path / "real.json").read_bytes())
 
 
 def test_refusals(capfd, tmp_path):

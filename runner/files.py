@@ -1,0 +1,68 @@
+"""Reading the small files that users write and that come with a model: each has a limit, and each fault is named."""
+
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from runner.errors import InputError, ModelError, RunnerError
+
+MAX_BYTES = 64 << 20
+
+_Name = str | PathLike[str]
+
+
+def read_bytes(path: _Name, limit: int = MAX_BYTES, kind: type[RunnerError] = InputError) -> bytes:
+    """A file or a pipe. `kind` is the error to raise."""
+    try:
+        with open(path, "rb") as file:
+            return _within(limit, file.read(limit + 1), path, kind)
+    except OSError as error:
+        raise kind(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+
+
+def read_text(path: _Name, limit: int = MAX_BYTES, kind: type[RunnerError] = InputError) -> str:
+    """UTF-8, less any byte-order mark. Line ends stay as they are."""
+    return decode(read_bytes(path, limit, kind), path, kind=kind)
+
+
+def read_stream(file: BinaryIO, name: str, *, one_line: bool = False) -> str:
+    """`read_text` for a stream that is already open."""
+    data = (file.readline if one_line else file.read)(MAX_BYTES + 1)
+    return decode(_within(MAX_BYTES, data, name, InputError), name)
+
+
+def decode(data: bytes, name: _Name, encoding: str = "utf-8-sig", kind: type[RunnerError] = InputError) -> str:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise kind(f"{name} is not UTF-8 text (see byte {error.start:,}). Convert it to UTF-8.") from error
+
+
+def read_object(path: Path, *, missing_ok: bool = False) -> dict[str, Any]:
+    """The JSON object in a file that came with a model. With `missing_ok`, no file gives an empty one."""
+    if path.is_file():  # a pipe of that name would never end
+        return parse_object(read_bytes(path, kind=ModelError), path)
+    if missing_ok:
+        return {}
+    raise ModelError(f"{path} does not exist. Give the folder of a whole Hugging Face checkpoint.")
+
+
+def parse_object(data: bytes, name: _Name, kind: type[RunnerError] = ModelError) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        from tokenizer.files import describe_foreign
+
+        found = describe_foreign(data) or f"damaged or not valid JSON ({error})"
+    else:
+        if isinstance(value, dict):
+            return value
+        found = "not a JSON object"
+    raise kind(f"{name} cannot be used: it is {found}. Correct it or get it again.")
+
+
+def _within(limit: int, data: bytes, name: _Name, kind: type[RunnerError]) -> bytes:
+    if len(data) > limit:
+        raise kind(f"{name} is larger than {limit >> 20} MB, which is the limit. Check that it is the right one.")
+    return data

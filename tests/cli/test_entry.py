@@ -1,0 +1,96 @@
+"""How any command ends, whatever its surroundings."""
+
+import io
+import os
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+from runner.program import read_program
+from tests.support import PTE, ROOT, assert_refused, llama_main
+from tests.validation.support import MODEL, command
+
+FOREIGN = {
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
+    "HTML page": b"<!DOCTYPE html>\n<html><title>404</title></html>\n",
+    "GGUF": b"GGUF\x03\0\0\0" + bytes(100),
+}
+
+
+def in_shell(redirection, *args):
+    script = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-m", "runner", *map(str, args)]
+    return subprocess.run(script, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd=ROOT, timeout=60)
+
+
+@pytest.mark.parametrize("flag", ["--version", "-version"])
+def test_the_version_with_and_without_an_install(capfd, monkeypatch, flag):
+    monkeypatch.setattr(metadata, "version", {"llama-main": "1.2"}.get)
+    assert command(capfd, flag).stdout == "llama-main, version 1.2\n"
+
+    def absent(name):
+        raise metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(metadata, "version", absent)
+    result = command(capfd, flag)
+    assert result.returncode == 0 and result.stdout.startswith("llama-main, version unknown")
+
+
+def test_cache_alone_shows_its_help(capfd):
+    result = command(capfd, "cache")
+    assert result.returncode == 0 and "\n  clear " in result.stdout
+
+
+def test_a_mistyped_command_lists_the_right_ones_and_each_takes_h(capfd):
+    assert_refused(command(capfd, "rn"), "'rn'", "run, chat")
+    assert command(capfd, "run", "-h").stdout.startswith("Usage: llama-main run")
+
+
+def test_export_prints_its_exact_path_in_an_ascii_locale(tmp_path):
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    (checkpoint := tmp_path / "modèle").mkdir()
+    for file in (PTE / "hf-llama").iterdir():
+        (checkpoint / file.name).symlink_to(file)
+    result = llama_main("export", checkpoint, "-o", tmp_path / "ôut", env=ascii_locale, cwd=ROOT)
+    assert result.stdout == f"{tmp_path}/ôut/model.pte\n"
+    assert read_program(tmp_path / "ôut/model.pte").metadata["get_llama_main_source"] == ["modèle"]
+
+
+def test_closed_streams_read_and_take_nothing():
+    assert in_shell("<&- >&-", "chat", MODEL, "--threads=1").returncode == 0
+    notice = in_shell("2>&-", "run", MODEL, "Hi", "--quant=q4", "--threads=1", "--json")
+    assert notice.returncode == 0 and notice.stdout.startswith('{"text": ')
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a device that is always full")
+def test_stdout_on_a_full_disk_is_one_line():
+    result = in_shell(">/dev/full", "tokenize", PTE, "Hi", "--json")
+    assert_refused(result, "No space")
+    assert result.returncode == 1
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_every_command_names_a_foreign_file(capfd, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    file = tmp_path / "modèle 1"
+    file.write_bytes(FOREIGN[kind])
+    commands = [["run", "Hi"], ["chat"], ["serve", "--port=0"], ["generate"], ["bench"], ["check"], ["inspect"]]
+    for name, *rest in [*commands, ["tokenize", "Hi"], ["export", "-o", tmp_path / "out"]]:
+        assert_refused(command(capfd, name, file, *rest), file, kind)
+    for name, *rest in commands:
+        assert_refused(command(capfd, name, MODEL, *rest, "--threads=1", "--tokenizer", file), file, kind)
+    assert_refused(command(capfd, "run", MODEL, "Hi", "--json-schema", file), file, kind)
+
+
+def test_inspect_says_that_an_export_flag_is_not_used(capfd):
+    result = command(capfd, "inspect", MODEL, "--quant=q4")
+    assert result.returncode == 0 and "quant cannot be changed" in result.stderr
+
+
+def test_a_missing_data_file_and_an_empty_output_name_are_refused(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("inspect", "check"):
+        assert_refused(command(capfd, name, MODEL, "--data-paths=absent.ptd"), "absent.ptd does not exist")
+    assert_refused(command(capfd, "export", PTE / "hf-llama", "-o", ""), "empty")
+    assert list(tmp_path.iterdir()) == []
