@@ -102,7 +102,7 @@ def _from_file(path: Path) -> tuple[Path, dict[str, str]]:
 def _from_config(path: Path, config: dict[str, Any]) -> dict[str, str]:
     found = config.get("chat_template") or {}
     if isinstance(found, str):
-        return {"default": found}
+        return {"default": _checked(path, found)}
     if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
         found = {str(entry.get("name")): entry.get("template") for entry in found}
     if isinstance(found, dict) and all(isinstance(source, str) for source in found.values()):
@@ -121,7 +121,12 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_jinja(path: Path) -> str:
-    source = read_text(path, _MAX_TEMPLATE_BYTES, ModelError)  # Jinja itself reads CRLF as LF
+    return _checked(path, read_text(path, _MAX_TEMPLATE_BYTES, ModelError))  # Jinja itself reads CRLF as LF
+
+
+def _checked(path: Path, source: str) -> str:
     if "messages" not in source:  # an empty file, a Git LFS pointer, an error page: the prompt would be ignored
-        raise ModelError(f"{path} is not a chat template: it never reads `messages`. Give one with --chat-template.")
+        raise ModelError(
+            f"What {path} holds is not a chat template: it never reads `messages`. Give one with --chat-template."
+        )
     return source

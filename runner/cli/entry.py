@@ -80,10 +80,11 @@ def main(args: list[str] | None = None) -> None:
             _invoke(_commands, "llama-main", args or ["--help"])
 
 
-def run_script(command: click.Command) -> None:
+def run_script(command: click.Command) -> NoReturn:
     """Like `command()`, but it ends as llama-main itself does."""
     with _exit_status():
         _invoke(command, os.path.basename(sys.argv[0]), sys.argv[1:])
+    sys.exit(0)
 
 
 def _invoke(command: click.Command, name: str, args: list[str]) -> None:

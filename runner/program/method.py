@@ -130,7 +130,7 @@ class Method:
 
     def _unlisted(self, indices: list[int]) -> list[int]:
         """The indices, with each list of tensors replaced by its members."""
-        flat = []
+        flat: list[int] = []
         for index in indices:
             value = self._values[index]
             flat += value.table(1).scalars(0, "i") if value.scalar(0, "B") in _TENSOR_LISTS else [index]

@@ -86,7 +86,8 @@ def _check(settings: dict[str, Any], where: str) -> None:
         if key not in _KEYS:
             raise InputError(f"{where} has the unknown key {key[:40]!r}. Use only {', '.join(_KEYS)}.")
         if not _fits(value, _KEYS[key]):
-            raise InputError(f"{where}: {key} is {value!r:.40}. It must be {_KEYS[key]}, not empty and with no NUL.")
+            detail = ", not empty and with no NUL" if _KEYS[key] in (_TEXT, _TEXTS) else ""
+            raise InputError(f"{where}: {key} is {value!r:.40}. It must be {_KEYS[key]}{detail}.")
 
 
 def _fits(value: Any, kind: str) -> bool:

@@ -187,6 +187,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
         ("chat_template.jinja", "{{ messages }}".encode("utf-16"), "not UTF-8"),
         ("chat_template.jinja", b"{% for m in messages %}", "not valid Jinja"),
         pytest.param("chat_template.jinja", b"messages" * 200_000, "larger than 1 MB", id="large"),
+        ("tokenizer_config.json", b'{"chat_template": "chatml"}', "not a chat template"),
         ("tokenizer_config.json", b'{"chat_template": 3}', "neither text nor"),
         ("tokenizer_config.json", b'{"chat_template": [{"name": "rag", "template": ""}]}', "no default"),
         ("tokenizer_config.json", b'{"chat_temp', "not valid JSON"),
