@@ -48,7 +48,7 @@ def save(path: Path, definition: Definition) -> None:
     """A full or read-only disk costs only speed."""
     layout = [(name, table.typecode, len(table) * table.itemsize) for name, table in definition.tables.items()]
     body = b"".join([json.dumps([definition.settings, layout]).encode(), b"\n", *definition.tables.values()])
-    temporary = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+    temporary = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
     with contextlib.suppress(OSError):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

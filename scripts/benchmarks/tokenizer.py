@@ -23,7 +23,12 @@ from tokenizer import Tokenizer, TokenizerError
 OURS, REFERENCE = "llama-main", "tokenizers"
 MEGABYTE = 1_000_000
 _WORKER = Path(__file__).with_name("_tokenizer_worker.py")
-_ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "FASTOKENS_BPE_THREADS": "1"}
+_ONE_THREAD = {
+    "OPENBLAS_NUM_THREADS": "1",  # numpy would start idle threads, whose spinning counts as processor time
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "FASTOKENS_BPE_THREADS": "1",
+}
 
 
 class Sample(NamedTuple):

@@ -216,7 +216,7 @@ void weigh_span(const Attention& a, int token, Range keys, float* scores, float*
     F32 v = load(scores + first - keys.begin) * a.scale;
     if (a.mask) v += load_part(a.mask + token * a.mask_stride + first, (keys.end - first) * sizeof(float));
     const I32 key = lane_numbers() + first;
-    v = (key >= seen.begin) & (key < seen.end) ? v : splat(-kInfinity);
+    v = ((key >= seen.begin) & (key < seen.end)) ? v : splat(-kInfinity);
     store(scores + first - keys.begin, v), peak = max(peak, v);
   }
   const float top = largest(peak);
