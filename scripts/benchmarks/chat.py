@@ -119,11 +119,11 @@ def _sampling() -> None:
         sampler = Sampler(options, generator.integers(_VOCABULARY, size=_CHAT_TOKENS).tolist(), _VOCABULARY)
         ours = sort = 0.0
         for step in range(500):
-            started = time.process_time()
+            started = time.perf_counter()
             sampler.choose(rows[step % len(rows)])
-            chosen = time.process_time()
+            chosen = time.perf_counter()
             np.argsort(rows[step % len(rows)])
-            ours, sort = ours + chosen - started, sort + time.process_time() - chosen
+            ours, sort = ours + chosen - started, sort + time.perf_counter() - chosen
         click.echo(
             f"sampling: top-p and three penalties over {_VOCABULARY:,} {name} logits take {2 * ours:.2f} ms a token "
             f"(sorting them alone takes {2 * sort:.2f} ms)"
