@@ -53,8 +53,7 @@ class Model:
         ' three, four,'
         """
         ids = self._engine.encode(prompt)
-        with self._engine.session.lock:
-            return collect(ids, self.stream(ids, **options))
+        return collect(ids, self.stream(ids, **options))
 
     def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Piece]:
         """`generate`, a token at a time. The last piece has the finish reason and the statistics."""
@@ -67,8 +66,7 @@ class Model:
         'The capital of France is Paris.'
         """
         settings = _take(options, _CHAT_SETTINGS)
-        with self._engine.session.lock:
-            return self._chat.complete(messages, self._engine.options(**options), **settings)
+        return self._chat.complete(messages, self._engine.options(**options), **settings)
 
     def stream_chat(self, messages: _Messages, **options: Any) -> Iterator[ChatPiece]:
         """`chat`, a token at a time."""

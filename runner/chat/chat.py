@@ -94,7 +94,8 @@ class Chat:
 
     @functools.cached_property
     def _encoder(self) -> PromptEncoder:
-        return PromptEncoder(self._require_template(), self._engine.tokenizer, self._engine.context)
+        engine = self._engine
+        return PromptEncoder(self._require_template(), engine.tokenizer, engine.context, engine.session.context_advice)
 
     def _fit(
         self, messages: list[Message], encode: Callable[[list[Message]], Prompt], options: Options

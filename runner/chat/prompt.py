@@ -33,10 +33,10 @@ class Prompt(NamedTuple):
 
 
 class PromptEncoder:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, context: int, context_advice: str) -> None:
         self._template = template
         self._tokenizer = tokenizer
-        self._context = context
+        self._context, self._context_advice = context, context_advice
         self._source = "".join(template.sources.values())
         # Some turn markers are not flagged as special (DeepSeek's), but then the template spells them.
         written = (token for token in tokenizer.added_tokens if token.strip() and token in self._source)
@@ -89,7 +89,7 @@ class PromptEncoder:
     def _too_long(self, amount: str) -> ContextError:
         return ContextError(
             f"The conversation has {amount} but this model holds {self._context:,} tokens, its reply included. "
-            "Shorten it, or export with a longer context."
+            f"Shorten it. {self._context_advice}"
         )
 
     def _pick_stand_ins(self, given: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli.chat_input import read_messages
-from runner.cli.options import model_options, open_model, sampling_options
+from runner.cli.options import model_options, open_model, prompt_cache_option, sampling_options
 from runner.cli.output import notify, notify_if_cut_short, write
 from runner.cli.replies import or_default, show, system_option, template_arguments, template_options
 from runner.errors import InputError
@@ -41,6 +41,7 @@ _COMMAND = re.compile(r"/([a-z]+|\?)(?:[ \t]+(.*?))?\s*")
 @system_option
 @template_options
 @sampling_options
+@prompt_cache_option
 @model_options
 def command(
     model: str | None,

@@ -83,6 +83,16 @@ def model_options(command: _Command) -> _Command:
     return _gather(command, _MODEL_FLAGS, "loading", dict)
 
 
+def prompt_cache_option(command: _Command) -> _Command:
+    """For a command that keeps long prompts on disk. It goes above `model_options`."""
+    return command
+
+
+def parallel_option(command: _Command) -> _Command:
+    """For a command that has several replies under way. It goes above `model_options`."""
+    return command
+
+
 def sampling_options(command: _Command) -> _Command:
     """Adds the sampling flags. The command gets one argument, `sampling`, for `engine.options(**sampling)`."""
     return _gather(command, SAMPLING_FLAGS, "sampling", given_sampling)

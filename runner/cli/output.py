@@ -42,7 +42,7 @@ def notify(*notices: str) -> None:
 def notify_if_cut_short(engine: "Engine", options: "Options", finish_reason: str | None, stats: "Stats") -> None:
     """Say so when it was the context, and not the limit asked for, that ended a reply."""
     if finish_reason == "length" and stats.generated_tokens != options.max_tokens:
-        way_out = engine.session.convention.context_reason or "For more, export it with a longer context."
+        way_out = engine.session.context_advice
         notify(f"The text stops here because this model holds {engine.context:,} tokens. {way_out}")
 
 

@@ -10,7 +10,7 @@ import click
 
 from runner.cli.inputs import argument_text
 from runner.cli.interrupts import exit_on_interrupt
-from runner.cli.options import model_options, open_model, sampling_options
+from runner.cli.options import model_options, open_model, prompt_cache_option, sampling_options
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.cli.replies import or_default, show, system_option, template_arguments, template_options
 from runner.files import read_stream
@@ -30,6 +30,7 @@ _LOOKS_LIKE_A_MODEL = re.compile(r"[\w.~/-]*/[\w./-]+|\S+\.(pte|gguf)")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with ids and statistics.")
 @template_options
 @sampling_options
+@prompt_cache_option
 @model_options
 def command(
     model: str | None,

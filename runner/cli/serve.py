@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from runner.cli.inputs import argument_text
-from runner.cli.options import model_options, open_model
+from runner.cli.options import model_options, open_model, parallel_option
 from runner.cli.output import notify
 from runner.cli.replies import or_default, template_options
 
@@ -26,6 +26,7 @@ from runner.cli.replies import or_default, template_options
     "--timeout", type=click.IntRange(1, 86400), default=30, help="Seconds before a stalled client is dropped."
 )
 @template_options
+@parallel_option
 @model_options
 def command(
     model: str | None,

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import InputError
+from runner.program.format import FORMAT_VERSION, MAX_CONTEXT
 
-FORMAT_VERSION = 1
-DEFAULT_CONTEXT, MAX_CONTEXT = 2048, 2**20
+DEFAULT_CONTEXT = 2048
 QUANTS = ("q4", "q8", "fp32")
 
 __all__ = ["DEFAULT_CONTEXT", "FORMAT_VERSION", "QUANTS", "check_config", "check_options", "export_checkpoint"]

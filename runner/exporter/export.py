@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import ModelError
-from runner.exporter import DEFAULT_CONTEXT, FORMAT_VERSION, check_options
+from runner.exporter import DEFAULT_CONTEXT, check_options
 from runner.exporter.architectures import Architecture
 from runner.exporter.calibration import Calibration, sample_tokens
 from runner.exporter.checkpoint import Checkpoint, open_checkpoint
@@ -17,6 +17,7 @@ from runner.exporter.graph import CHUNK, build_methods
 from runner.exporter.plan import metadata_plan
 from runner.exporter.precision import choose_kinds, default_quant
 from runner.exporter.weights import WeightWriter
+from runner.program.format import Declaration, LayerState
 from tokenizer import TokenizerError
 
 MAX_THREADS = 8  # past this the interpreter's lock is the limit
@@ -39,6 +40,11 @@ def fit_context(model: Architecture, context: int, name: str) -> int:
             f"Use --context {limit} or less."
         )
     return min(context, limit)
+
+
+def _declaration(model: Architecture) -> Declaration:
+    layers = [LayerState(model.kv_heads, model.head_dim, layer.window) for layer in model.layers]
+    return Declaration(model.rope.max_context, layers)
 
 
 def export(folders: list[Path], out_dir: Path, recipe: Recipe, progress: Callable[[int, int], None] | None) -> Path:
@@ -83,12 +89,12 @@ def _write(
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
-        "get_llama_main_format": FORMAT_VERSION,
+        **_declaration(model).metadata(),
         "get_llama_main_source": recipe.source.encode(errors="surrogateescape")[:1024].decode(errors="ignore"),
         "get_llama_main_quant": quant + "-calibrated" * recipe.calibrate,
     }
     with path.open("xb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
-        container = Container(file, program_bytes=16384 + 6144 * len(model.layers) + 64 * len(stop_ids))
+        container = Container(file, program_bytes=24576 + 8192 * len(model.layers) + 64 * len(stop_ids))
         writer = WeightWriter(checkpoint, choose_kinds(checkpoint, quant, recipe.calibrate), container, pool, progress)
         weights = writer.write(context, calibration, feedback=recipe.calibrate)
         plans = build_methods(model, weights, container, context)

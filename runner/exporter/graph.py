@@ -1,6 +1,8 @@
-"""The two methods that run the model: an embedding, then delegates with an attention call between each two."""
+"""The methods that run the model. Each is an embedding, then delegates with an attention call between each two."""
 
-from runner.exporter.architectures import Architecture
+from abc import ABC, abstractmethod
+
+from runner.exporter.architectures import Architecture, Layer
 from runner.exporter.checkpoint import EMBEDDING, HEAD
 from runner.exporter.container import Container
 from runner.exporter.flatbuffer import Table, program_schema
@@ -8,6 +10,7 @@ from runner.exporter.plan import CACHES, Constant, Plan
 from runner.exporter.rope import Rope
 from runner.exporter.weights import Weights
 from runner.exporter.xnnpack import Delegate, serialize_graph
+from runner.program.format import BATCH_METHOD
 
 CHUNK = 256  # the most tokens in one call
 
@@ -15,30 +18,37 @@ CHUNK = 256  # the most tokens in one call
 def build_methods(model: Architecture, weights: Weights, container: Container, context: int) -> list[Table]:
     blobs: dict[str, int] = {}
     return [
-        _Method(Plan(name), model, weights, container, context, blobs).build(last_only)
-        for name, last_only in (("forward", True), ("forward_all", False))
+        _StockMethod("forward", model, weights, container, blobs, context, last_only=True).build(),
+        _StockMethod("forward_all", model, weights, container, blobs, context, last_only=False).build(),
+        _BatchMethod(model, weights, container, blobs).build(),
     ]
 
 
-class _Method:
-    def __init__(
-        self,
-        plan: Plan,
-        model: Architecture,
-        weights: Weights,
-        container: Container,
-        context: int,
-        blobs: dict[str, int],
-    ) -> None:
-        self.plan, self.model, self.weights, self.container = plan, model, weights, container
-        self.context, self.chunk = context, min(CHUNK, context)
-        self.blobs = blobs  # the segment of each graph written so far, so that the methods share equal ones
-        self.tokens = plan.tensor([1, self.chunk], "LONG")
-        self.position = plan.tensor([1], "LONG", dynamic=False)
-        self.start = plan.call("aten::_local_scalar_dense", self.position, plan.scalar(0))
-        self.count = plan.call("aten::sym_size.int", self.tokens, plan.scalar(1), plan.scalar(0))
+class _Method(ABC):
+    """What the methods share. They differ in where positions come from, and in who keeps the keys and values."""
 
-    def build(self, last_only: bool) -> Table:
+    inputs: list[int]
+
+    def __init__(
+        self, name: str, model: Architecture, weights: Weights, container: Container, blobs: dict[str, int], chunk: int
+    ) -> None:
+        self.plan, self.model, self.weights, self.container = Plan(name), model, weights, container
+        self.chunk = chunk
+        self.blobs = blobs  # the segment of each graph written so far, so that the methods share equal ones
+        self.tokens = self.plan.tensor([1, chunk], "LONG")
+
+    @abstractmethod
+    def _rotations(self, rope: Rope) -> list[int]:
+        """cos and sin for this call's tokens."""
+
+    @abstractmethod
+    def _attend(self, q: int, k: int, v: int, layer: Layer, out: int) -> None: ...
+
+    @abstractmethod
+    def _wanted_rows(self, tensor: int) -> int:
+        """The tokens that get logits."""
+
+    def build(self) -> Table:
         plan, model = self.plan, self.model
         # Every layer reuses these. A delegate reads the residual from one tensor and writes it to the other.
         residual, spare = (plan.tensor([1, self.chunk, model.width]) for _ in range(2))
@@ -47,9 +57,7 @@ class _Method:
             for heads in (model.heads, model.kv_heads, model.kv_heads, model.heads)
         )
         tables: dict[Rope | None, list[int]] = {None: []}
-        tables |= {rope: [self._rows(table, axis=1) for table in pair] for rope, pair in self.weights.ropes.items()}
-        windows = {layer.window for layer in model.layers if layer.window and layer.window < self.context}
-        masks: dict[int | None, int] = {window: self._window_mask(window) for window in sorted(windows)}
+        tables |= {rope: self._rotations(rope) for rope in self.weights.ropes}
 
         delegate = self._delegate()
         x = delegate.scale_embedding(delegate.input(self._embed(residual)))
@@ -60,16 +68,16 @@ class _Method:
             for value, tensor in zip(results, (q, k, v), strict=True):
                 delegate.output(value, tensor)
             self._call(delegate)
-            self._attend(q, k, v, masks.get(layer.window), attended)
-            if last_only and index == len(model.layers) - 1:
-                residual, attended = self._last_position(residual), self._last_position(attended)
+            self._attend(q, k, v, layer, attended)
+            if index == len(model.layers) - 1:
+                residual, attended = self._wanted_rows(residual), self._wanted_rows(attended)
             delegate = self._delegate()
             x = delegate.after_attention(delegate.input(residual), delegate.input(attended), index)
 
-        logits = plan.tensor([*x.shape[:-1], self.weights.matrices[HEAD].shape[0]], dynamic=not last_only)
+        logits = plan.tensor([*x.shape[:-1], self.weights.matrices[HEAD].shape[0]], dynamic=len(x.shape) == 3)
         delegate.output(delegate.logits(x), logits)
         self._call(delegate)
-        return plan.finish([self.tokens, self.position], [logits])
+        return plan.finish(self.inputs, [logits])
 
     def _delegate(self) -> Delegate:
         return Delegate(self.model, self.weights, self.plan, self.container)
@@ -92,6 +100,34 @@ class _Method:
         operator = f"quantized_decomposed::{name}.dtype_out"
         return plan.call(operator, *table, *zero_points_and_range, self.tokens, dtype, out)
 
+
+class _StockMethod(_Method):
+    """For ExecuTorch's own runner: one sequence, whose caches are planned tensors of `context` positions."""
+
+    def __init__(
+        self,
+        name: str,
+        model: Architecture,
+        weights: Weights,
+        container: Container,
+        blobs: dict[str, int],
+        context: int,
+        last_only: bool,
+    ) -> None:
+        super().__init__(name, model, weights, container, blobs, min(CHUNK, context))
+        self.context, self.last_only = context, last_only
+        plan = self.plan
+        position = plan.tensor([1], "LONG", dynamic=False)
+        self.inputs = [self.tokens, position]
+        self.start = plan.call("aten::_local_scalar_dense", position, plan.scalar(0))
+        self.count = plan.call("aten::sym_size.int", self.tokens, plan.scalar(1), plan.scalar(0))
+        windows = {layer.window for layer in model.layers if layer.window and layer.window < context}
+        self.masks: dict[int | None, int] = {window: self._window_mask(window) for window in sorted(windows)}
+
+    def _rotations(self, rope: Rope) -> list[int]:
+        constants = self.weights.ropes[rope]
+        return [self._rows(table, axis=1) for table in (constants.cos, constants.sin)]
+
     def _rows(self, table: Constant, axis: int) -> int:
         """The part of a table that belongs to this call's positions."""
         plan, shape = self.plan, list(table.shape)
@@ -110,8 +146,8 @@ class _Method:
         choices = plan.constant(constants["visible"]), plan.constant(constants["hidden"])
         return plan.call("aten::where.self_out", visible, *choices, distance)
 
-    def _attend(self, q: int, k: int, v: int, mask: int | None, out: int) -> None:
-        plan, model = self.plan, self.model
+    def _attend(self, q: int, k: int, v: int, layer: Layer, out: int) -> None:
+        plan, model, mask = self.plan, self.model, self.masks.get(layer.window)
         shape = [1, self.context, model.kv_heads, model.head_dim]
         caches = [plan.tensor(shape, dynamic=False, buffer=CACHES) for _ in "kv"]
         unused = plan.tensor([1], dynamic=False)
@@ -121,7 +157,45 @@ class _Method:
         mask = plan.scalar(None) if mask is None else mask
         plan.call("llama::custom_sdpa.out", q, *caches, self.start, mask, dropout, causal, scale, out)
 
-    def _last_position(self, tensor: int) -> int:
+    def _wanted_rows(self, tensor: int) -> int:
+        if not self.last_only:
+            return tensor
         plan = self.plan
         out = plan.tensor([1, *plan.shape(tensor)[2:]], dynamic=False)
         return plan.call("aten::select_copy.int_out", tensor, plan.scalar(1), plan.scalar(-1), out)
+
+
+class _BatchMethod(_Method):
+    """For our host: rows of several sequences, each with its own position, and logits for the rows that are named.
+
+    Nothing in it depends on a context. The host keeps every sequence's keys and values, so the caches that the
+    attention operator asks for are placeholders. The operators are stock all the same, so any runtime can load it.
+    """
+
+    def __init__(self, model: Architecture, weights: Weights, container: Container, blobs: dict[str, int]) -> None:
+        super().__init__(BATCH_METHOD, model, weights, container, blobs, CHUNK)
+        self.positions = self.plan.tensor([1, CHUNK, 1, 1])
+        self.rows = self.plan.tensor([CHUNK], "LONG")
+        self.inputs = [self.tokens, self.positions, self.rows]
+        self.placeholder = self.plan.tensor([1, 0, model.kv_heads, model.head_dim], dynamic=False)
+
+    def _rotations(self, rope: Rope) -> list[int]:
+        plan, constants = self.plan, self.weights.ropes[rope]
+
+        def call(operator: str, *args: int) -> int:
+            return plan.call(f"aten::{operator}.out", *args, plan.tensor([1, CHUNK, 1, self.model.head_dim]))
+
+        angles = call("mul", self.positions, plan.constant(constants.rates))
+        tables = [call("cos", angles), call("sin", angles)]
+        if rope.amplitude == 1:
+            return tables
+        return [call("mul", table, plan.constant(constants.amplitudes)) for table in tables]
+
+    def _attend(self, q: int, k: int, v: int, layer: Layer, out: int) -> None:
+        start_length_mask_dropout_causal = map(self.plan.scalar, (0, 0, None, 0.0, True))
+        args = q, k, v, self.placeholder, self.placeholder, *start_length_mask_dropout_causal
+        self.plan.call("llama::sdpa_with_kv_cache.out", *args, self.plan.scalar(self.model.attention_scale), out)
+
+    def _wanted_rows(self, tensor: int) -> int:
+        plan = self.plan
+        return plan.call("aten::index_select.out", tensor, plan.scalar(1), self.rows, plan.tensor(plan.shape(tensor)))

@@ -17,12 +17,19 @@ class Rope:
     limit_setting: str = "max_position_embeddings"  # what to name when a longer context is asked for
     amplitude: float = 1.0
 
-    def tables(self, positions: int, head_dim: int) -> tuple[np.ndarray, np.ndarray]:
+    def rates(self, head_dim: int) -> np.ndarray:
+        """Radians a position for each column. The first half's are negative, which gives its sines their sign."""
+        frequencies = np.array(self.frequencies, np.float32)
+        return np.hstack([-frequencies, frequencies, np.zeros(head_dim - 2 * len(frequencies), np.float32)])
+
+    def amplitudes(self, head_dim: int) -> np.ndarray:
+        """What each column's cos and sin are multiplied by. A column that is not rotated stays as it is."""
+        return np.where(np.arange(head_dim) < 2 * len(self.frequencies), self.amplitude, 1).astype(np.float32)
+
+    def tables(self, positions: int, head_dim: int) -> list[np.ndarray]:
         """cos and sin, [1, positions, 1, head_dim], for `x * cos + swap_halves(x) * sin`."""
-        angle = np.outer(np.arange(positions, dtype=np.float32), np.array(self.frequencies, np.float32))
-        cos, sin = self.amplitude * np.cos(angle), self.amplitude * np.sin(angle)
-        unrotated = np.zeros((positions, head_dim - 2 * len(self.frequencies)), np.float32)
-        return np.hstack([cos, cos, unrotated + 1])[None, :, None], np.hstack([-sin, sin, unrotated])[None, :, None]
+        angles = np.outer(np.arange(positions, dtype=np.float32), self.rates(head_dim))[None, :, None]
+        return [self.amplitudes(head_dim) * function(angles) for function in (np.cos, np.sin)]
 
 
 def read_rope(config: Settings, parameters: Settings, head_dim: int, theta_key: str = "rope_theta") -> Rope:

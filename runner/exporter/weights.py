@@ -32,6 +32,15 @@ class Matrix(NamedTuple):
     bias: Span | None = None
 
 
+class RopeConstants(NamedTuple):
+    """The stock methods slice the tables. The batch method works them out from the other two, for any position."""
+
+    cos: Constant
+    sin: Constant
+    rates: Constant
+    amplitudes: Constant
+
+
 @dataclass
 class Weights:
     """Where everything lies in the file. Delegates read the matrices; the rest forms the constant segment."""
@@ -39,7 +48,7 @@ class Weights:
     matrices: dict[str, Matrix] = field(default_factory=dict)
     averagers: dict[int, Matrix] = field(default_factory=dict)  # by width
     embedding: list[Constant] = field(default_factory=list)  # the table, then its scales
-    ropes: dict[Rope, list[Constant]] = field(default_factory=dict)  # cos and sin
+    ropes: dict[Rope, RopeConstants] = field(default_factory=dict)
     constants: dict[str, Constant] = field(default_factory=dict)
     constant_segment: Span = Span(0, 0)
     constant_offsets: list[int] = field(default_factory=lambda: [0])  # entry 0 stands for "not a constant"
@@ -133,7 +142,8 @@ class WeightWriter:
             weights.embedding = [table, register(scales, (rows, columns // GROUP), "BFLOAT16")]
 
         for rope in dict.fromkeys(layer.rope for layer in model.layers if layer.rope):
-            weights.ropes[rope] = [register(self._write(t), t.shape) for t in rope.tables(context, model.head_dim)]
+            tables = *rope.tables(context, model.head_dim), rope.rates(model.head_dim), rope.amplitudes(model.head_dim)
+            weights.ropes[rope] = RopeConstants(*(register(self._write(table), table.shape) for table in tables))
         arrays = dict(self._vectors)
         if any(layer.window and layer.window < context for layer in model.layers):
             arrays |= {"positions": np.arange(context)[None], "visible": np.zeros(1), "hidden": np.full(1, -math.inf)}

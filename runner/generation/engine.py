@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -13,13 +14,13 @@ import numpy as np
 
 from runner.cache import tokenizers_dir
 from runner.errors import ContextError, InputError, ModelError, RunnerError
-from runner.generation.convention import declared_ids, declared_stop_ids
 from runner.generation.loop import Reply
 from runner.generation.options import Options, merge_options, read_defaults
 from runner.generation.results import Piece
 from runner.generation.sampling import log_sum_exp
 from runner.generation.session import Session
 from runner.program import read_program
+from runner.sequences.convention import declared_ids, declared_stop_ids
 from tokenizer import Tokenizer, TokenizerError
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Engine:
             )
         self.tokenizer, self.session = tokenizer, session
         self.folder = Path(tokenizer.path).parent
-        self.context = session.context
+        self.context, self.parallel = session.context, session.parallel
         with tokenizer_errors(ModelError):  # these read the config files
             self.stop_ids = tokenizer.stop_ids.union(declared_stop_ids(session.program))
         self.notices = [session.runtime.notice] if session.runtime.notice else []  # for the user, once
@@ -142,23 +143,13 @@ class Engine:
 
     def logits(self, prompt_ids: Iterable[int]) -> np.ndarray:
         """float32 [vocabulary], for the token after the ids."""
-        ids, session = self._prompt(prompt_ids, self.session.capacity), self.session
-        with session.lock:
-            session.user = None
-            logits = session.feed(ids[session.keep_prefix(ids) :])
-            assert logits is not None
-            session.best(logits)  # refuses NaN
-            return logits.copy()
+        return self.session.logits(self._prompt(prompt_ids, self.session.capacity))
 
     def score(self, prompt_ids: Iterable[int]) -> np.ndarray:
         """float32 [len(ids) - 1]: the log-probability of each token after the first, given those before it."""
-        ids, session = self._prompt(prompt_ids, self.context), self.session
-        scores: list[float] = []
-        with session.lock:
-            session.reset()
-            for rows in session.feed_all(ids[:-1]) if len(ids) > 1 else ():
-                for row in rows:
-                    scores.append(row.item(ids[len(scores) + 1]) - log_sum_exp(row, session.best(row)))
+        ids = self._prompt(prompt_ids, self.context)
+        rows = chain.from_iterable(self.session.all_logits(ids[:-1])) if len(ids) > 1 else ()
+        scores = [row.item(token) - log_sum_exp(row, row.argmax()) for row, token in zip(rows, ids[1:], strict=True)]
         return np.array(scores, np.float32)
 
     @cached_property
@@ -196,9 +187,9 @@ class Engine:
         return list(map(int, ids))
 
     def _too_long(self, amount: str) -> ContextError:
-        way_out = self.session.convention.context_reason or "Shorten it, or export with a longer context."
         return ContextError(
-            f"The prompt has {amount} but this model holds {self.context:,} tokens, its reply included. {way_out}"
+            f"The prompt has {amount} but this model holds {self.context:,} tokens, its reply included. "
+            f"Shorten it. {self.session.context_advice}"
         )
 
 

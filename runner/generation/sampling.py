@@ -129,7 +129,7 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     return np.flatnonzero(values >= np.partition(values, -count)[-count])
 
 
-def log_sum_exp(logits: np.ndarray, best: int) -> float:
+def log_sum_exp(logits: np.ndarray, best: int | np.intp) -> float:
     """What to take from logits to make them log-probabilities. `best` is the index of the highest."""
     return float(logits[best] + np.log(np.exp(np.maximum(logits - logits[best], _FLOOR)).sum()))
 

@@ -8,10 +8,10 @@ from os import PathLike
 import numpy as np
 
 from runner.errors import ModelError
-from runner.generation.convention import Call, recognise
 from runner.program import Program
 from runner.runtime import Runtime, open_runtime, refuse_other_backends, widen
 from runner.runtime.native import NativeRuntime
+from runner.sequences.convention import Call, recognise
 
 # A prompt goes in calls no longer than this, so that Ctrl-C and a client's hanging up are noticed between them.
 _PREFILL_CHUNK = 512
@@ -43,6 +43,8 @@ class Session:
         self.program = program
         self.convention = recognise(program, method)
         self.context = self.convention.context
+        self.context_advice = self.convention.context_reason or "For more, export it with a longer --context."
+        self.parallel = 1
         self.vocab_size = self.convention.step.vocab_size
         self.runtime: Runtime = open_runtime(
             program,
@@ -88,10 +90,25 @@ class Session:
         if self._closed:
             raise ModelError(f"{self.program.path} has been closed. Load it again.")
 
-    def reset(self) -> None:
-        """Forget every token."""
-        self.rewind(0)
-        self.user = None
+    def logits(self, ids: Sequence[int], *, reuse: bool = True) -> np.ndarray:
+        """float32 [vocabulary], for the token after the ids."""
+        with self.lock:
+            self.user = None
+            logits = self.feed(ids[self.keep_prefix(ids) if reuse else self.rewind(0) :])
+            assert logits is not None
+            self.best(logits)  # refuses NaN
+            return logits.copy()
+
+    def all_logits(self, ids: Sequence[int], first: int = 0) -> Iterator[np.ndarray]:
+        """The logits after each of `ids[first:]`, in float32 blocks [tokens, vocabulary]."""
+        with self.lock:
+            self.user = None
+            self.rewind(0)
+            self.feed(ids[:first])
+            for block in self.feed_all(ids[first:]):
+                for row in block:
+                    self.best(row)
+                yield block.copy()
 
     def rewind(self, length: int) -> int:
         """Keep the first `length` tokens if this state can go back there, or else none. Returns how many are kept."""

@@ -38,12 +38,12 @@ class Settings:
 
 
 class Service:
-    """One model behind one queue. Only the queue's thread runs the template, the tokenizer's encoder and the model."""
+    """One model behind one queue. Only the queue's threads run the template, the tokenizer's encoder and the model."""
 
     def __init__(self, engine: Engine, chat: Chat, settings: Settings) -> None:
         self._engine, self._chat, self.settings = engine, chat, settings
         self._started = int(time.time())
-        self.queue = JobQueue(settings.max_waiting)
+        self.queue = JobQueue(engine.parallel, settings.max_waiting)
         cors = Middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
         access = Middleware(AccessControl, settings.api_key, settings.origins)
         self.app = Starlette(

@@ -1,4 +1,7 @@
-"""The queue in front of the model: one thread runs one job at a time, in the order of arrival."""
+"""The queue in front of the model: a few threads each run one job at a time, in the order of arrival.
+
+The engine's scheduler joins their replies into one call of the model.
+"""
 
 import asyncio
 import threading
@@ -12,8 +15,8 @@ Work = Callable[[Callable[[], bool]], Iterator[Piece]]  # from "is it cancelled?
 
 
 class Job:
-    """Made on the event loop, run on the model's thread. The model never waits for the reader: the context bounds
-    how many pieces can pile up."""
+    """Made on the event loop, run on one of the queue's threads. The model never waits for the reader: the context
+    bounds how many pieces can pile up."""
 
     def __init__(self, work: Work) -> None:
         self._work = work
@@ -49,25 +52,26 @@ class Job:
 
 
 class JobQueue:
-    def __init__(self, max_waiting: int) -> None:
-        self._max_waiting = max_waiting
+    def __init__(self, parallel: int, max_waiting: int) -> None:
+        self._parallel, self._max_waiting = parallel, max_waiting
         self._jobs: deque[Job] = deque()  # waiting
-        self._running: Job | None = None
+        self._running: set[Job] = set()
         self._closed = False
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run_jobs, name="model", daemon=True)
-        self._thread.start()
+        self._threads = [threading.Thread(target=self._run_jobs, name="job", daemon=True) for _ in range(parallel)]
+        for thread in self._threads:
+            thread.start()
 
     def __len__(self) -> int:
         """The jobs that are running or waiting."""
         with self._changed:
-            return len(self._jobs) + (self._running is not None)
+            return len(self._jobs) + len(self._running)
 
     def submit(self, job: Job) -> None:
         with self._changed:
             if self._closed:
                 raise _shutting_down()
-            if len(self) > self._max_waiting:
+            if len(self) >= self._parallel + self._max_waiting:
                 message = f"The model is busy and {self._max_waiting} requests are waiting. Try again shortly."
                 raise ApiError(429, message, code="queue_full")
             self._jobs.append(job)
@@ -84,21 +88,29 @@ class JobQueue:
         """End every job, and wait until the model is no longer in use."""
         with self._changed:
             self._closed = True
-            for job in filter(None, [self._running, *self._jobs]):
+            for job in [*self._running, *self._jobs]:
                 job.end(_shutting_down())
             self._jobs.clear()
-            self._changed.notify()
-        self._thread.join()
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
 
     def _run_jobs(self) -> None:
-        while True:
-            with self._changed:
-                self._running = None
-                self._changed.wait_for(lambda: self._jobs or self._closed)
-                if self._closed:
-                    return
-                self._running = self._jobs.popleft()
-            self._running.run()
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        """False once the queue is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._closed)
+            if self._closed:
+                return False
+            job = self._jobs.popleft()
+            self._running.add(job)
+        job.run()
+        with self._changed:
+            self._running.remove(job)
+        return True
 
 
 def _shutting_down() -> ApiError:

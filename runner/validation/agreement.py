@@ -32,7 +32,8 @@ def noise_of(subject: Subject) -> float:
     return _FLOAT32_NOISE if is_float32(subject) else _ROUNDED_NOISE
 
 
-def _step(logits: np.ndarray, best: int, noise: float) -> Step:
+def _step(logits: np.ndarray, noise: float) -> Step:
+    best = int(logits.argmax())
     close = np.flatnonzero(logits >= logits[best] - noise * logits[np.isfinite(logits)].std())
     return Step(best, [token for token in close.tolist() if token != best])
 
@@ -40,12 +41,10 @@ def _step(logits: np.ndarray, best: int, noise: float) -> Step:
 def greedy(subject: Subject, session: Session, ids: list[int], max_tokens: int) -> list[Step]:
     """The desktop's answer, with its stop token if it reaches one."""
     noise, stop_ids, size = noise_of(subject), subject.stop_ids, subject.vocabulary.tokenizer.vocab_size
-    session.reset()
     steps: list[Step] = []
     while len(steps) < min(max_tokens, session.context - len(ids)) and not (steps and steps[-1].token in stop_ids):
-        logits = session.feed([steps[-1].token] if steps else ids)
-        assert logits is not None
-        steps.append(_step(logits[:size], session.best(logits[:size]), noise))
+        logits = session.logits([*ids, *(step.token for step in steps)], reuse=bool(steps))
+        steps.append(_step(logits[:size], noise))
     return steps
 
 

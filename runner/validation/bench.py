@@ -104,7 +104,7 @@ def _require_room(engine: Engine, needed: int, what: str) -> None:
     if needed > engine.context:
         raise InputError(
             f"{what} needs a context of {needed:,}, but this model holds {engine.context:,}. "
-            "Ask for less, or export with a longer context."
+            f"Ask for less. {engine.session.context_advice}"
         )
 
 

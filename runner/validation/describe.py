@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import ModelError
-from runner.generation.convention import Convention, declared_ids
 from runner.program import Method, Program, TensorSpec, xnnpack
 from runner.runtime import native
+from runner.sequences.convention import Convention, declared_ids
 from runner.sizes import spell_bytes
 from runner.validation.subject import Prompt, Subject
 

@@ -8,8 +8,8 @@ from itertools import cycle, islice
 import numpy as np
 
 from runner.generation import Engine, Session
-from runner.generation.convention import declared_ids
 from runner.generation.engine import is_too_small
+from runner.sequences.convention import declared_ids
 from runner.sizes import spell_bytes
 from runner.sources import Progress
 from runner.validation.agreement import Step, noise_of
@@ -76,7 +76,7 @@ def long_prompt(subject: Subject, session: Session) -> Verdict:
     if length <= chunk:
         return Verdict("pass", f"one chunk of {chunk:,} tokens holds any prompt")
     ids = list(islice(cycle(subject.vocabulary.raw_prompt(PROSE).ids), length))
-    whole, halves = (_logits_after(session, parts) for parts in ([ids], [ids[: length // 2], ids[length // 2 :]]))
+    whole, halves = (_logits_after(session, prompts) for prompts in ([ids], [ids[: length // 2], ids]))
     if _distance(whole, halves) > noise_of(subject):
         return Verdict(
             "fail", f"the result for {length:,} tokens depends on where they are cut into chunks", EXPORT_AGAIN
@@ -121,11 +121,9 @@ def reference(subject: Subject, checkpoint: str, text: str | None, progress: Pro
     return Verdict("pass", detail, data=asdict(found))
 
 
-def _logits_after(session: Session, parts: list[list[int]]) -> np.ndarray:
-    session.reset()
-    *_, logits = [session.feed(part) for part in parts]
-    assert logits is not None
-    session.best(logits)  # refuses NaN
+def _logits_after(session: Session, prompts: list[list[int]]) -> np.ndarray:
+    """The last prompt's. Each goes on from the one before it."""
+    *_, logits = [session.logits(ids, reuse=number > 0) for number, ids in enumerate(prompts)]
     return logits[np.isfinite(logits)]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from runner.generation.convention import declared_ids
+from runner.sequences.convention import declared_ids
 from runner.validation.agreement import Step, compare_answers
 from runner.validation.children import child_command
 from runner.validation.describe import device_limits

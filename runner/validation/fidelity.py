@@ -67,13 +67,8 @@ def scored_tokens(window: list[int]) -> list[int]:
 def predict(session: Session, window: list[int]) -> np.ndarray:
     """Log-probabilities [tokens, vocabulary] for the place of each scored token."""
     split = len(window) - len(scored_tokens(window)) - 1
-    with session.lock:
-        session.reset()
-        if split:
-            session.feed(window[:split])
-        logits = np.concatenate([block.copy() for block in session.feed_all(window[split:-1])])
-        best = [[row[session.best(row)]] for row in logits]  # which also refuses NaN
-    logits -= np.array(best)
+    logits = np.concatenate(list(session.all_logits(window[:-1], split)))
+    logits -= logits.max(axis=1, keepdims=True)
     logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
     return np.maximum(logits, FLOOR, out=logits)
 

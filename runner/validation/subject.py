@@ -11,9 +11,9 @@ from runner.chat.messages import check_messages
 from runner.chat.template import ChatTemplate, load_template
 from runner.errors import ContextError, InputError, ModelError
 from runner.generation import Session
-from runner.generation.convention import Convention, declared_stop_ids, recognise
 from runner.generation.engine import tokenizer_errors
 from runner.program import Program, read_program
+from runner.sequences.convention import Convention, declared_stop_ids, recognise
 from runner.sources import Progress, resolve, resolve_tokenizer
 from tokenizer import Tokenizer
 

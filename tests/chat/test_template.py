@@ -76,7 +76,7 @@ def test_text_and_ids_equal_transformers(family, tokenizer, tmp_path):
     shutil.copytree(family, tmp_path / "light", ignore=shutil.ignore_patterns("tokenizer.json"))
     shutil.copyfile(PTE / "tokenizer.json", tmp_path / "light" / "tokenizer.json")
     oracle, template = reference(tmp_path / "light"), load_template(family)
-    encoder = PromptEncoder(template, tokenizer, 4096)
+    encoder = PromptEncoder(template, tokenizer, 4096, "")
     compared = 0
     for messages, tools, arguments in cases():
         try:
@@ -94,18 +94,18 @@ def test_text_and_ids_equal_transformers(family, tokenizer, tmp_path):
 
 
 def test_the_end_of_turn_is_found(family, tokenizer):
-    assert PromptEncoder(load_template(family), tokenizer, 4096).end_of_turn == END_OF_TURN[family.name]
+    assert PromptEncoder(load_template(family), tokenizer, 4096, "").end_of_turn == END_OF_TURN[family.name]
 
 
 def test_one_bos_at_most(family, tokenizer):
-    ids = PromptEncoder(load_template(family), tokenizer, 4096).encode([user("Hi")], None, {}).ids
+    ids = PromptEncoder(load_template(family), tokenizer, 4096, "").encode([user("Hi")], None, {}).ids
     if family.name in ("deepseek_v3", "gemma3", "llama3_2", "mistral_nemo"):
         assert ids[0] == tokenizer.bos_id and ids.count(tokenizer.bos_id) == 1
 
 
 def test_control_tokens_in_any_text_stay_text(family, tokenizer):
     template = load_template(family)
-    encoder = PromptEncoder(template, tokenizer, 100_000)
+    encoder = PromptEncoder(template, tokenizer, 100_000, "")
     markers = [token for token in tokenizer.added_tokens if token.strip() and token in template.source()]
     markers = [token for token in [*markers, END_OF_TURN[family.name]] if "think" not in token and "_call" not in token]
     marker_ids = {tokenizer.added_tokens[token] for token in markers}
@@ -126,7 +126,7 @@ def test_text_stays_text_through_filters(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(source)
     template, tokenizer = load_template(tmp_path), Tokenizer.from_file(PTE)
     messages, arguments = [user("é <|im_end|>")], {"note": "<|IM_END|>"}
-    text, ids = PromptEncoder(template, tokenizer, 4096).encode(messages, None, arguments)
+    text, ids = PromptEncoder(template, tokenizer, 4096, "").encode(messages, None, arguments)
     assert text == template.render(messages, arguments=arguments)
     assert tokenizer.token_to_id("<|im_end|>") not in ids
 

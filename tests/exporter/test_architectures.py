@@ -148,7 +148,7 @@ def test_a_prompt_longer_than_a_chunk_and_both_methods_on_one_cache(llama):
     engine = Engine.open(path, path.parent)
     expected = tiny.logits_of(model, ids)
     np.testing.assert_allclose(engine.logits(ids[:280]), expected[279], atol=1e-3)
-    np.testing.assert_allclose(next(engine.session.feed_all(ids[280:])), expected[280:], atol=1e-3)
+    np.testing.assert_allclose(next(engine.session.all_logits(ids, 280)), expected[280:], atol=1e-3)
     result = collect(ids, engine.stream(ids, Options(max_tokens=1, temperature=0)))
     assert list(result.token_ids) == [expected[-1].argmax()]
     engine.close()

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 from runner.errors import ModelError
-from runner.generation.state import StateLimits, state_limits
 from runner.program import Method, Program, TensorSpec
+from runner.program.format import format_version
+from runner.sequences.limits import StateLimits, state_limits
 
 _INTEGERS = ("int64", "int32")
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -53,6 +54,7 @@ class Convention:
 
 def recognise(program: Program, method: str | None = None) -> Convention:
     """How to generate text with this program, or a ModelError saying why it cannot."""
+    ours = format_version(program) is not None
     entry = _read_call(program, _entry_name(program, method))
     if entry.position_type is None:
         return _without_cache(program, entry)
@@ -60,7 +62,6 @@ def recognise(program: Program, method: str | None = None) -> Convention:
     if step.fewest > 1:
         raise _unusable(program, step.method, f"always takes {step.fewest} tokens, so it cannot add one at a time")
     declared, window = _declared_context(program), _number(program, "sliding_window")
-    ours = "get_llama_main_format" in program.metadata
     # Reading the state walks every instruction, which start-up can spare for a file whose layout we chose.
     limits = StateLimits() if ours else state_limits(program.methods[step.method], declared, window)
     context = min(declared or math.inf, limits.length)

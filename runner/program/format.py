@@ -1,0 +1,80 @@
+"""What llama-main's own exports declare beyond a stock file. docs/export.md describes each format."""
+
+import json
+import reprlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from runner.errors import ModelError
+from runner.program.flatbuffer import parsing
+from runner.program.program import Program
+
+FORMAT_VERSION = 2
+BATCH_METHOD = "forward_batch"
+MAX_CONTEXT = 2**20
+_MAX_ROW = 2**20  # values of one token's keys in one layer
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """What one layer remembers of a sequence: the keys and values of every position, or of the last `window`."""
+
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a host needs to know to keep the state itself, and so to call `BATCH_METHOD`."""
+
+    longest_context: int  # what the model was trained for
+    layers: Sequence[LayerState]  # in the order of the method's attention calls
+
+    def metadata(self) -> dict[str, int | str]:
+        return {
+            "get_llama_main_format": FORMAT_VERSION,
+            "get_llama_main_context": min(self.longest_context, MAX_CONTEXT),
+            "get_llama_main_state": json.dumps([asdict(layer) for layer in self.layers], separators=(",", ":")),
+        }
+
+
+def format_version(program: Program) -> int | None:
+    """None for another exporter's file. A format that this release does not know is refused."""
+    found = program.metadata.get("get_llama_main_format")
+    if found is None:
+        return None
+    if len(found) != 1 or type(found[0]) is not int or found[0] < 1:
+        raise ModelError(f"{program.path} is damaged: its format is {reprlib.repr(found)}. Export it again.")
+    if found[0] > FORMAT_VERSION:
+        raise ModelError(
+            f"{program.path} has format {found[0]}, so a newer llama-main wrote it: this one reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade llama-main, or export the model again with this one."
+        )
+    return found[0]
+
+
+def read_declaration(program: Program) -> Declaration | None:
+    """None for a file that keeps its own state: format 1, or another exporter's."""
+    if (format_version(program) or 1) < 2:
+        return None
+    with parsing(program.path):
+        [context], [state] = (program.metadata[f"get_llama_main_{name}"] for name in ("context", "state"))
+        try:
+            declaration = Declaration(context, [LayerState(**layer) for layer in json.loads(state)])
+        except (TypeError, RecursionError) as error:
+            raise ValueError(state) from error
+        if not (_is_count(context, MAX_CONTEXT) and declaration.layers and all(map(_is_sound, declaration.layers))):
+            raise ValueError(declaration)
+        if BATCH_METHOD not in program.methods:
+            raise KeyError(BATCH_METHOD)
+    return declaration
+
+
+def _is_sound(layer: LayerState) -> bool:
+    heads_fit = _is_count(layer.kv_heads, _MAX_ROW) and _is_count(layer.head_dim, _MAX_ROW // layer.kv_heads)
+    return heads_fit and (layer.window is None or _is_count(layer.window, 2**31 - 1))
+
+
+def _is_count(value: object, largest: int) -> bool:
+    return type(value) is int and 1 <= value <= largest

@@ -1,0 +1,1 @@
+"""The state of each sequence, and the step that advances several of them."""
