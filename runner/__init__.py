@@ -13,9 +13,9 @@ from runner.errors import ContextError, InputError, ModelError, RunnerError
 
 if TYPE_CHECKING:
     from runner.chat import ChatPiece, ChatResult
+    from runner.device.export import export
     from runner.generation import Logprob, Piece, Result, Stats
     from runner.model import Model, load
-    from runner.sources import export
 
 __all__ = [
     "ChatPiece",
@@ -38,7 +38,7 @@ _HOMES = {
     "runner.chat": ("ChatPiece", "ChatResult"),
     "runner.generation": ("Logprob", "Piece", "Result", "Stats"),
     "runner.model": ("Model", "load"),
-    "runner.sources": ("export",),
+    "runner.device.export": ("export",),
 }
 
 

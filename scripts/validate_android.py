@@ -13,8 +13,8 @@ import click
 from runner.cli.entry import run_script
 from runner.cli.output import notify
 from runner.cli.validation import seconds, shared_flags, validate
-from runner.validation.adb import Adb
-from runner.validation.android import DEFAULT_FOLDER, Android
+from runner.device.runs.adb import Adb
+from runner.device.runs.android import DEFAULT_FOLDER, Android
 
 
 @click.command(help=__doc__)

@@ -13,8 +13,8 @@ import click
 
 from runner.cli.entry import run_script
 from runner.cli.validation import shared_flags, validate
-from runner.validation.children import child_command
-from runner.validation.targets import Desktop
+from runner.device.children import child_command
+from runner.device.runs.targets import Desktop
 
 
 @click.command(help=__doc__)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import click
 from runner.cli.options import explain_crashes, model_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
+from runner.device.checks import device_verdicts
+from runner.device.folder import write_device_folder
 from runner.files import read_text
 from runner.sizes import parse_bytes
 from runner.validation.check import Checker, Request
-from runner.validation.device_folder import write_device_folder
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
 
@@ -50,8 +52,8 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     explain_crashes(model)
     checks = []
     with terminal_progress() as progress:
-        request = Request(memory=flags["memory"], reference=flags["reference"], text=flags["text"], progress=progress)
-        for name, verdict in Checker(subject, request).verdicts():
+        desktop = Checker(subject, Request(reference=flags["reference"], text=flags["text"], progress=progress))
+        for name, verdict in chain(desktop.verdicts(), device_verdicts(subject, desktop, flags["memory"])):
             checks.append({"name": name, **asdict(verdict)})
             if not as_json:
                 write(_lines(name, verdict))

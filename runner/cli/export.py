@@ -1,48 +1,41 @@
 """llama-main export"""
 
-import os
-from pathlib import Path
+from typing import Any
 
 import click
 
 from runner.cli.output import notify, write
 from runner.cli.progress import terminal_progress
-from runner.errors import RunnerError
-from runner.exporter import QUANTS
-from runner.sources.checkpoint import Recipe
-from runner.sources.publish import publish
+from runner.exporter import CACHE_TYPES, QUANTS, Recipe
+from runner.sizes import parse_bytes
 
 
 @click.command()
 @click.argument("model")
 @click.option("-o", "--output", metavar="DIR", required=True, help="The folder for model.pte and the tokenizer.")
 @click.option("--quant", type=click.Choice(QUANTS), help="[default: q8 for a small model, q4 for a large one]")
-@click.option("--context", type=int, metavar="N", help="The most tokens of prompt and reply.  [default: 2048]")
 @click.option("--calibrate", is_flag=True, help="Take longer, for 4-bit weights that are closer to the original.")
+@click.option("--context", type=int, metavar="N", help="The most tokens of prompt and reply in an app. [default: 2048]")
+@click.option(
+    "--kv",
+    type=click.Choice(CACHE_TYPES, case_sensitive=False),
+    help="The KV cache that an app gets. q8 takes about a quarter of the memory, and is slower.  [default: fp32]",
+)
+@click.option("--memory", type=parse_bytes, metavar="SIZE", help="Choose the context and cache that fit, as in 1.5G.")
 @click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
-def command(
-    model: str, output: str, quant: str | None, context: int | None, calibrate: bool, revision: str | None
-) -> None:
+def command(model: str, output: str, context: int | None, kv: str | None, memory: int | None, **flags: Any) -> None:
     """Write MODEL, a Hugging Face folder or name or a LoRA adapter, as DIR/model.pte, and print that path.
 
-    DIR also gets the tokenizer, the chat template and the stop ids. DIR/device gets the tokenizer to ship to a phone,
-    rewritten so that ExecuTorch's C++ tokenizer reads it correctly.
+    DIR also gets the tokenizer, the chat template and the stop ids. DIR/device/tokenizer.json is the tokenizer to ship
+    to a phone, rewritten so that ExecuTorch's C++ tokenizer reads it correctly.
     """
+    from runner.device.export import export_for_app
+    from runner.exporter.budget import Budget
+
+    recipe = Recipe.of(flags["quant"], context, flags["calibrate"], kv)
+    budget = None if memory is None else Budget(memory, context, kv)
     notices: list[str] = []
-
-    def add_device_folder(stage: Path) -> None:
-        notices.extend(_write_device_folder(stage))
-
     with terminal_progress() as progress:
-        program = publish(model, output, Recipe.of(quant, context, calibrate), revision, progress, add_device_folder)
+        program = export_for_app(model, output, recipe, budget, flags["revision"], progress, True, notices.append)
     notify(*notices)
     write(f"{program}\n")
-
-
-def _write_device_folder(stage: Path) -> list[str]:
-    from runner.validation.device_folder import write_device_folder
-
-    try:
-        return write_device_folder(stage, stage / "device").lines()
-    except RunnerError as error:  # the export is still good on the desktop
-        return [f"There is no tokenizer for the device: {error}".replace(f"{stage}{os.sep}", "")]

@@ -12,9 +12,10 @@ from runner.cli.inputs import argument_text
 from runner.cli.options import model_options
 from runner.cli.output import notify, write
 from runner.cli.progress import terminal_progress
+from runner.device.memory import estimate_memory
 from runner.program import xnnpack
 from runner.sizes import spell_bytes
-from runner.validation.describe import android_settings, describe, spell_memory
+from runner.validation.describe import android_settings, describe
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
 
 _LABEL_WIDTH, _TEXT_WIDTH = 14, 100
@@ -44,10 +45,11 @@ def command(
     report = (
         android_settings(subject, _prompt(subject, prompt or SAMPLE_QUESTION, system)) if android else describe(subject)
     )
+    memory = estimate_memory(subject)
     if as_json:
-        write(json.dumps(report) + "\n")
+        write(json.dumps(report if android else report | {"memory": memory.data()}) + "\n")
         return
-    for label, text in _android_rows(report) if android else _rows(report):
+    for label, text in _android_rows(report) if android else [*_rows(report), ("memory", str(memory))]:
         write(f"{label:<{_LABEL_WIDTH}}" + text.replace("\n", "\n" + " " * _LABEL_WIDTH) + "\n")
 
 
@@ -78,7 +80,6 @@ def _rows(report: dict[str, Any]) -> _Rows:
     yield "operators", _operators(report["operators"])
     yield "quantization", "\n".join(report["quantization"]) or "none that can be seen"
     yield "stop ids", _stop_ids(report["stop_ids"])
-    yield "memory", spell_memory(report["memory"])
 
 
 def _signature(name: str, method: dict[str, Any]) -> str:

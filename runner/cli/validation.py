@@ -11,11 +11,11 @@ from runner.cli.inputs import argument_text
 from runner.cli.options import split_paths
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
+from runner.device.runs import reports
+from runner.device.runs.cases import Case, make_cases, read_cases
+from runner.device.runs.targets import Target
+from runner.device.runs.validate import Plan, Validation
 from runner.sources import disk
-from runner.validation import reports
-from runner.validation.cases import Case, make_cases, read_cases
-from runner.validation.targets import Target
-from runner.validation.validate import Plan, Validation
 
 _DAY_SECONDS = 86_400
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -157,6 +157,7 @@ def _gemma3(config: Settings) -> Architecture:
 # What transformers assumes for a key that config.json leaves out. A multimodal Gemma's leaves out most.
 DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768}
 GEMMA3_DEFAULTS = {
+    "vocab_size": 262208,
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,

@@ -50,9 +50,8 @@ class Calibration(Decoder[np.ndarray]):
     def run_layer(self, index: int) -> dict[str, np.ndarray]:
         """Advance through the next layer. Returns the [tokens, columns] input of each of its matrices."""
         layer, self._inputs = self.model.layers[index], {}
-        tables = layer.rope.tables(self._x.shape[1], self.model.head_dim) if layer.rope else ()
         with np.errstate(all="ignore"):
-            q, k, v = self.before_attention(self._x, index, tables)
+            q, k, v = self._before_attention_at(index, np.arange(self._x.shape[1]))
             attended = np.stack([self._attend(*sequence, layer.window) for sequence in zip(q, k, v, strict=True)])
             self._x = self.after_attention(self._x, attended, index)
             if not np.isfinite(self.mean_square(self._x)).all():
@@ -61,6 +60,16 @@ class Calibration(Decoder[np.ndarray]):
                     "Use an undamaged checkpoint."
                 )
         return self._inputs
+
+    def queries_and_keys(self, index: int, context: int) -> list[np.ndarray]:
+        """The next layer's, as [tokens, heads, head_dim], rotated as if the tokens lay anywhere in the context."""
+        positions = np.random.default_rng(0).integers(context, size=[self._x.shape[1]])
+        with np.errstate(all="ignore"):
+            return [np.concatenate(part) for part in self._before_attention_at(index, positions)[:2]]
+
+    def _before_attention_at(self, index: int, positions: np.ndarray) -> list[np.ndarray]:
+        rope = self.model.layers[index].rope
+        return self.before_attention(self._x, index, rope.tables(positions, self.model.head_dim) if rope else ())
 
     def head_input(self) -> np.ndarray:
         return self.final_norm(self._x).reshape(-1, self.model.width)

@@ -39,12 +39,22 @@ class Checkpoint:
 
     @property
     def parameters(self) -> int:
-        total = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
-        return total - self.tied * math.prod(self.weight(HEAD).shape)
+        return count_parameters(self.model, self.vocab_size, self.tied)
 
 
 def layer_prefix(index: int) -> str:
     return f"model.layers.{index}."
+
+
+def weight_shapes(model: Architecture, vocab_size: int) -> Shapes:
+    """The shape of each module that has a matrix."""
+    layer = _matrix_shapes(model)
+    layers = {layer_prefix(i) + name: shape for i in range(len(model.layers)) for name, shape in layer.items()}
+    return layers | dict.fromkeys((EMBEDDING, HEAD), (vocab_size, model.width))
+
+
+def count_parameters(model: Architecture, vocab_size: int, tied: bool) -> int:
+    return sum(map(math.prod, expected_shapes(model, vocab_size).values())) - tied * vocab_size * model.width
 
 
 def open_checkpoint(folder: Path, adapter_folder: Path | None = None) -> Checkpoint:
@@ -67,7 +77,7 @@ def open_checkpoint(folder: Path, adapter_folder: Path | None = None) -> Checkpo
 
     # A fine-tune may resize the vocabulary and leave vocab_size as it was, so the tensor decides.
     rows = tensors[embedding].shape[:1] if embedding in tensors else ()
-    _check(adapter_folder or folder, tensors, _expected_shapes(model, max((1, *rows))))
+    _check(adapter_folder or folder, tensors, expected_shapes(model, max((1, *rows))))
     if model.fused:
         _split_fused(model, tensors)
     return Checkpoint(config, model, tensors, _equal(tensors[embedding], tensors[head]))
@@ -83,7 +93,7 @@ def _matrix_shapes(model: Architecture) -> Shapes:
     return dict(zip(ATTENTION + MLP, shapes, strict=True))
 
 
-def _expected_shapes(model: Architecture, vocab_size: int) -> Shapes:
+def expected_shapes(model: Architecture, vocab_size: int) -> Shapes:
     modules = _matrix_shapes(model)
     biases = {f"{name}.bias": modules[name][:1] for name in model.biased}
     if model.fused:

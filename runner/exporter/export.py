@@ -3,32 +3,26 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from runner.errors import ModelError
-from runner.exporter import DEFAULT_CONTEXT, check_options
 from runner.exporter.architectures import Architecture
 from runner.exporter.calibration import Calibration, sample_tokens
 from runner.exporter.checkpoint import Checkpoint, open_checkpoint
 from runner.exporter.companions import copy_companions
 from runner.exporter.container import Container
 from runner.exporter.graph import CHUNK, build_methods
+from runner.exporter.memory import Footprint
 from runner.exporter.plan import metadata_plan
-from runner.exporter.precision import choose_kinds, default_quant
+from runner.exporter.precision import choose_kinds, choose_quant
+from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
+from runner.exporter.stock_cache import cache_slots
 from runner.exporter.weights import WeightWriter
-from runner.program.format import Declaration, LayerState
-from tokenizer import TokenizerError
+from runner.program.format import RING_METADATA
+from tokenizer import Tokenizer, TokenizerError
 
 MAX_THREADS = 8  # past this the interpreter's lock is the limit
-
-
-@dataclass(frozen=True)
-class Recipe:
-    quant: str | None
-    context: int
-    calibrate: bool
-    source: str
 
 
 def fit_context(model: Architecture, context: int, name: str) -> int:
@@ -42,14 +36,10 @@ def fit_context(model: Architecture, context: int, name: str) -> int:
     return min(context, limit)
 
 
-def _declaration(model: Architecture) -> Declaration:
-    layers = [LayerState(model.kv_heads, model.head_dim, layer.window) for layer in model.layers]
-    return Declaration(model.rope.max_context, layers)
-
-
-def export(folders: list[Path], out_dir: Path, recipe: Recipe, progress: Callable[[int, int], None] | None) -> Path:
-    """`folders` is a checkpoint, or an adapter and then its base."""
-    check_options(recipe.quant, recipe.context, recipe.calibrate)
+def export(
+    folders: list[Path], out_dir: Path, recipe: Recipe, source: str, progress: Callable[[int, int], None] | None
+) -> Path:
+    """`folders` is a checkpoint, or an adapter and then its base. `source` is the name to store."""
     checkpoint = open_checkpoint(folders[-1], folders[0] if len(folders) > 1 else None)
     context = fit_context(checkpoint.model, recipe.context, checkpoint.config.name)
     out_dir.mkdir(parents=True, exist_ok=True)
@@ -57,7 +47,7 @@ def export(folders: list[Path], out_dir: Path, recipe: Recipe, progress: Callabl
         raise ModelError(f"{out_dir} is not empty. Export to a new folder.")
     partial = out_dir / "model.pte.partial"
     try:
-        _write(checkpoint, folders, partial, recipe, context, progress)
+        _write(checkpoint, folders, partial, replace(recipe, context=context), source, progress)
     except TokenizerError as error:
         raise ModelError(str(error)) from error
     return partial.replace(out_dir / "model.pte")
@@ -68,35 +58,49 @@ def _write(
     folders: list[Path],
     path: Path,
     recipe: Recipe,
-    context: int,
+    source: str,
     progress: Callable[[int, int], None] | None,
 ) -> None:
-    model = checkpoint.model
-    quant = recipe.quant or ("q4" if recipe.calibrate else default_quant(checkpoint))
+    model, context, chunk = checkpoint.model, recipe.context, min(CHUNK, recipe.context)
+    quant = choose_quant(model, checkpoint.vocab_size, checkpoint.tied, recipe)
+    kinds = choose_kinds(model, checkpoint.vocab_size, checkpoint.tied, quant, recipe.calibrate)
+    footprint = Footprint.of(model, checkpoint.vocab_size, kinds)
+    shortest_cache = min(cache_slots(layer.window, context, chunk) for layer in model.layers)
     tokenizer, stop_ids = copy_companions(folders, checkpoint.config, path.parent)
     if recipe.calibrate and not tokenizer:
         raise ModelError(f"{folders[0]} has no tokenizer to read the calibration text with. Add its tokenizer.json.")
     calibration = None
-    if quant != "fp32":
+    if (quant, recipe.kv) != ("fp32", "fp32"):
         calibration = Calibration(checkpoint, sample_tokens(tokenizer, checkpoint.vocab_size, recipe.calibrate))
     metadata = {
-        "get_max_seq_len": min(CHUNK, context),
+        "get_max_seq_len": chunk,
         "get_max_context_len": context,
-        "get_bos_id": checkpoint.config.token_ids("bos_token_id")[:1],
+        "get_bos_id": _bos_ids(checkpoint, tokenizer),
         "get_eos_ids": stop_ids,
         "get_vocab_size": checkpoint.vocab_size,
         "get_n_layers": len(model.layers),
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
-        **_declaration(model).metadata(),
-        "get_llama_main_source": recipe.source.encode(errors="surrogateescape")[:1024].decode(errors="ignore"),
+        **footprint.declaration.metadata(),
+        **footprint.metadata(),
+        RING_METADATA: [shortest_cache] if shortest_cache < context else [],
+        "get_llama_main_kv": recipe.kv,
+        "get_llama_main_source": source.encode(errors="surrogateescape")[:1024].decode(errors="ignore"),
         "get_llama_main_quant": quant + "-calibrated" * recipe.calibrate,
     }
     with path.open("xb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
-        container = Container(file, program_bytes=24576 + 8192 * len(model.layers) + 64 * len(stop_ids))
-        writer = WeightWriter(checkpoint, choose_kinds(checkpoint, quant, recipe.calibrate), container, pool, progress)
-        weights = writer.write(context, calibration, feedback=recipe.calibrate)
+        layer_bytes = 16384 if recipe.kv == "q8" else 8192
+        container = Container(file, program_bytes=32768 + layer_bytes * len(model.layers) + 64 * len(stop_ids))
+        writer = WeightWriter(checkpoint, recipe, kinds, container, pool, progress)
+        weights = writer.write(calibration)
         plans = build_methods(model, weights, container, context)
         plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
         container.finish(plans, weights.constant_segment, weights.constant_offsets)
+
+
+def _bos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
+    """The one that the tokenizer adds comes first: a distilled model's config may still name its base's."""
+    if tokenizer and (first := tokenizer.encode("a")[:1]) != tokenizer.encode("a", add_special_tokens=False)[:1]:
+        return first
+    return checkpoint.config.token_ids("bos_token_id")[:1]

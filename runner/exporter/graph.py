@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 
-from runner.exporter.architectures import Architecture, Layer
+from runner.exporter.architectures import Architecture
 from runner.exporter.checkpoint import EMBEDDING, HEAD
 from runner.exporter.container import Container
 from runner.exporter.flatbuffer import Table, program_schema
-from runner.exporter.plan import CACHES, Constant, Plan
+from runner.exporter.plan import Plan
 from runner.exporter.rope import Rope
+from runner.exporter.stock_cache import StockCache
 from runner.exporter.weights import Weights
 from runner.exporter.xnnpack import Delegate, serialize_graph
 from runner.program.format import BATCH_METHOD
@@ -28,6 +29,7 @@ class _Method(ABC):
     """What the methods share. They differ in where positions come from, and in who keeps the keys and values."""
 
     inputs: list[int]
+    positions: int  # fp32 [1, tokens, 1, 1]
 
     def __init__(
         self, name: str, model: Architecture, weights: Weights, container: Container, blobs: dict[str, int], chunk: int
@@ -38,11 +40,7 @@ class _Method(ABC):
         self.tokens = self.plan.tensor([1, chunk], "LONG")
 
     @abstractmethod
-    def _rotations(self, rope: Rope) -> list[int]:
-        """cos and sin for this call's tokens."""
-
-    @abstractmethod
-    def _attend(self, q: int, k: int, v: int, layer: Layer, out: int) -> None: ...
+    def _attend(self, q: int, k: int, v: int, index: int, out: int) -> None: ...
 
     @abstractmethod
     def _wanted_rows(self, tensor: int) -> int:
@@ -68,7 +66,7 @@ class _Method(ABC):
             for value, tensor in zip(results, (q, k, v), strict=True):
                 delegate.output(value, tensor)
             self._call(delegate)
-            self._attend(q, k, v, layer, attended)
+            self._attend(q, k, v, index, attended)
             if index == len(model.layers) - 1:
                 residual, attended = self._wanted_rows(residual), self._wanted_rows(attended)
             delegate = self._delegate()
@@ -78,6 +76,19 @@ class _Method(ABC):
         delegate.output(delegate.logits(x), logits)
         self._call(delegate)
         return plan.finish(self.inputs, [logits])
+
+    def _rotations(self, rope: Rope) -> list[int]:
+        """cos and sin for this call's tokens. Tables of every position would take memory, and save no time."""
+        plan, constants = self.plan, self.weights.ropes[rope]
+
+        def call(operator: str, *args: int) -> int:
+            return plan.call(f"aten::{operator}.out", *args, plan.tensor([1, self.chunk, 1, self.model.head_dim]))
+
+        angles = call("mul", self.positions, plan.constant(constants.rates))
+        tables = [call("cos", angles), call("sin", angles)]
+        if rope.amplitude == 1:
+            return tables
+        return [call("mul", table, plan.constant(constants.amplitudes)) for table in tables]
 
     def _delegate(self) -> Delegate:
         return Delegate(self.model, self.weights, self.plan, self.container)
@@ -102,7 +113,7 @@ class _Method(ABC):
 
 
 class _StockMethod(_Method):
-    """For ExecuTorch's own runner: one sequence, whose caches are planned tensors of `context` positions."""
+    """For ExecuTorch's own runner: one sequence, of up to `context` positions, whose cache is in planned memory."""
 
     def __init__(
         self,
@@ -115,47 +126,18 @@ class _StockMethod(_Method):
         last_only: bool,
     ) -> None:
         super().__init__(name, model, weights, container, blobs, min(CHUNK, context))
-        self.context, self.last_only = context, last_only
+        self.last_only = last_only
         plan = self.plan
         position = plan.tensor([1], "LONG", dynamic=False)
         self.inputs = [self.tokens, position]
-        self.start = plan.call("aten::_local_scalar_dense", position, plan.scalar(0))
-        self.count = plan.call("aten::sym_size.int", self.tokens, plan.scalar(1), plan.scalar(0))
-        windows = {layer.window for layer in model.layers if layer.window and layer.window < context}
-        self.masks: dict[int | None, int] = {window: self._window_mask(window) for window in sorted(windows)}
+        start = plan.call("aten::_local_scalar_dense", position, plan.scalar(0))
+        count = plan.call("aten::sym_size.int", self.tokens, plan.scalar(1), plan.scalar(0))
+        self.cache = StockCache(plan, weights.constants, context, self.chunk, start, count)
+        self.positions = self.cache.positions(1, -1, 1, 1)
 
-    def _rotations(self, rope: Rope) -> list[int]:
-        constants = self.weights.ropes[rope]
-        return [self._rows(table, axis=1) for table in (constants.cos, constants.sin)]
-
-    def _rows(self, table: Constant, axis: int) -> int:
-        """The part of a table that belongs to this call's positions."""
-        plan, shape = self.plan, list(table.shape)
-        shape[axis] = self.chunk
-        args = plan.constant(table), plan.scalar(axis), self.start, self.count
-        return plan.call("aten::narrow_copy.out", *args, plan.tensor(shape))
-
-    def _window_mask(self, window: int) -> int:
-        """[tokens, context]: 0 where the key lies 0 to window - 1 positions before the query, else -inf."""
-        plan, constants, shape = self.plan, self.weights.constants, [self.chunk, self.context]
-        keys = constants["positions"]
-        queries = self._rows(keys._replace(shape=(self.context, 1)), axis=0)
-        distance = plan.call("aten::sub.out", queries, plan.constant(keys), plan.scalar(1), plan.tensor(shape))
-        clamped = plan.call("aten::clamp.out", distance, plan.scalar(0), plan.scalar(window - 1), plan.tensor(shape))
-        visible = plan.call("aten::eq.Tensor_out", distance, clamped, plan.tensor(shape, "BOOL"))
-        choices = plan.constant(constants["visible"]), plan.constant(constants["hidden"])
-        return plan.call("aten::where.self_out", visible, *choices, distance)
-
-    def _attend(self, q: int, k: int, v: int, layer: Layer, out: int) -> None:
-        plan, model, mask = self.plan, self.model, self.masks.get(layer.window)
-        shape = [1, self.context, model.kv_heads, model.head_dim]
-        caches = [plan.tensor(shape, dynamic=False, buffer=CACHES) for _ in "kv"]
-        unused = plan.tensor([1], dynamic=False)
-        for new, cache in zip((k, v), caches, strict=True):
-            plan.call("llama::update_cache.out", new, cache, self.start, unused)
-        dropout, causal, scale = map(plan.scalar, (0.0, mask is None, model.attention_scale))
-        mask = plan.scalar(None) if mask is None else mask
-        plan.call("llama::custom_sdpa.out", q, *caches, self.start, mask, dropout, causal, scale, out)
+    def _attend(self, q: int, k: int, v: int, index: int, out: int) -> None:
+        window, balance = self.model.layers[index].window, self.weights.balances.get(index)
+        self.cache.attend(q, k, v, window, self.model.attention_scale, balance, out)
 
     def _wanted_rows(self, tensor: int) -> int:
         if not self.last_only:
@@ -179,19 +161,7 @@ class _BatchMethod(_Method):
         self.inputs = [self.tokens, self.positions, self.rows]
         self.placeholder = self.plan.tensor([1, 0, model.kv_heads, model.head_dim], dynamic=False)
 
-    def _rotations(self, rope: Rope) -> list[int]:
-        plan, constants = self.plan, self.weights.ropes[rope]
-
-        def call(operator: str, *args: int) -> int:
-            return plan.call(f"aten::{operator}.out", *args, plan.tensor([1, CHUNK, 1, self.model.head_dim]))
-
-        angles = call("mul", self.positions, plan.constant(constants.rates))
-        tables = [call("cos", angles), call("sin", angles)]
-        if rope.amplitude == 1:
-            return tables
-        return [call("mul", table, plan.constant(constants.amplitudes)) for table in tables]
-
-    def _attend(self, q: int, k: int, v: int, layer: Layer, out: int) -> None:
+    def _attend(self, q: int, k: int, v: int, index: int, out: int) -> None:
         start_length_mask_dropout_causal = map(self.plan.scalar, (0, 0, None, 0.0, True))
         args = q, k, v, self.placeholder, self.placeholder, *start_length_mask_dropout_causal
         self.plan.call("llama::sdpa_with_kv_cache.out", *args, self.plan.scalar(self.model.attention_scale), out)

@@ -8,7 +8,7 @@ from runner.exporter.container import OVERREAD, round_up
 from runner.exporter.flatbuffer import Table
 
 SCRATCH, CACHES = 1, 2  # planned buffers; the caches have their own so that two methods can share it
-ITEM_BYTES = {"FLOAT": 4, "LONG": 8, "BOOL": 1}
+ITEM_BYTES = {"FLOAT": 4, "LONG": 8, "BOOL": 1, "CHAR": 1, "DOUBLE": 8}
 SCALARS = {
     bool: ("Bool", "bool_val"),
     int: ("Int", "int_val"),
@@ -65,10 +65,13 @@ class Plan:
     def shape(self, value: int) -> list[int]:
         return list(self._values[value][1]["sizes"])
 
-    def call(self, operator: str, *args: int) -> int:
-        """Call a kernel with all of its arguments. The last one receives the result and is returned."""
+    def dtype(self, value: int) -> str:
+        return self._values[value][1]["scalar_type"]
+
+    def call(self, operator: str, *args: int, outs: int = 1) -> int:
+        """Call a kernel with all of its arguments. The last `outs` receive the result, which is returned."""
         if operator.endswith("out"):  # `out` is listed as an argument and again as the result
-            args += args[-1:]
+            args += (args[-1] if outs == 1 else self._add("TensorList", {"items": args[-outs:]}),)
         index = self._operators.setdefault(operator, len(self._operators))
         self._instructions.append({"instr_args": ("KernelCall", {"op_index": index, "args": args})})
         return args[-1]

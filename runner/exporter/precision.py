@@ -2,30 +2,29 @@
 
 import math
 
-from runner.exporter.architectures import ATTENTION, MLP
-from runner.exporter.checkpoint import EMBEDDING, HEAD, Checkpoint, layer_prefix
+from runner.exporter.architectures import ATTENTION, MLP, Architecture
+from runner.exporter.checkpoint import EMBEDDING, HEAD, count_parameters, layer_prefix, weight_shapes
 from runner.exporter.quantize import GROUP
+from runner.exporter.recipe import Recipe
 
 Q4_FROM_PARAMETERS = 1_000_000_000  # smaller models lose more at 4 bits, and are small and fast at 8
 MIXED_SHARE = 0.11  # of the layers' weights may take 8 bits, which keeps a file within 1.1 times llama.cpp's Q4_0
 
 
-def default_quant(checkpoint: Checkpoint) -> str:
-    return "q4" if checkpoint.parameters >= Q4_FROM_PARAMETERS else "q8"
+def choose_quant(model: Architecture, vocab_size: int, tied: bool, recipe: Recipe) -> str:
+    is_large = count_parameters(model, vocab_size, tied) >= Q4_FROM_PARAMETERS
+    return recipe.quant or ("q4" if recipe.calibrate or is_large else "q8")
 
 
-def choose_kinds(checkpoint: Checkpoint, quant: str, mixed: bool) -> dict[str, str]:
+def choose_kinds(model: Architecture, vocab_size: int, tied: bool, quant: str, mixed: bool) -> dict[str, str]:
     """q4, q8 or fp32 for each module that has a matrix."""
-    layers = range(len(checkpoint.model.layers))
-    sizes = {
-        module: math.prod(checkpoint.weight(module).shape)
-        for module in (layer_prefix(index) + name for index in layers for name in ATTENTION + MLP)
-    }
+    layers, shapes = range(len(model.layers)), weight_shapes(model, vocab_size)
+    sizes = {module: math.prod(shape) for module, shape in shapes.items() if module not in (EMBEDDING, HEAD)}
     kinds = dict.fromkeys([*sizes, EMBEDDING], quant)
     if quant != "q4":
         return kinds | {HEAD: quant}
-    eight_bits = [HEAD, *[EMBEDDING] * checkpoint.tied]  # at 4 bits the head alone adds half as much error again
-    eight_bits += [module for module in kinds if checkpoint.weight(module).shape[1] % GROUP]
+    eight_bits = [HEAD, *[EMBEDDING] * tied]  # at 4 bits the head alone adds half as much error again
+    eight_bits += [module for module in kinds if shapes[module][1] % GROUP]
     budget = MIXED_SHARE * sum(sizes.values()) * mixed
     for module in _most_sensitive(layers):
         if sizes[module] <= budget:

@@ -1,4 +1,4 @@
-"""Rotary positions. Every kind of scaling only changes the cos and sin tables."""
+"""Rotary positions. Every kind of scaling only changes the rates and the amplitude."""
 
 import math
 from dataclasses import dataclass, replace
@@ -26,9 +26,9 @@ class Rope:
         """What each column's cos and sin are multiplied by. A column that is not rotated stays as it is."""
         return np.where(np.arange(head_dim) < 2 * len(self.frequencies), self.amplitude, 1).astype(np.float32)
 
-    def tables(self, positions: int, head_dim: int) -> list[np.ndarray]:
+    def tables(self, positions: np.ndarray, head_dim: int) -> list[np.ndarray]:
         """cos and sin, [1, positions, 1, head_dim], for `x * cos + swap_halves(x) * sin`."""
-        angles = np.outer(np.arange(positions, dtype=np.float32), self.rates(head_dim))[None, :, None]
+        angles = np.outer(positions.astype(np.float32), self.rates(head_dim))[None, :, None]
         return [self.amplitudes(head_dim) * function(angles) for function in (np.cos, np.sin)]
 
 

@@ -65,6 +65,21 @@ def condition_head(checkpoint: Checkpoint, inputs: np.ndarray) -> Conditioning:
     return _condition([checkpoint.weight(HEAD)], inputs, feedback=False)
 
 
+def balance_attention(queries: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+    """For an int8 cache: scales for the queries, then means and scales for the keys, each [1, 1, heads, head_dim].
+
+    Keys have channels that are large and nearly constant, which would set the step of the whole head. Softmax is
+    unchanged by taking one vector from every key, and the scores by moving a channel's scale from key to query.
+    """
+    tokens, kv_heads, head_dim = keys.shape
+    means = keys.mean(axis=0)
+    key_energy = np.square(keys - means).mean(axis=0)
+    query_energy = np.square(queries).reshape(tokens, kv_heads, -1, head_dim).mean(axis=(0, 2))
+    scales = np.stack([(_floored(k) / _floored(q)) ** 0.25 for k, q in zip(key_energy, query_energy, strict=True)])
+    query_scales = np.repeat(scales, queries.shape[1] // kv_heads, axis=0)
+    return [part[None, None] for part in (query_scales, means, 1 / scales)]
+
+
 def _condition(
     matrices: list[Tensor], inputs: np.ndarray, feedback: bool, shared: tuple[int, int, int] | None = None
 ) -> Conditioning:

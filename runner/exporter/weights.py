@@ -15,9 +15,10 @@ from runner.exporter.checkpoint import EMBEDDING, FINAL_NORM, HEAD, Checkpoint, 
 from runner.exporter.container import Container, Span
 from runner.exporter.layers import read_vectors
 from runner.exporter.plan import Constant
-from runner.exporter.quantize import GROUP, quantize_q4, quantize_q4_with_feedback, quantize_q8
+from runner.exporter.quantize import GROUP, from_bf16, quantize_q4, quantize_q4_with_feedback, quantize_q8
+from runner.exporter.recipe import Recipe
 from runner.exporter.rope import Rope
-from runner.exporter.smoothing import Conditioning, condition_head, condition_layer
+from runner.exporter.smoothing import Conditioning, balance_attention, condition_head, condition_layer
 from runner.exporter.tensors import BLOCK, Tensor, read_all, row_blocks
 
 FEEDBACK_BLOCK = 2**23  # weights; error feedback steps through columns, so it needs many rows at once
@@ -33,12 +34,16 @@ class Matrix(NamedTuple):
 
 
 class RopeConstants(NamedTuple):
-    """The stock methods slice the tables. The batch method works them out from the other two, for any position."""
-
-    cos: Constant
-    sin: Constant
     rates: Constant
     amplitudes: Constant
+
+
+class Balance(NamedTuple):
+    """What prepares a layer's queries and keys for int8: see `balance_attention`."""
+
+    query_scales: Constant
+    key_means: Constant
+    key_scales: Constant
 
 
 @dataclass
@@ -49,6 +54,7 @@ class Weights:
     averagers: dict[int, Matrix] = field(default_factory=dict)  # by width
     embedding: list[Constant] = field(default_factory=list)  # the table, then its scales
     ropes: dict[Rope, RopeConstants] = field(default_factory=dict)
+    balances: dict[int, Balance] = field(default_factory=dict)  # by layer, for an int8 cache
     constants: dict[str, Constant] = field(default_factory=dict)
     constant_segment: Span = Span(0, 0)
     constant_offsets: list[int] = field(default_factory=lambda: [0])  # entry 0 stands for "not a constant"
@@ -58,23 +64,28 @@ class WeightWriter:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        recipe: Recipe,
         kinds: dict[str, str],
         container: Container,
         pool: Executor,
         progress: Callable[[int, int], None] | None,
     ) -> None:
         self._checkpoint, self._kinds, self._container, self._pool = checkpoint, kinds, container, pool
-        self._weights = Weights()
+        self._recipe, self._weights = recipe, Weights()
+        self._balances: dict[int, list[np.ndarray]] = {}
         self._vectors = read_vectors(checkpoint)
         self._progress, self._total = progress, checkpoint.parameters
         self._done = sum(tensor.shape[0] for tensor in checkpoint.tensors.values() if len(tensor.shape) == 1)
 
-    def write(self, context: int, calibration: Calibration | None, feedback: bool) -> Weights:
+    def write(self, calibration: Calibration | None) -> Weights:
+        """There must be a calibration if the weights or the cache are quantized."""
         checkpoint, model, matrices = self._checkpoint, self._checkpoint.model, self._weights.matrices
         for index in range(len(model.layers)):
-            self._write_layer(index, calibration, feedback)
+            self._write_layer(index, calibration)
 
-        head = condition_head(checkpoint, calibration.head_input()) if calibration else Conditioning()
+        head = Conditioning()
+        if calibration and self._kinds[HEAD] != "fp32":
+            head = condition_head(checkpoint, calibration.head_input())
         self._vectors[FINAL_NORM] /= head.columns
         if not checkpoint.tied:
             matrices[HEAD] = self._write_matrix(HEAD, head)
@@ -88,14 +99,19 @@ class WeightWriter:
         if checkpoint.tied:
             matrices[HEAD] = matrices[EMBEDDING]
             self._vectors[EMBEDDING] /= head.columns
-        self._write_constants(start, context)
+        self._write_constants(start)
         return self._weights
 
-    def _write_layer(self, index: int, calibration: Calibration | None, feedback: bool) -> None:
+    def _write_layer(self, index: int, calibration: Calibration | None) -> None:
         prefix = layer_prefix(index)
         conditionings = {prefix + name: Conditioning() for name in ATTENTION + MLP}
         if calibration:
-            conditionings = condition_layer(self._checkpoint, index, calibration.run_layer(index), feedback)
+            attention = calibration.queries_and_keys(index, self._recipe.context) if self._recipe.kv == "q8" else None
+            inputs = calibration.run_layer(index)  # which refuses activations that overflow
+            if attention:
+                self._balances[index] = balance_attention(*attention)
+            if self._kinds[HEAD] != "fp32":
+                conditionings = condition_layer(self._checkpoint, index, inputs, self._recipe.calibrate)
         self._vectors[prefix + "input_layernorm"] /= conditionings[prefix + ATTENTION[0]].columns
         self._vectors[prefix + self._checkpoint.model.mlp_norm] /= conditionings[prefix + MLP[0]].columns
         for module, conditioning in conditionings.items():
@@ -111,9 +127,10 @@ class WeightWriter:
             for first in range(0, len(blocks), BLOCKS_AHEAD):
                 for data, block_scales in self._pool.map(convert, blocks[first : first + BLOCKS_AHEAD]):
                     if block_scales is not None:
+                        if (module, kind) == (EMBEDDING, "q4"):
+                            data, block_scales = _for_embedding_kernel(data, block_scales)
                         scales.append(block_scales)
-                    # The embedding kernel wants the even column in the high nibble.
-                    yield (data << 4 | data >> 4) if (module, kind) == (EMBEDDING, "q4") else data
+                    yield data
 
         data, bias = self._container.write(chunks()), self._checkpoint.tensors.get(f"{module}.bias")
         self._advance(math.prod(tensor.shape))
@@ -125,8 +142,8 @@ class WeightWriter:
             self._write(read_all(bias) * conditioning.rows) if bias else None,
         )
 
-    def _write_constants(self, start: int, context: int) -> None:
-        weights, model = self._weights, self._checkpoint.model
+    def _write_constants(self, start: int) -> None:
+        weights, model, context = self._weights, self._checkpoint.model, self._recipe.context
 
         def register(span: Span, shape: Iterable[int], dtype: str = "FLOAT") -> Constant:
             weights.constant_offsets.append(span.offset - start)
@@ -139,15 +156,18 @@ class WeightWriter:
             weights.embedding = [register(data, (rows, columns), "CHAR"), register(scales, (rows,))]
         else:
             table = register(data, (rows, columns // 2), "BYTE")
-            weights.embedding = [table, register(scales, (rows, columns // GROUP), "BFLOAT16")]
+            weights.embedding = [table, register(scales, (rows, columns // GROUP), "HALF")]
+
+        def add(array: np.ndarray) -> Constant:
+            return register(self._write(array), array.shape)
 
         for rope in dict.fromkeys(layer.rope for layer in model.layers if layer.rope):
-            tables = *rope.tables(context, model.head_dim), rope.rates(model.head_dim), rope.amplitudes(model.head_dim)
-            weights.ropes[rope] = RopeConstants(*(register(self._write(table), table.shape) for table in tables))
-        arrays = dict(self._vectors)
+            weights.ropes[rope] = RopeConstants(add(rope.rates(model.head_dim)), add(rope.amplitudes(model.head_dim)))
+        weights.balances = {index: Balance(*map(add, arrays)) for index, arrays in self._balances.items()}
+        arrays = self._vectors | {"positions": np.arange(context)}
         if any(layer.window and layer.window < context for layer in model.layers):
-            arrays |= {"positions": np.arange(context)[None], "visible": np.zeros(1), "hidden": np.full(1, -math.inf)}
-        weights.constants = {name: register(self._write(array), array.shape) for name, array in arrays.items()}
+            arrays |= {"visible": np.zeros(1), "hidden": np.full(1, -math.inf)}
+        weights.constants = {name: add(array) for name, array in arrays.items()}
         weights.constant_segment = Span(start, self._container.tell() - start)
 
     def _write(self, array: np.ndarray) -> Span:
@@ -157,6 +177,14 @@ class WeightWriter:
         self._done += parameters
         if self._progress:
             self._progress(self._done, self._total)
+
+
+def _for_embedding_kernel(data: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """It wants the even column in the high nibble, and before ExecuTorch 1.4 it takes no bf16 scales.
+
+    fp16 holds a bf16 scale exactly from 2^-17 to 65,280. Below that it is off by less than 2^-25.
+    """
+    return data << 4 | data >> 4, np.minimum(from_bf16(scales), np.finfo(np.float16).max).astype(np.float16)
 
 
 def _convert(

@@ -11,6 +11,7 @@ from runner.program.program import Program
 
 FORMAT_VERSION = 2
 BATCH_METHOD = "forward_batch"
+RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring, if they have one
 MAX_CONTEXT = 2**20
 _MAX_ROW = 2**20  # values of one token's keys in one layer
 

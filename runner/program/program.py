@@ -29,6 +29,10 @@ class Program:
                 needed.update(method.external_tensors(), *(xnnpack.weight_keys(g) for g in method.graphs() if g))
             return needed - {entry.string(0) for entry in self._container.root.tables(7)}
 
+    def segment_sizes(self) -> list[int]:
+        """The bytes of each piece that the runtime loads by itself. Two pieces may share bytes of the file."""
+        return [size for _, size in self._container.segments]
+
 
 def read_program(path: str | PathLike[str]) -> Program:
     """Describe a .pte without loading its weights. Raises ModelError unless the file is a whole program."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec
-from runner.program.format import format_version
+from runner.program.format import RING_METADATA, format_version
 from runner.sequences.limits import StateLimits, state_limits
 
 _INTEGERS = ("int64", "int32")
@@ -63,7 +63,10 @@ def recognise(program: Program, method: str | None = None) -> Convention:
         raise _unusable(program, step.method, f"always takes {step.fewest} tokens, so it cannot add one at a time")
     declared, window = _declared_context(program), _number(program, "sliding_window")
     # Reading the state walks every instruction, which start-up can spare for a file whose layout we chose.
-    limits = StateLimits() if ours else state_limits(program.methods[step.method], declared, window)
+    if ours:
+        limits = StateLimits(rewind_within=_number(program, RING_METADATA) or math.inf)
+    else:
+        limits = state_limits(program.methods[step.method], declared, window)
     context = min(declared or math.inf, limits.length)
     if context == math.inf or context < 1:
         raise ModelError(f"{program.path} does not say how many tokens it holds (get_max_seq_len). {_EXPORT_AGAIN}")

@@ -3,29 +3,14 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from runner.errors import ModelError
-from runner.exporter import DEFAULT_CONTEXT, check_config, check_options, export_checkpoint
+from runner.exporter import DEFAULT_CONTEXT, Recipe, check_config, export_checkpoint
 from runner.files import read_object
 from runner.sources import layout
 from runner.sources.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX, Progress
 from runner.sources.places import Folder, Place, Repository, existing_path, open_repository
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to export. With no `quant` the exporter chooses by the model's size."""
-
-    quant: str | None
-    context: int
-    calibrate: bool = False
-
-    @classmethod
-    def of(cls, quant: str | None, context: int | None, calibrate: bool = False) -> "Recipe":
-        """Check the options now, rather than after a long download."""
-        recipe = cls(quant, DEFAULT_CONTEXT if context is None else context, calibrate)
-        check_options(recipe.quant, recipe.context, recipe.calibrate)
-        return recipe
 
 
 def holds_checkpoint(place: Place) -> bool:
@@ -68,13 +53,19 @@ class Checkpoint:
             ]
         return layout.key_of(self.place.version(names), self.base and self.base.version())
 
+    def config(self) -> tuple[dict[str, Any], str]:
+        """config.json, and the name of the model that it belongs to. Nothing else is downloaded."""
+        if self.base:
+            return self.base.config()
+        self.place.fetch([CONFIG])
+        return read_object(self.place.folder / CONFIG), self.place.name
+
     def fetch(self, context: int = DEFAULT_CONTEXT) -> None:
         """Download what an export needs; but no weights until the config is known to be one that we can export."""
         if self.base:
             self.base.fetch(context)
         else:
-            self.place.fetch([CONFIG])
-            check_config(read_object(self.place.folder / CONFIG), self.place.name, context)
+            check_config(*self.config(), context)
         self.place.fetch(self._small_files())
         weights = self._weights()
         if isinstance(self.place, Repository) and (lacking := [n for n in weights if n not in self.place.files]):
@@ -94,6 +85,7 @@ class Checkpoint:
             context=recipe.context,
             base=self.base.place.folder if self.base else None,
             calibrate=recipe.calibrate,
+            kv=recipe.kv,
             source=self.public_name,
             progress=progress and (lambda done, total: progress(self.export_label, done, total)),
         )

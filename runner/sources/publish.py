@@ -8,8 +8,10 @@ from pathlib import Path
 
 from runner import cache
 from runner.errors import InputError, ModelError
+from runner.exporter import Recipe
+from runner.exporter.budget import Budget
 from runner.sources import disk
-from runner.sources.checkpoint import Checkpoint, Recipe
+from runner.sources.checkpoint import Checkpoint
 from runner.sources.layout import CONFIG, Progress, tokenizer_files
 from runner.sources.manifest import Manifest
 from runner.sources.places import Folder
@@ -19,33 +21,16 @@ from runner.sources.store import PROGRAM
 _STAGE, _LOCK = ".llama-main.partial", ".llama-main.lock"
 
 
-def export(
-    name_or_path: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    quant: str | None = None,
-    context: int | None = None,
-    calibrate: bool = False,
-    progress: Progress | None = None,
-) -> Path:
-    """Write a Hugging Face checkpoint or LoRA adapter as `output/model.pte`, with its tokenizer's files.
-
-    >>> export("HuggingFaceTB/SmolLM2-360M-Instruct", "smol", quant="q4")
-    PosixPath('smol/model.pte')
-    """
-    return publish(name_or_path, output, Recipe.of(quant, context, calibrate), revision, progress)
-
-
 def publish(
     name_or_path: str | os.PathLike[str],
     output: str | os.PathLike[str],
     recipe: Recipe,
+    budget: Budget | None,
     revision: str | None,
     progress: Progress | None,
     finish: Callable[[Path], None] | None = None,
 ) -> Path:
-    """`export`, where `finish` may add files to the folder that it is given before they all move into `output`."""
+    """Export into `output`. `finish` may add files to the folder that it is given before they all move there."""
     if output == "":  # most likely an unset variable, and Path would take it for the current folder
         raise InputError("The output folder's name is empty. Give a new or empty folder.")
     output = Path(os.path.expanduser(output))
@@ -53,6 +38,8 @@ def publish(
         raise ModelError(f"{output} is a file, but an export is a folder. Give a new or empty folder.")
     checkpoint = open_checkpoint(name_or_path, revision, progress, refresh=True)
     _refuse_early(checkpoint, output)
+    if budget:
+        recipe = budget.settle(recipe, *checkpoint.config())
     checkpoint.fetch(recipe.context)
     try:
         with _staged(output) as stage:

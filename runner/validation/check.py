@@ -1,4 +1,4 @@
-"""The list of `llama-main check`: which checks run, in what order, and which are skipped after a failure."""
+"""The desktop's half of `llama-main check`: which checks run, in what order, and which a failure leaves out."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -8,32 +8,32 @@ from typing import Any
 from runner.errors import ModelError, RunnerError
 from runner.runtime import refuse_other_backends
 from runner.sources import Progress
-from runner.validation import desktop_checks, device_checks
+from runner.validation import desktop_checks
 from runner.validation.agreement import Step, greedy
-from runner.validation.device_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
 from runner.validation.verdicts import Verdict
 
 _ANSWER_TOKENS = 32
-_Checks = Iterator[tuple[str, Verdict]]
+Checks = Iterator[tuple[str, Verdict]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    memory: int | None = None  # bytes
     reference: str | None = None  # a checkpoint
     text: str | None = None  # to compare with the reference on
     progress: Progress | None = None
 
 
 class Checker:
+    """Once `verdicts` has ended, `answer` is the greedy reply to `prompt`, of at most `budget` tokens."""
+
     def __init__(self, subject: Subject, request: Request) -> None:
         self._subject, self._request = subject, request
-        self._prompt = subject.vocabulary.question(SAMPLE_QUESTION)
-        self._answer: list[Step] = []  # the desktop's; empty until the model has run here
-        self._budget = 0
+        self.prompt = subject.vocabulary.question(SAMPLE_QUESTION)
+        self.answer: list[Step] = []  # the desktop's; empty until the model has run here
+        self.budget = 0
 
-    def verdicts(self) -> _Checks:
+    def verdicts(self) -> Checks:
         """Each check's name and verdict, as it finishes."""
         subject, request = self._subject, self._request
         runnable = self._runnable()
@@ -42,15 +42,13 @@ class Checker:
         yield "vocabulary", fitting
         yield "bos", desktop_checks.bos(subject)
         yield "stop ids", desktop_checks.stop_ids(subject)
-        yield "memory", desktop_checks.memory(subject, request.memory)
         if {runnable.status, fitting.status} <= {"pass", "warn"}:
             yield from self._on_desktop()
         else:
             yield "generation", _skip("the model was not run, here or by the C++ runner")
-        if request.reference and self._answer:
+        if request.reference and self.answer:
             arguments = request.reference, request.text, request.progress
             yield "reference", _attempt(desktop_checks.reference, subject, *arguments)
-        yield from self._on_device()
 
     def _runnable(self) -> Verdict:
         try:
@@ -70,14 +68,14 @@ class Checker:
         detail = f"context {found.context:,}, chunk {found.chunk:,}"
         return Verdict("warn", detail, found.context_reason) if found.context_reason else Verdict("pass", detail)
 
-    def _on_desktop(self) -> _Checks:
+    def _on_desktop(self) -> Checks:
         subject = self._subject
         try:
             with closing(subject.open_session()) as session:
                 prompt = self._fitted_prompt(session.context)
-                self._answer = greedy(subject, session, prompt.ids, self._budget)
+                self.answer = greedy(subject, session, prompt.ids, self.budget)
                 runtime, notice = session.runtime.name, session.runtime.notice
-                yield "generation", Verdict("pass", f"{len(self._answer)} tokens on the {runtime} runtime")
+                yield "generation", Verdict("pass", f"{len(self.answer)} tokens on the {runtime} runtime")
                 yield "prose", _attempt(desktop_checks.prose, subject, session)
                 yield "long prompt", _attempt(desktop_checks.long_prompt, subject, session)
         except RunnerError as error:
@@ -86,35 +84,15 @@ class Checker:
         yield "runtimes", _attempt(self._on_stock, prompt) if runtime == "native" else _skip(str(notice).rstrip("."))
 
     def _fitted_prompt(self, context: int) -> Prompt:
-        if len(self._prompt.ids) + 2 > context:  # a tiny context, or a template with a long system prompt
-            self._prompt = self._subject.vocabulary.raw_prompt("Once")
-        self._budget = min(_ANSWER_TOKENS, context - len(self._prompt.ids))
-        return self._prompt
+        if len(self.prompt.ids) + 2 > context:  # a tiny context, or a template with a long system prompt
+            self.prompt = self._subject.vocabulary.raw_prompt("Once")
+        self.budget = min(_ANSWER_TOKENS, context - len(self.prompt.ids))
+        return self.prompt
 
     def _on_stock(self, prompt: Prompt) -> Verdict:
         with closing(self._subject.open_session("stock")) as session:
-            stock = greedy(self._subject, session, prompt.ids, self._budget)
-        return desktop_checks.runtimes(self._subject, prompt.ids, self._answer, stock)
-
-    def _on_device(self) -> _Checks:
-        subject = self._subject
-        try:
-            with DeviceTokenizer(subject.vocabulary.device_path) as device:
-                yield "device tokenizer", Verdict("pass", f"it loads {device.path}")
-                yield "device ids", device_checks.encoding(subject, device)
-                yield "device text", device_checks.decoding(subject, device)
-                yield "device bos", device_checks.bos(subject, device)
-                yield "device stop", device_checks.stopping(subject, device)
-        except DeviceTokenizerError as error:
-            yield "device tokenizer", Verdict("fail", str(error), device_checks.FIX)
-            return
-        if not self._answer:
-            return
-        if subject.method not in (None, "forward") or len(subject.data_paths) > 1:
-            yield "device answer", _skip("the wheel's TextLLMRunner takes no method name, and only one data file")
-            return
-        yield "device answer", device_checks.answer(subject, self._prompt, self._answer, self._budget)
-        yield "device long prompt", device_checks.long_prompt(subject)
+            stock = greedy(self._subject, session, prompt.ids, self.budget)
+        return desktop_checks.runtimes(self._subject, prompt.ids, self.answer, stock)
 
 
 def _attempt(check: Callable[..., Verdict], *arguments: Any) -> Verdict:

@@ -3,19 +3,14 @@
 import math
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec, xnnpack
 from runner.runtime import native
 from runner.sequences.convention import Convention, declared_ids
-from runner.sizes import spell_bytes
 from runner.validation.subject import Prompt, Subject
 
-# Fitted to TextLLMRunner's peak on 4-bit models of 135M to 3B parameters: the part of the file that stays mapped
-# beside its packed copy, and the runtime with a tokenizer.
-_MAPPED_SHARE, _RUNTIME_BYTES = 0.3, 48 << 20
 _WEIGHT_TYPES = {
     "qbint4": "4-bit in groups",
     "qcint4": "4-bit per channel",
@@ -64,7 +59,6 @@ def describe(subject: Subject) -> dict[str, Any]:
         "operators": operators,
         "quantization": quantization(subject),
         "stop_ids": _stop_ids(subject),
-        "memory": stock_memory(subject),
         "metadata": {name: list(map(_json_safe, values)) for name, values in program.metadata.items()},
     }
 
@@ -94,22 +88,9 @@ def device_limits(program: Program) -> tuple[int, int]:
     return chunk, next(iter(declared_ids(program, "get_max_context_len")), chunk)
 
 
-def stock_memory(subject: Subject) -> dict[str, int]:
-    """An estimate of the bytes resident at the peak."""
-    weights = sum(path.stat().st_size for path in map(Path, (subject.program.path, *subject.data_paths)))
-    planned = sum(sum(method.planned_bytes) for method in _generating_methods(subject))
-    loading = int(_MAPPED_SHARE * weights) + _RUNTIME_BYTES
-    return {"weights": weights, "planned": planned, "loading": loading, "total": weights + planned + loading}
-
-
-def spell_memory(needs: dict[str, int]) -> str:
-    total, weights, planned, loading = (spell_bytes(needs[key]) for key in ("total", "weights", "planned", "loading"))
-    return f"about {total} on the stock runtime (weights {weights}, cache and buffers {planned}, loading {loading})"
-
-
 def quantization(subject: Subject) -> list[str]:
     """Only XNNPACK's delegates and the operator list show it: other backends keep theirs in opaque blobs."""
-    methods = _generating_methods(subject)
+    methods = generating_methods(subject)
     counts = sum((method.delegate_weights() for method in methods), Counter())
     total = counts.total()
     found = [
@@ -123,12 +104,12 @@ def quantization(subject: Subject) -> list[str]:
 
 
 def is_float32(subject: Subject) -> bool:
-    methods = _generating_methods(subject)
+    methods = generating_methods(subject)
     narrow = any(spec and spec.dtype != "float32" for method in methods for spec in method.outputs)
     return not narrow and all(each.startswith("fp32") for each in quantization(subject))
 
 
-def _generating_methods(subject: Subject) -> list[Method]:
+def generating_methods(subject: Subject) -> list[Method]:
     methods = subject.program.methods
     with suppress(ModelError):
         calls = (subject.convention.prefill, subject.convention.step)

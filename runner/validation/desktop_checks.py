@@ -10,10 +10,8 @@ import numpy as np
 from runner.generation import Engine, Session
 from runner.generation.engine import is_too_small
 from runner.sequences.convention import declared_ids
-from runner.sizes import spell_bytes
 from runner.sources import Progress
 from runner.validation.agreement import Step, noise_of
-from runner.validation.describe import spell_memory, stock_memory
 from runner.validation.fidelity import measure_fidelity
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
@@ -93,18 +91,6 @@ def runtimes(subject: Subject, ids: list[int], native: list[Step], stock: list[S
             detail = f"token {count} is {spell(ours.token)} on native but {spell(theirs.token)} on stock"
             return Verdict("fail", detail, "Use --runtime stock for this file, and report it.", {"prompt_ids": ids})
     return Verdict("pass", f"native and stock give the same {len(native)} tokens")
-
-
-def memory(subject: Subject, limit: int | None) -> Verdict:
-    needs = stock_memory(subject)
-    detail = spell_memory(needs)
-    if limit is None:
-        return Verdict("skip", f"{detail}; --memory sets a limit", data=needs)
-    if needs["total"] <= limit:
-        return Verdict("pass", f"{detail}; the limit is {spell_bytes(limit)}", data=needs)
-    fixed = needs["total"] - needs["planned"]
-    remedy = "Export with a shorter --context." if fixed < limit else "Use --quant q4, or a smaller model."
-    return Verdict("fail", f"{detail}; the limit is {spell_bytes(limit)}", remedy, needs)
 
 
 def reference(subject: Subject, checkpoint: str, text: str | None, progress: Progress | None) -> Verdict:

@@ -25,8 +25,8 @@ from tests.support import ROOT, assert_refused
 def killed_midway(call, *args):
     """Another process stops in the middle of an export, and is killed when the block ends."""
     code = (
-        "import sys, runner.sources as s; "
-        f"s.{call}(*sys.argv[1:], progress=lambda label, done, total: done and (print(flush=True), sys.stdin.read()))"
+        "import sys, runner.sources; "
+        f"{call}(*sys.argv[1:], progress=lambda label, done, total: done and (print(flush=True), sys.stdin.read()))"
     )
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", code, *args], cwd=ROOT, stdin=pipe, stdout=pipe) as child:
@@ -42,7 +42,7 @@ def age(folder, hours):
 
 
 def test_a_running_export_is_left_alone_and_a_killed_one_is_not_trusted(checkpoint, cache_folder, cli, exports):
-    with killed_midway("resolve", checkpoint):
+    with killed_midway("runner.sources.resolve", checkpoint):
         assert "left alone" in cli("cache", "clear").stderr
         resolve(checkpoint, quant="q4")
     assert len(list(cache_folder.glob("exports/*.partial"))) == 1

@@ -109,7 +109,7 @@ def test_a_full_disk_keeps_the_earlier_export(checkpoint, tmp_path):
 
 
 def test_a_killed_export_leaves_no_model_and_the_next_one_tidies_up(checkpoint, tmp_path):
-    with killed_midway("export", checkpoint, tmp_path / "out"):
+    with killed_midway("runner.export", checkpoint, tmp_path / "out"):
         pass
     with pytest.raises(ModelError, match="holds no model"):
         runner.load(tmp_path / "out")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from runner.cli import main
-from runner.validation.children import child_command
+from runner.device.children import child_command
 from tests.support import PTE, ROOT
 
 MODEL = PTE / "kv-dynamic.pte"

@@ -4,10 +4,12 @@ import shutil
 import pytest
 
 import runner
-from runner.validation import desktop_checks, device_checks
-from runner.validation.agreement import Step, compare_answers
-from runner.validation.device_tokenizer import DeviceTokenizer
-from runner.validation.llama_main_output import Output
+from runner.device import checks as device_checks
+from runner.device.answers import compare_answers
+from runner.device.cpp_tokenizer import DeviceTokenizer
+from runner.device.runs.llama_main_output import Output
+from runner.validation import desktop_checks
+from runner.validation.agreement import Step
 from runner.validation.subject import Subject
 from tests.support import PTE, assert_refused
 from tests.validation.support import MODEL, command, patched_model, tiny_tokenizer

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 
-from runner.validation.rewrite.rules import Stage, marker, one_of, replace, replace_pattern
+from runner.device.rewrite.rules import Stage, marker, one_of, replace, replace_pattern
 from tokenizer.unicode import Form, normalize
 
 LONGEST_SORTED_RUN = 64

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import pytest
 
 import runner
+from runner.device.runs.cases import MAX_LIST_BYTES, read_cases
+from runner.device.runs.llama_main_output import RunFailure, explain, read_output
 from runner.errors import InputError
-from runner.validation.cases import MAX_LIST_BYTES, read_cases
-from runner.validation.llama_main_output import RunFailure, explain, read_output
 from tests.support import PTE, assert_refused
 from tests.validation.support import MODEL, executable, script, scripted_llama_main
 

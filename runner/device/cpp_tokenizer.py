@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from runner.device.children import child_command
 from runner.errors import ModelError
-from runner.validation.children import child_command
 
 _TIME_LIMIT_SECONDS = 300
 _COMPLAINT = re.compile(
@@ -30,7 +30,7 @@ class DeviceTokenizer:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [*child_command("cpp_tokenizer"), str(path)]
+        command = [*child_command("stock_tokenizer"), str(path)]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
         try:
             loaded = self._ask(None, "cannot load it")

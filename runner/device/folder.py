@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.device.cpp_tokenizer import DeviceTokenizer
+from runner.device.differences import ASSUMES_NFC, Comparison, compare
+from runner.device.rewrite import Rewritten, as_tokenizer_json, rewrite
 from runner.errors import InputError, ModelError
 from runner.files import read_object
-from runner.validation.device_tokenizer import DeviceTokenizer
-from runner.validation.differences import ASSUMES_NFC, Comparison, compare
-from runner.validation.rewrite import Rewritten, as_tokenizer_json, rewrite
 from runner.validation.subject import SAMPLE_QUESTION, Vocabulary
 
 _CONFIG = "tokenizer_config.json"

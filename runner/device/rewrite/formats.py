@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from runner.device.rewrite.rules import Stage, replace, sequence
 from runner.errors import ModelError
-from runner.validation.rewrite.rules import Stage, replace, sequence
 from tokenizer import Tokenizer, formats
 from tokenizer.added_tokens import AddedToken
 from tokenizer.models.merging import NO_MERGE

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any
 
+from runner.device.answers import compare_answers
+from runner.device.differences import quoted
+from runner.device.runs.adb import DeviceError
+from runner.device.runs.cases import Case
+from runner.device.runs.llama_main_output import Output
+from runner.device.runs.targets import Target
 from runner.errors import ModelError, RunnerError
 from runner.sources import Progress
-from runner.validation.adb import DeviceError
-from runner.validation.agreement import compare_answers, greedy
-from runner.validation.cases import Case
-from runner.validation.differences import quoted
-from runner.validation.llama_main_output import Output
+from runner.validation.agreement import greedy
 from runner.validation.subject import Prompt, Subject
-from runner.validation.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)

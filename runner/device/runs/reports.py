@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 from xml.etree import ElementTree
 
-from runner.validation.validate import Outcome
+from runner.device.runs.validate import Outcome
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from runner.validation.rewrite.added_tokens import FENCE, RESUME, START, MovedTokens, is_misread
-from runner.validation.rewrite.rules import (
+from runner.device.rewrite.added_tokens import FENCE, RESUME, START, MovedTokens, is_misread
+from runner.device.rewrite.rules import (
     WHITESPACE,
     Stage,
     escape,
@@ -16,7 +16,7 @@ from runner.validation.rewrite.rules import (
     sequence,
     split,
 )
-from runner.validation.rewrite.unicode_forms import form_rules
+from runner.device.rewrite.unicode_forms import form_rules
 from tokenizer.byte_level import ALPHABET
 from tokenizer.fields import Fields
 from tokenizer.patterns import read_pattern

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from runner.device.runs.llama_main_output import Output, RunFailure, read_output
 from runner.errors import InputError
-from runner.validation.llama_main_output import Output, RunFailure, read_output
 from runner.validation.subject import Prompt, Subject
 
 # Older binaries have no --prompt_file, so it is kept for a prompt near Linux's limit on one argument.

@@ -2,22 +2,47 @@
 
 from dataclasses import asdict
 
+from runner.device.answers import compare_answers
+from runner.device.children import child_command
+from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
+from runner.device.differences import compare, quoted
+from runner.device.memory import check_memory
+from runner.device.runs.llama_main_output import Output, RunFailure
+from runner.device.runs.targets import Desktop
 from runner.sequences.convention import declared_ids
-from runner.validation.agreement import Step, compare_answers
-from runner.validation.children import child_command
+from runner.validation.agreement import Step
+from runner.validation.check import Checker, Checks
 from runner.validation.describe import device_limits
 from runner.validation.desktop_checks import EXPORT_AGAIN, PROSE
-from runner.validation.device_tokenizer import DeviceTokenizer
-from runner.validation.differences import compare, quoted
-from runner.validation.llama_main_output import Output, RunFailure
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
-from runner.validation.targets import Desktop
 from runner.validation.verdicts import Verdict
 
 FIX = "Run `llama-main check MODEL --fix -o DIR`, and give the device DIR as its tokenizer."
 _RUN_SECONDS = 900
 _SHOWN = 3
 _DECODED = "Two words,  café\n\tand 語 🎉"
+
+
+def device_verdicts(subject: Subject, desktop: Checker, memory: int | None) -> Checks:
+    """Each check's name and verdict, as it finishes. `desktop` has finished, and `memory` is a limit in bytes."""
+    yield "memory", check_memory(subject, memory)
+    try:
+        with DeviceTokenizer(subject.vocabulary.device_path) as device:
+            yield "device tokenizer", Verdict("pass", f"it loads {device.path}")
+            yield "device ids", encoding(subject, device)
+            yield "device text", decoding(subject, device)
+            yield "device bos", bos(subject, device)
+            yield "device stop", stopping(subject, device)
+    except DeviceTokenizerError as error:
+        yield "device tokenizer", Verdict("fail", str(error), FIX)
+        return
+    if not desktop.answer:
+        return
+    if subject.method not in (None, "forward") or len(subject.data_paths) > 1:
+        yield "device answer", Verdict("skip", "the wheel's TextLLMRunner takes no method name, and only one data file")
+        return
+    yield "device answer", answer(subject, desktop.prompt, desktop.answer, desktop.budget)
+    yield "device long prompt", long_prompt(subject)
 
 
 def encoding(subject: Subject, device: DeviceTokenizer) -> Verdict:

@@ -5,10 +5,10 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from runner.device.cpp_tokenizer import DeviceTokenizer
+from runner.device.rewrite.rules import FIRST_MARKER
+from runner.device.rewrite.unicode_forms import LONGEST_SORTED_RUN
 from runner.files import read_object
-from runner.validation.device_tokenizer import DeviceTokenizer
-from runner.validation.rewrite.rules import FIRST_MARKER
-from runner.validation.rewrite.unicode_forms import LONGEST_SORTED_RUN
 from tokenizer import Tokenizer
 from tokenizer.unicode import normalize
 

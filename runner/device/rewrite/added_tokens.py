@@ -7,7 +7,7 @@ RESUME stand where the text begins and where it goes on after a token: that is w
 
 from collections.abc import Iterator
 
-from runner.validation.rewrite.rules import WHITESPACE, Stage, escape, marker, replace, replace_pattern, split
+from runner.device.rewrite.rules import WHITESPACE, Stage, escape, marker, replace, replace_pattern, split
 
 FENCE, START, RESUME, HIDDEN = map(marker, range(4))
 _FIRST_CODE = 0x100000

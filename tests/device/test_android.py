@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from runner.validation import targets
+from runner.device.runs import targets
 from tests.support import PTE, assert_refused
 from tests.validation.support import MODEL, STOCK_RUNNER, executable, script, scripted_llama_main, tiny_tokenizer
 
@@ -84,7 +84,7 @@ def test_only_changed_files_are_pushed(android, phone, tmp_path):
 
 def test_repeats_rest_between_runs(android, monkeypatch):
     rests = []
-    monkeypatch.setattr("runner.validation.validate.sleep", rests.append)
+    monkeypatch.setattr("runner.device.runs.validate.sleep", rests.append)
     result = android("--repeats", 3, "--cooldown", 20, "--json", "-")
     assert rests == [20, 20] and json.loads(result.stdout)["cases"][0]["decode_rates"] == [40, 40, 40]
 

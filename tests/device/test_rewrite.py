@@ -10,10 +10,10 @@ import tokenizers
 
 from runner.cache import tokenizers_dir
 from runner.chat import load_template
+from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
+from runner.device.differences import compare
+from runner.device.folder import write_device_folder
 from runner.errors import InputError, ModelError
-from runner.validation.device_folder import write_device_folder
-from runner.validation.device_tokenizer import DeviceTokenizer, DeviceTokenizerError
-from runner.validation.differences import compare
 from tests.support import PTE, unpack_tokenizer
 from tests.validation.support import tiny_tokenizer
 from tokenizer import Tokenizer

@@ -1,0 +1,48 @@
+"""`export --memory`: the cache that fits, worked out from the config alone."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from runner.errors import ModelError
+from runner.exporter.architectures import describe, text_settings
+from runner.exporter.export import fit_context
+from runner.exporter.graph import CHUNK
+from runner.exporter.memory import CacheChoice, Footprint
+from runner.exporter.precision import choose_kinds, choose_quant
+from runner.exporter.recipe import Recipe
+from runner.sizes import spell_bytes
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`limit` is in bytes. `context` and `kv` are as the user gave them, and None where they are to be worked out."""
+
+    limit: int
+    context: int | None
+    kv: str | None
+
+    def settle(self, recipe: Recipe, config: dict[str, Any], name: str) -> Recipe:
+        """The recipe with a cache that fits, or a ModelError that says what would."""
+        settings = text_settings(config, name)
+        model, vocab_size = describe(settings), settings.count("vocab_size")
+
+        def footprint(quant: str) -> Footprint:
+            return Footprint.of(model, vocab_size, choose_kinds(model, vocab_size, model.tied, quant, recipe.calibrate))
+
+        quant = choose_quant(model, vocab_size, model.tied, recipe)
+        asked, context = footprint(quant), self.context and fit_context(model, self.context, name)
+        if choice := asked.choose(self.limit, context, self.kv):
+            return replace(recipe, quant=quant, context=choice.context, kv=choice.kv)
+
+        smallest = footprint("q4")
+        if fits := asked.what_fits(self.limit):
+            way_out = f"These fit: {fits}."
+        elif fits := smallest.what_fits(self.limit):
+            way_out = f"With --quant q4, these fit: {fits}."
+        else:
+            way_out = f"Use a smaller model: this one needs about {spell_bytes(smallest.least())} at the least."
+        wanted = CacheChoice(context or min(CHUNK, model.rope.max_context), self.kv or "q8")
+        raise ModelError(
+            f"{name} needs about {spell_bytes(asked.peak(wanted))} in ExecuTorch's runner with --quant {quant} "
+            f"{wanted}, which is over {spell_bytes(self.limit)}. {way_out}"
+        )

@@ -1,0 +1,116 @@
+"""How much memory ExecuTorch's own runner takes for a model, and which cache fits in a given amount."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runner.exporter.architectures import Architecture
+from runner.exporter.checkpoint import EMBEDDING, HEAD, weight_shapes
+from runner.exporter.graph import CHUNK
+from runner.exporter.quantize import GROUP
+from runner.exporter.recipe import CACHE_TYPES
+from runner.exporter.stock_cache import cache_slots
+from runner.program import Program
+from runner.program.flatbuffer import parsing
+from runner.program.format import MAX_CONTEXT, Declaration, LayerState, read_declaration
+from runner.sizes import spell_bytes
+
+# Fitted to the peak of TextLLMRunner: `scripts/benchmark.py stock_memory` measures it.
+RUNTIME_BYTES = 16 << 20
+TOKENIZER_BYTES = 400  # for each token of the vocabulary
+_BYTES_PER_WEIGHT = {"q4": 1 / 2 + 2 / GROUP, "q8": 1, "fp32": 4}
+_METADATA = "get_llama_main_footprint"
+
+
+class CacheChoice(NamedTuple):
+    context: int
+    kv: str
+
+    def __str__(self) -> str:
+        return f"--context {self.context} --kv {self.kv}"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model takes with any cache. It follows from the config, and an export stores it for `check`."""
+
+    declaration: Declaration
+    weights: int  # bytes, once loaded
+    loading: int  # bytes beside the weights and the cache, at the peak
+
+    @classmethod
+    def of(cls, model: Architecture, vocab_size: int, kinds: dict[str, str]) -> "Footprint":
+        """A tied head counts as well as its embedding: XNNPACK packs a copy of every matrix."""
+        sizes = {
+            module: int(math.prod(shape) * _BYTES_PER_WEIGHT[kinds[module]])
+            for module, shape in weight_shapes(model, vocab_size).items()
+        }
+        weights = sum(sizes.values())
+        # The last delegate has the head and most of a layer, whose file pages are resident while they are packed.
+        unpacked = sizes[HEAD] + (weights - sizes[HEAD] - sizes[EMBEDDING]) // len(model.layers)
+        activations = 4 * CHUNK * 4 * model.width
+        layers = [LayerState(model.kv_heads, model.head_dim, layer.window) for layer in model.layers]
+        loading = unpacked + activations + runner_bytes(vocab_size)
+        return cls(Declaration(model.rope.max_context, layers), weights, loading)
+
+    @classmethod
+    def read(cls, program: Program) -> "Footprint | None":
+        """None for a file that does not store it."""
+        declaration = read_declaration(program)
+        if declaration is None or _METADATA not in program.metadata:
+            return None
+        with parsing(program.path):
+            weights, loading = program.metadata[_METADATA]
+            if type(weights) is not int or type(loading) is not int:
+                raise ValueError(_METADATA)
+        return cls(declaration, weights, loading)
+
+    def metadata(self) -> dict[str, list[int]]:
+        return {_METADATA: [self.weights, self.loading]}
+
+    def cache(self, choice: CacheChoice) -> int:
+        return cache_bytes(self.declaration.layers, choice)
+
+    def peak(self, choice: CacheChoice) -> int:
+        return self.weights + self.loading + self.cache(choice)
+
+    def longest(self, limit: int, kv: str) -> CacheChoice | None:
+        """The longest context within `limit` bytes: a multiple of the chunk, or all that the model was trained for."""
+        trained = min(self.declaration.longest_context, MAX_CONTEXT)
+        choices = [CacheChoice(context, kv) for context in (*range(CHUNK, trained, CHUNK), trained)]
+        fitting = bisect.bisect_right(choices, limit, key=self.peak)
+        return choices[fitting - 1] if fitting else None
+
+    def choose(self, limit: int, context: int | None, kv: str | None) -> CacheChoice | None:
+        """Settle whichever of `context` and `kv` is None: the longest context that fits, then the faster cache."""
+        types = [kv] if kv else CACHE_TYPES
+        choices = [CacheChoice(context, each) if context else self.longest(limit, each) for each in types]
+        fitting = (choice for choice in choices if choice and self.peak(choice) <= limit)
+        return max(fitting, key=lambda choice: choice.context, default=None)
+
+    def what_fits(self, limit: int) -> str | None:
+        """The flags of `export` that give the longest context with each type of cache."""
+        fp32, q8 = (self.longest(limit, kv) for kv in CACHE_TYPES)
+        choices = [fp32] if fp32 and q8 and fp32.context == q8.context else [q8, fp32]
+        return " or ".join(f"{each} (about {spell_bytes(self.peak(each))})" for each in choices if each) or None
+
+    def least(self) -> int:
+        """With the smallest cache that `longest` considers."""
+        return self.peak(CacheChoice(min(CHUNK, self.declaration.longest_context), "q8"))
+
+
+def runner_bytes(vocab_size: int) -> int:
+    return RUNTIME_BYTES + TOKENIZER_BYTES * vocab_size
+
+
+def cache_bytes(layers: Sequence[LayerState], choice: CacheChoice) -> int:
+    """The keys and values of every layer, and the masks of the windows."""
+    context, chunk = choice.context, min(CHUNK, choice.context)
+    total = 0
+    for layer in layers:
+        head = layer.head_dim + 5 if choice.kv == "q8" else 4 * layer.head_dim  # a float scale and an int8 zero point
+        total += 2 * cache_slots(layer.window, context, chunk) * layer.kv_heads * head
+    windows = {layer.window for layer in layers if layer.window and layer.window < context}
+    return total + sum(9 * chunk * cache_slots(window, context, chunk) for window in windows)  # two floats and a bool

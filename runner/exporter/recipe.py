@@ -1,0 +1,39 @@
+"""The choices of one export."""
+
+from dataclasses import dataclass
+
+from runner.errors import InputError
+from runner.program.format import MAX_CONTEXT
+
+DEFAULT_CONTEXT = 2048
+QUANTS = ("q4", "q8", "fp32")
+CACHE_TYPES = ("fp32", "q8")  # the first is the default: the stock runner's int8 attention is the slower
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """With no `quant` the exporter chooses by the model's size. `context` and `kv` describe the stock runner's cache.
+
+    Options that no checkpoint could be exported with are refused here, rather than after a long download.
+    """
+
+    quant: str | None = None
+    context: int = DEFAULT_CONTEXT
+    calibrate: bool = False
+    kv: str = CACHE_TYPES[0]
+
+    @classmethod
+    def of(cls, quant: str | None, context: int | None, calibrate: bool = False, kv: str | None = None) -> "Recipe":
+        """None stands for the default."""
+        return cls(quant, DEFAULT_CONTEXT if context is None else context, calibrate, cls.kv if kv is None else kv)
+
+    def __post_init__(self) -> None:
+        quant, context = self.quant, self.context
+        if quant not in (None, *QUANTS):
+            raise InputError(f"quant is {quant!r}, but must be one of {', '.join(QUANTS)}.")
+        if type(context) is not int or not 2 <= context <= MAX_CONTEXT:
+            raise InputError(f"context is {context!r}, but must be a whole number of tokens from 2 to {MAX_CONTEXT:,}.")
+        if self.calibrate and quant not in (None, "q4"):
+            raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")
+        if self.kv not in CACHE_TYPES:
+            raise InputError(f"kv is {self.kv!r}, but an export's cache must be {' or '.join(CACHE_TYPES)}.")

@@ -1,0 +1,29 @@
+"""Runs TextLLMRunner once, on the arguments MODEL TOKENIZER PROMPT TOKENS, and writes its figures to stderr as JSON."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+
+def resident(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def main() -> None:
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    model, tokenizer, prompt, tokens = sys.argv[1:]
+    before = resident("VmRSS")  # Python and torch, which no app has
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    stats: list[dict] = []
+    settings = GenerationConfig(max_new_tokens=int(tokens), temperature=0.0, echo=False)
+    runner = TextLLMRunner(model, tokenizer)
+    runner.generate(prompt, settings, None, lambda each: stats.append(json.loads(each.to_json_string())))
+    print("\n" + json.dumps(stats[0] | {"peak": resident("VmHWM") - before}), file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
