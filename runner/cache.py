@@ -3,6 +3,8 @@
 The folder may be shared with other files, so only those named as we name ours are ever listed or deleted.
 """
 
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -22,6 +24,7 @@ _SECTIONS = {
     "exports": rf"-{_KEY}|\.partial",
     "names": rf"\.json({_TEMPORARY})?",
     "packed": rf"-[0-9a-f]{{16}}\.packed|{_TEMPORARY}",
+    "prompts": rf"-[0-9a-f]{{16}}\.prompt|{_TEMPORARY}",
     "tokenizers": rf"-\w+-v\d+(\.tokenizer|{_TEMPORARY})",
 }
 _DEFAULT_LIMIT = "20G"
@@ -37,6 +40,17 @@ def cache_dir() -> Path:
 
 def tokenizers_dir() -> Path:
     return cache_dir() / "tokenizers"
+
+
+def key_of(*parts: object) -> str:
+    """A name for the cache that differs whenever one of the parts does."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
+
+
+def signature(path: Path) -> list[int]:
+    """Changes whenever the file does, without reading it: `cp -p` and `rsync -t` can set mtime, but not ctime."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def size_limit() -> int:

@@ -1,14 +1,21 @@
 """The Python API: a thin layer over the engine and chat."""
 
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from os import PathLike
+from os import PathLike, path
 from typing import Any, Self
 
 import numpy as np
 
 from runner.chat import Chat, ChatPiece, ChatResult
+from runner.chat.reply import collect_reply
+from runner.errors import InputError, ModelError
+from runner.exporter import DEFAULT_CONTEXT
 from runner.generation import Engine, Piece, Result, collect
-from runner.sources import Progress, resolve, resolve_tokenizer
+from runner.generation.context import checked_context
+from runner.generation.interleaving import read_all
+from runner.runtime import prefers_native
+from runner.sources import ModelFiles, Progress, resolve, resolve_tokenizer
 from tokenizer import Tokenizer
 
 _Path = str | PathLike[str]
@@ -20,7 +27,7 @@ _CHAT_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_
 class Model:
     """A loaded model; `load` makes one. Its methods take the options of docs/python.md as keywords.
 
-    Threads may share it: their calls take turns.
+    Threads may share it: their replies are batched.
     """
 
     def __init__(self, engine: Engine, chat_template: _Path | None = None) -> None:
@@ -55,6 +62,17 @@ class Model:
         ids = self._engine.encode(prompt)
         return collect(ids, self.stream(ids, **options))
 
+    def generate_many(self, prompts: Iterable[_Prompt], **options: Any) -> list[Result]:
+        """`generate` for each prompt, several at once. Each result is the one that `generate` would give.
+
+        >>> [result.text for result in model.generate_many(["One, two,", "a, b,"], max_tokens=2)]
+        [' three,', ' c,']
+        """
+        engine, chosen = self._engine, self._engine.options(**options)
+        checked = [engine.checked_prompt(engine.encode(prompt)) for prompt in _several(prompts, "prompts")]
+        replies = read_all((engine.stream(ids, chosen) for ids in checked), engine.parallel)
+        return list(map(collect, checked, replies))
+
     def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Piece]:
         """`generate`, a token at a time. The last piece has the finish reason and the statistics."""
         return self._engine.stream(self._engine.encode(prompt), self._engine.options(**options))
@@ -67,6 +85,14 @@ class Model:
         """
         settings = _take(options, _CHAT_SETTINGS)
         return self._chat.complete(messages, self._engine.options(**options), **settings)
+
+    def chat_many(self, conversations: Iterable[_Messages], **options: Any) -> list[ChatResult]:
+        """`chat` for each conversation, several at once."""
+        settings = _take(options, _CHAT_SETTINGS)
+        chosen = self._engine.options(**options)
+        turns = [self._chat.prepare(each, chosen, **settings) for each in _several(conversations, "conversations")]
+        replies = read_all((turn.stream() for turn in turns), self._engine.parallel)
+        return [collect_reply(turn.prompt_ids, pieces) for turn, pieces in zip(turns, replies, strict=True)]
 
     def stream_chat(self, messages: _Messages, **options: Any) -> Iterator[ChatPiece]:
         """`chat`, a token at a time."""
@@ -92,6 +118,12 @@ class Model:
         self.close()
 
 
+def _several(items: Iterable[Any], name: str) -> Iterable[Any]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InputError(f"{name} must be a list, not {reprlib.repr(items)}. For a single one, put it in a list.")
+    return items
+
+
 def _take(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
@@ -108,6 +140,9 @@ def load(
     quant: str | None = None,
     context: int | None = None,
     chat_template: _Path | None = None,
+    kv: str | None = None,
+    parallel: int | None = None,
+    prompt_cache: bool = False,
 ) -> Model:
     """Load a .pte, a folder or a Hub name. A Hugging Face checkpoint is exported once, into the cache.
 
@@ -123,8 +158,24 @@ def load(
         revision=revision,
         quant=quant,
         context=context,
+        kv=kv,
+        parallel=parallel,
+        prompt_cache=prompt_cache,
     )
     return Model(engine, chat_template)
+
+
+def find_model(
+    name_or_path: _Path,
+    revision: str | None,
+    quant: str | None,
+    context: int | None,
+    runtime: str,
+    progress: Progress | None,
+) -> ModelFiles:
+    """The files that `open_engine` loads, downloaded and exported if need be."""
+    context, runtime = checked_context(context), "native" if prefers_native(runtime) else "stock"
+    return resolve(name_or_path, revision=revision, quant=quant, context=context, runtime=runtime, progress=progress)
 
 
 def open_engine(
@@ -135,13 +186,32 @@ def open_engine(
     revision: str | None = None,
     quant: str | None = None,
     context: int | None = None,
+    runtime: str = "auto",
+    prompt_cache: bool = False,
     progress: Progress | None = None,
     **settings: Any,
 ) -> Engine:
     """`load` without the `Model` around it, for the commands. `settings` are those of `Engine.open`."""
-    files = resolve(name_or_path, revision=revision, quant=quant, context=context, progress=progress)
+    files = find_model(name_or_path, revision, quant, context, runtime, progress)
     if not isinstance(tokenizer, Tokenizer):
         tokenizer = files.folder if tokenizer is None else resolve_tokenizer(tokenizer)
-    engine = Engine.open(files.program, tokenizer, data_paths=data_paths or files.data_paths, **settings)
+    engine = Engine.open(
+        files.program,
+        tokenizer,
+        data_paths=data_paths or files.data_paths,
+        runtime=runtime,
+        context=context,
+        trained_context=files.from_checkpoint,
+        save_prompts_as=(files.source or path.realpath(files.program)) if prompt_cache else None,
+        **settings,
+    )
+    longest = engine.session.stepper.longest_context
+    # As in `export`, the default context shrinks to what a model was trained for, and any other is refused.
+    if files.from_checkpoint and context not in (None, DEFAULT_CONTEXT) and (context or 0) > longest:
+        engine.close()
+        raise ModelError(
+            f"{name_or_path}: a context of {context:,} is past what the model was trained for. "
+            f"Use --context {longest} or less."
+        )
     engine.notices += files.notices
     return engine

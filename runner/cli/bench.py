@@ -13,7 +13,7 @@ from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
-from runner.sources import resolve
+from runner.model import find_model
 from runner.validation.bench import Machine, Timing, peak_memory, run_tests, step_bytes
 
 
@@ -47,7 +47,9 @@ def command(
     """Measure MODEL's speed and memory on this machine, through the same loop that generates text."""
     with terminal_progress() as progress:
         # A first run's download and export are no part of the load time.
-        resolve(model, progress=progress, **{name: loading[name] for name in ("revision", "quant", "context")})
+        find_model(
+            model, progress=progress, **{name: loading[name] for name in ("revision", "quant", "context", "runtime")}
+        )
     started = perf_counter()
     with closing(open_model(model, loading)) as engine, exit_on_interrupt(), terminal_progress() as progress:
         load_ms = 1000 * (perf_counter() - started)
@@ -60,6 +62,7 @@ def command(
             "model": model,
             "runtime": engine.session.runtime.name,
             "context": engine.context,
+            "kv": engine.session.stepper.kv,
             "load_ms": round(load_ms, 1),
             "peak_memory_bytes": peak_memory(),
             "step_bytes": weights or None,
@@ -82,9 +85,10 @@ def _table(report: dict[str, Any]) -> str:
     if report["peak_memory_bytes"]:
         rows.append(("peak memory", f"{report['peak_memory_bytes'] / 1e6:8,.0f} MB"))
     kernels = f" ({report['instruction_set']})" if report["runtime"] == "native" else ""
+    cache = f"{report['kv']} cache, " if report["kv"] else ""
     rounds = len(report["tests"][0]["samples"])
     heading = (
-        f"{report['model']}: context {report['context']:,}, {report['runtime']} runtime{kernels}\n"
+        f"{report['model']}: context {report['context']:,}, {cache}{report['runtime']} runtime{kernels}\n"
         f"{report['cpu']}, threads: {report['threads']}; median (range), rounds: {rounds}\n\n"
     )
     width = max(len(title) for title, _ in rows)

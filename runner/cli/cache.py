@@ -13,7 +13,7 @@ from runner.sources.inventory import Item, items
 @click.group(invoke_without_command=True)
 @click.pass_context
 def command(context: click.Context) -> None:
-    """List or clear exported models and compiled tokenizers.
+    """List or clear exported models, saved prompts and compiled tokenizers.
 
     Downloads are not here but in Hugging Face's own cache, which `hf cache` manages.
     """

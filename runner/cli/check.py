@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from runner.cli.options import explain_crashes, model_options
+from runner.cli.options import explain_crashes, file_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
 from runner.device.checks import device_verdicts
@@ -32,7 +32,7 @@ _NAME_WIDTH = 19
 @click.option("--assume-nfc", is_flag=True, help="With --fix, leave NFC out: the app normalizes its own text.")
 @click.option("--device-tokenizer", type=click.Path(exists=True, path_type=Path), help="Check with one made earlier.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@model_options
+@file_options
 def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) -> None:
     """Find out whether MODEL will work, here and under ExecuTorch's C++ runner on a phone.
 

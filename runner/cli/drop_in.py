@@ -12,7 +12,15 @@ from runner.cli import gflags
 from runner.cli.entry import version_line
 from runner.cli.inputs import argument_text
 from runner.cli.interrupts import exit_on_interrupt
-from runner.cli.options import RUNTIME_FLAG, SAMPLING_FLAGS, explain_crashes, given_sampling, split_paths
+from runner.cli.options import (
+    CONTEXT_FLAG,
+    KV_FLAG,
+    RUNTIME_FLAG,
+    SAMPLING_FLAGS,
+    explain_crashes,
+    given_sampling,
+    split_paths,
+)
 from runner.cli.output import notify, notify_if_cut_short, write, write_json
 from runner.errors import InputError
 from runner.files import read_text
@@ -47,6 +55,8 @@ _FLAGS = [
         for name, (kind, _, meaning) in _OWN_FLAGS.items()
     ),
     RUNTIME_FLAG,
+    CONTEXT_FLAG,
+    KV_FLAG,
     *SAMPLING_FLAGS,
 ]
 
@@ -54,7 +64,8 @@ _FLAGS = [
 def run(args: Sequence[str]) -> None:
     given = gflags.parse(args, _FLAGS)
     own = {name: given.pop(name, default) for name, (_, default, _) in _OWN_FLAGS.items()}
-    flags = SimpleNamespace(**own, runtime=given.pop("runtime", "auto"))
+    loading = {name: given.pop(name) for name in ("runtime", "context", "kv") if name in given}
+    flags = SimpleNamespace(**own, loading=loading)
     if any(own[name] for name in _HELP):
         write(_help())
     elif flags.version:
@@ -90,17 +101,18 @@ def _generate(flags: SimpleNamespace, sampling: dict[str, Any]) -> None:
         flags.tokenizer_path or None,
         data_paths=[*split_paths(flags.data_paths), *filter(None, [flags.data_path])],
         method=flags.method_name,
-        runtime=flags.runtime,
         threads=flags.cpu_threads if flags.cpu_threads > 0 else None,
+        **flags.loading,
     )
     load_end = _now()
     ids = _prompt_ids(engine, prompt, flags)
     encoding_ms = _now() - load_end
     options = replace(options, max_tokens=_budget(flags, options, len(ids), engine.context))
-    pieces = engine.stream(ids, options, keep_special=not flags.json)  # checks the input before anything is written
+    engine.stream(ids, options).close()  # checks the input before anything is written
     notify(*engine.notices)
     if flags.warmup and _warm_up(engine, ids, options, flags) and not flags.json:
         write("\n")  # llama_main's own test scripts expect this one
+    pieces = engine.stream(ids, options, keep_special=not flags.json)
     if flags.json:
         result = collect(ids, pieces)
         write_json(engine, result)

@@ -22,7 +22,7 @@ _COMMANDS = {
     "inspect": "Describe a .pte without loading it.",
     "check": "Find out whether a model will work on a phone.",
     "bench": "Measure speed and memory.",
-    "cache": "List or clear exported models and compiled tokenizers.",
+    "cache": "List or clear exported models, saved prompts and compiled tokenizers.",
     "generate": "Generate with torchchat's names and flags.",
 }
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from runner.cli.inputs import argument_text
-from runner.cli.options import model_options
+from runner.cli.options import file_options
 from runner.cli.output import notify, write
 from runner.cli.progress import terminal_progress
 from runner.device.memory import estimate_memory
@@ -28,7 +28,7 @@ _Rows = Iterator[tuple[str, str]]
 @click.option("--prompt", type=argument_text, metavar="TEXT", help="With --android, the user's message.")
 @click.option("--system", type=argument_text, metavar="TEXT", help="With --android, the system prompt.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@model_options
+@file_options
 def command(
     model: str, android: bool, prompt: str | None, system: str | None, as_json: bool, loading: dict[str, Any]
 ) -> None:

@@ -10,6 +10,7 @@ from runner.cli.inputs import argument_text, json_file
 from runner.cli.output import notify
 from runner.exporter import QUANTS
 from runner.files import read_text
+from runner.program.format import KV_TYPES
 
 if TYPE_CHECKING:
     from runner.generation import Engine
@@ -40,10 +41,19 @@ RUNTIME_FLAG = _flag(
     "auto (the default) is native where it can be, or else stock.",
     default="auto",
 )
+CONTEXT_FLAG = _flag(
+    "--context", int, "N", "The most tokens of prompt and reply.  [default: all that a checkpoint allows; a .pte's own]"
+)
+KV_FLAG = _flag(
+    "--kv",
+    click.Choice(KV_TYPES, case_sensitive=False),
+    None,
+    "The type of the KV cache.  [default: fp16 for a quantized model, else fp32]",
+)
 _MODEL_FLAGS = [
     _flag("--revision", str, "REV", "A branch, tag or commit on the Hub."),
     _flag("--quant", click.Choice(QUANTS), None, "The quantization, if the model is exported now."),
-    _flag("--context", int, "N", "The context in tokens, if the model is exported now.  [default: 2048]"),
+    CONTEXT_FLAG,
     _flag("--tokenizer", str, "PATH", "A tokenizer's file, folder or Hub name.  [default: the model's own]"),
     _flag("--data-paths --data_paths", split_paths, "A,B", "The .ptd files that hold the weights.", default=""),
     _flag("--method --method_name", str, "NAME", "The method to call.  [default: forward]"),
@@ -80,16 +90,29 @@ def given_sampling(values: dict[str, Any]) -> dict[str, Any]:
 
 def model_options(command: _Command) -> _Command:
     """Adds the flags for loading a model. The command gets them as one argument, `loading`, for `open_model`."""
+    return _gather(command, [*_MODEL_FLAGS, KV_FLAG], "loading", dict)
+
+
+def file_options(command: _Command) -> _Command:
+    """`model_options` for a command that examines the file as another runner would get it."""
     return _gather(command, _MODEL_FLAGS, "loading", dict)
 
 
 def prompt_cache_option(command: _Command) -> _Command:
     """For a command that keeps long prompts on disk. It goes above `model_options`."""
-    return command
+    summary = "Neither save a long prompt on disk nor read a saved one."
+    flag = _flag("--no-prompt-cache prompt_cache", bool, None, summary, flag_value=False, default=True)
+    return _add_to_loading(command, flag)
 
 
 def parallel_option(command: _Command) -> _Command:
     """For a command that has several replies under way. It goes above `model_options`."""
+    return _add_to_loading(command, _flag("--parallel", int, "N", "Replies that are written at once.  [default: 8]"))
+
+
+def _add_to_loading(command: _Command, flag: click.Option) -> _Command:
+    command.__dict__["__click_params__"].append(flag)
+    command.__dict__["loading"].append(flag)
     return command
 
 
@@ -99,6 +122,8 @@ def sampling_options(command: _Command) -> _Command:
 
 
 def _gather(command: _Command, flags: Sequence[click.Option], keyword: str, convert: _Command) -> _Command:
+    flags = list(flags)
+
     @functools.wraps(command)
     def gathered(*args: Any, **values: Any) -> Any:
         group = {flag.name: values.pop(str(flag.name)) for flag in flags}
@@ -106,6 +131,7 @@ def _gather(command: _Command, flags: Sequence[click.Option], keyword: str, conv
 
     # Where click's own decorators leave their parameters, last first.
     gathered.__dict__["__click_params__"] = [*getattr(command, "__click_params__", ()), *reversed(flags)]
+    gathered.__dict__[keyword] = flags  # so that a later decorator can add to the group
     return gathered
 
 

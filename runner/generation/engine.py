@@ -1,7 +1,7 @@
-"""A model with its tokenizer: checks what goes in, and starts the loop."""
+"""A model with its tokenizer: checks what goes in, and hands it to the scheduler."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
@@ -14,10 +14,11 @@ import numpy as np
 
 from runner.cache import tokenizers_dir
 from runner.errors import ContextError, InputError, ModelError, RunnerError
-from runner.generation.loop import Reply
 from runner.generation.options import Options, merge_options, read_defaults
+from runner.generation.reply import Reply
 from runner.generation.results import Piece
 from runner.generation.sampling import log_sum_exp
+from runner.generation.scheduler import Stream
 from runner.generation.session import Session
 from runner.program import read_program
 from runner.sequences.convention import declared_ids, declared_stop_ids
@@ -58,7 +59,7 @@ class Engine:
         self.context, self.parallel = session.context, session.parallel
         with tokenizer_errors(ModelError):  # these read the config files
             self.stop_ids = tokenizer.stop_ids.union(declared_stop_ids(session.program))
-        self.notices = [session.runtime.notice] if session.runtime.notice else []  # for the user, once
+        self.notices = list(session.notices)  # for the user, once
         if is_too_small(tokenizer, session.vocab_size):
             self.notices.append(
                 f"{tokenizer.path} has {tokenizer.vocab_size:,} tokens but the model has {session.vocab_size:,}: "
@@ -70,14 +71,10 @@ class Engine:
         cls,
         program: str | PathLike[str],
         tokenizer: Tokenizer | str | PathLike[str] | None = None,
-        *,
-        data_paths: Sequence[str | PathLike[str]] = (),
-        method: str | None = None,
-        runtime: str = "auto",
-        threads: int | None = None,
+        **settings: Any,
     ) -> "Engine":
-        """Load a .pte and a tokenizer's file or folder, by default the folder of the .pte."""
-        session = Session(read_program(program), method=method, data_paths=data_paths, runtime=runtime, threads=threads)
+        """Load a .pte and a tokenizer's file or folder, by default the .pte's. `settings` are those of `Session`."""
+        session = Session(read_program(program), **settings)
         try:
             if not isinstance(tokenizer, Tokenizer):
                 with tokenizer_errors(ModelError):
@@ -123,14 +120,15 @@ class Engine:
         extra_stop_ids: Iterable[int] = (),
         cancelled: Callable[[], bool] | None = None,
         keep_special: bool = False,
-    ) -> Iterator[Piece]:
+    ) -> Stream[Piece]:
         """One piece for each new token. Bad input raises here, before the first piece is asked for.
 
-        `cancelled` is asked between model calls. A stop id adds no text, even with `keep_special`.
+        The reply is queued now, and advances whenever any stream of this model is read.
+        `cancelled` is asked between model calls, by any thread. A stop id adds no text, even with `keep_special`.
         """
-        ids = self._prompt(prompt_ids, self.context - 1)
+        ids = self.checked_prompt(prompt_ids)
         stop_ids = frozenset() if options.ignore_eos else self.stop_ids.union(extra_stop_ids)
-        return Reply(
+        reply = Reply(
             self.session,
             self.tokenizer,
             ids,
@@ -139,7 +137,12 @@ class Engine:
             constraint=self._constraints.compile(options, stop_ids) if options.constrained else None,
             cancelled=cancelled,
             keep_special=keep_special,
-        ).pieces()
+        )
+        return self.session.scheduler.submit(reply)
+
+    def checked_prompt(self, prompt_ids: Iterable[int]) -> list[int]:
+        """Raises unless a reply can follow these ids."""
+        return self._prompt(prompt_ids, self.context - 1)
 
     def logits(self, prompt_ids: Iterable[int]) -> np.ndarray:
         """float32 [vocabulary], for the token after the ids."""
@@ -163,7 +166,7 @@ class Engine:
         return ConstraintCompiler(self.tokenizer, min(self.tokenizer.vocab_size, self.session.vocab_size))
 
     def _prompt(self, prompt_ids: Iterable[int], limit: int) -> list[int]:
-        self.session.require_open()
+        self.session.scheduler.require_open()
         ids = self._checked_ids(prompt_ids)
         if not ids:
             raise InputError("The prompt is empty. Give at least one token.")

@@ -2,11 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from runner.generation.session import SHORT_CALL, Session
-
-_LONGEST_GUESS = SHORT_CALL - 1  # with the token before it, a call that gives the very logits of single steps
+LONGEST_GUESS = 7  # with the token before it, the longest call that streams the weights as a single step does
 _KEY = 3  # tokens that must repeat before a guess is considered
 _LONGEST_MATCH = 12
 
@@ -39,39 +35,22 @@ def _match_length(ids: list[int], place: int) -> int:
 
 
 class Speculator:
-    """Gives the logits after each new token, as `Session.step` does, from rows computed ahead where it can.
+    """Guesses for one reply, as far as that has been paying."""
 
-    The loop still chooses every token from exact logits, so sampling and constraints need not know of it.
-    """
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self) -> None:
         self._lookup = Lookup()
-        self._ahead: list[tuple[int, np.ndarray]] = []  # guessed tokens, each with the logits after it
         self._odds = Odds()
-        self.drafted = self.accepted = 0
+        self._guess: list[int] = []
+        self._matched = 0
 
-    def forget(self) -> None:
-        """Another caller has used the session, so the rows ahead are gone."""
-        self._ahead = []
-
-    def step(self, ids: list[int], room: int) -> np.ndarray:
-        """The logits after `ids`, of which only the last is new. At most `room` more tokens will be asked for."""
+    def observe(self, ids: list[int]) -> None:
+        """Called with each new token at the end of `ids`."""
         self._odds.observe(ids[-1])
-        guess, matched = self._lookup.guess(ids, max(1, min(room, _LONGEST_GUESS)))
-        self._odds.expect(guess[:1], matched)
-        if self._ahead and self._ahead[0][0] == ids[-1]:
-            self.accepted += 1
-            return self._ahead.pop(0)[1]
-        self._ahead = []
-        self._session.rewind(len(ids) - 1)
-        guess = guess[: min(room, self._session.convention.chunk - 1, self._odds.worthwhile(matched))]
-        if not guess:
-            return self._session.step(ids[-1])
-        (rows,) = self._session.feed_all([ids[-1], *guess])
-        self.drafted += len(guess)
-        self._ahead = list(zip(guess, rows[1:], strict=True))
-        return rows[0]
+        self._guess, self._matched = self._lookup.guess(ids, LONGEST_GUESS)
+        self._odds.expect(self._guess[:1], self._matched)
+
+    def guess(self, limit: int) -> list[int]:
+        return self._guess[: min(limit, self._odds.worthwhile(self._matched))]
 
 
 class Odds:
@@ -101,7 +80,7 @@ class Odds:
     def worthwhile(self, matched: int) -> int:
         """How many tokens to guess: each while the chance that it and all before it are right beats its cost."""
         chance, count = 1.0, 0
-        while matched and count < _LONGEST_GUESS:
+        while matched and count < LONGEST_GUESS:
             band = _band(matched + count)
             chance *= self._right[band] / self._seen[band]
             if chance <= self._ROW_COST:

@@ -13,6 +13,7 @@ FORMAT_VERSION = 2
 BATCH_METHOD = "forward_batch"
 RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring, if they have one
 MAX_CONTEXT = 2**20
+KV_TYPES = ("fp32", "fp16", "q8")  # in which a host can keep keys and values
 _MAX_ROW = 2**20  # values of one token's keys in one layer
 
 

@@ -5,7 +5,8 @@ import struct
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from runner.program import xnnpack
 from runner.program.container import Container
@@ -29,12 +30,6 @@ DTYPES = {
 _SCALARS = {2: "q", 3: "?", 4: "d"}
 _TENSOR, _STRING, _TENSOR_LISTS = 5, 6, (10, 11)
 _KERNEL_CALL, _DELEGATE_CALL = 1, 2
-# Which arguments of each operator are KV caches.
-_CACHE_ARGUMENTS = {
-    "llama::update_cache": (1,),
-    "llama::update_cache_with_indices": (1,),
-    "llama::sdpa_with_kv_cache": (3, 4),
-}
 
 
 @dataclass(frozen=True)
@@ -45,6 +40,22 @@ class TensorSpec:
     shape: tuple[int, ...]
     dynamic: bool
     initialised: bool = False  # the file stores its contents
+
+
+class Place(NamedTuple):
+    """Where a tensor starts in planned memory. A view is another value at the same place."""
+
+    buffer: int  # an index into `Method.planned_bytes`
+    offset: int
+
+
+class Use(NamedTuple):
+    """One appearance of a planned tensor in a method."""
+
+    operator: str  # without its overload. Empty for a delegate, and for the method's own inputs and outputs
+    argument: int | None  # its place among those that are read; None where it is written
+    place: Place
+    spec: TensorSpec
 
 
 class Method:
@@ -65,28 +76,25 @@ class Method:
             return None
         return [item for index in self._plan.scalars(4, "i") for item in self._constant(self._values[index])]
 
+    @cached_property
+    def uses(self) -> list[Use]:
+        """In order: the inputs are written, each call reads and then writes, and the outputs are read."""
+        with parsing(self._container.path):
+            inputs, outputs = (list(self._plan.scalars(slot, "i")) for slot in (3, 4))
+            planned = cache(self._planned)
+            return [
+                Use(operator.partition(".")[0], argument, *tensor)
+                for operator, reads, writes in [("", [], inputs), *self._calls(), ("", outputs, [])]
+                for argument, index in [*enumerate(reads), *((None, index) for index in writes)]
+                if (tensor := planned(index))
+            ]
+
     def state(self) -> list[TensorSpec]:
         """The tensors that keep their contents between calls: those that are read before they are written."""
-        with parsing(self._container.path):
-            known = {self._place(index) for index in self._plan.scalars(3, "i")} | {None}
-            found = []
-            for _, reads, writes in self._calls():
-                for index in reads:
-                    # By place and not by index, because a view is another value at the same place.
-                    if (place := self._place(index)) not in known:
-                        known.add(place)
-                        found.append(_tensor_spec(self._values[index].table(1)))
-                known.update(map(self._place, writes))
-            return found
-
-    def cache_operands(self) -> list[TensorSpec]:
-        """The caches `[1, length, heads, head_dim]` that `llama::` operators write to, in call order."""
-        with parsing(self._container.path):
-            return [
-                _tensor_spec(self._values[reads[argument]].table(1))
-                for operator, reads, _ in self._calls()
-                for argument in _CACHE_ARGUMENTS.get(operator.partition(".")[0], ())
-            ]
+        first: dict[Place, Use] = {}
+        for use in self.uses:
+            first.setdefault(use.place, use)
+        return [use.spec for use in first.values() if use.argument is not None]
 
     def external_tensors(self) -> set[str]:
         """The keys of the tensors that a data file must hold."""
@@ -98,6 +106,12 @@ class Method:
         """How many constant elements of each XNNPACK type (`qbint4`, `qcint8`, `fp32`...) the delegates hold."""
         with parsing(self._container.path):
             return sum((xnnpack.count_weights(graph) for graph in self.graphs() if graph), Counter())
+
+    def has_quantized_weights(self) -> bool:
+        with parsing(self._container.path):
+            return any(
+                kind.startswith("q") for graph in self.graphs() if graph for kind in xnnpack.count_weights(graph)
+            )
 
     def graphs(self) -> list[Table | None]:
         """Each delegate's XNNGraph, or None where it is for another backend."""
@@ -136,10 +150,13 @@ class Method:
             flat += value.table(1).scalars(0, "i") if value.scalar(0, "B") in _TENSOR_LISTS else [index]
         return [index for index in flat if index >= 0]
 
-    def _place(self, index: int) -> tuple[int, ...] | None:
+    def _planned(self, index: int) -> tuple[Place, TensorSpec] | None:
         value = self._values[index]
         allocation = value.table(1).optional(6) if value.scalar(0, "B") == _TENSOR else None
-        return tuple(allocation.scalar(slot, "I") for slot in range(3)) if allocation else None
+        if not allocation:
+            return None
+        memory_id, low, high = (allocation.scalar(slot, "I") for slot in range(3))
+        return Place(memory_id - 1, high << 32 | low), _tensor_spec(value.table(1))
 
     def _spec(self, index: int) -> TensorSpec | None:
         value = self._values[index]

@@ -1,6 +1,6 @@
 """Runs a program's methods on arrays: natively, or with the executorch wheel's own bindings."""
 
-from runner.runtime.choice import open_runtime, refuse_other_backends
+from runner.runtime.choice import open_runtime, prefers_native, refuse_other_backends
 from runner.runtime.interface import Runtime, widen
 from runner.runtime.machine import default_threads
 from runner.runtime.native import instruction_set, read_bandwidth, report_crashes
@@ -10,6 +10,7 @@ __all__ = [
     "default_threads",
     "instruction_set",
     "open_runtime",
+    "prefers_native",
     "read_bandwidth",
     "refuse_other_backends",
     "report_crashes",

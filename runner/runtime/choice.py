@@ -62,6 +62,11 @@ def open_runtime(
     return _open_stock(request, needed, obstacle and f"using the slower stock runtime: {obstacle}.")
 
 
+def prefers_native(choice: str) -> bool:
+    """Whether one of our own exports would go to the native runtime."""
+    return choice == "native" or (choice == "auto" and not native.unavailable())
+
+
 def refuse_other_backends(program: Program) -> None:
     for method in program.methods.values():
         for backend in set(method.backends) - {xnnpack.BACKEND}:

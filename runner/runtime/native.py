@@ -10,10 +10,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
+from runner import cache
 from runner.errors import InputError
+from runner.program.caches import Cache
+from runner.program.format import LayerState
 from runner.runtime.interface import Request
 from runner.runtime.machine import default_threads
 
@@ -117,6 +121,14 @@ class NativeRuntime:
                 self._host.load(methods[0], packed)
         except RuntimeError as error:
             raise request.load_failure(str(error).rstrip(".")) from error
+        self._interrupt = host.Interrupt()
+        ours, forwarded = self.delegate_counts()
+        self.exact_rows = ours > 0 and forwarded == 0  # XNNPACK makes no such promise
+
+    def arithmetic(self) -> list[object]:
+        """All that decides the bits of a result, besides the model's own files."""
+        build = cache.signature(Path(str(_host().__file__)))
+        return [build, _EXECUTORCH, _host().instruction_sets(), instruction_set(), self.delegate_counts()]
 
     def delegate_counts(self) -> tuple[int, int]:
         """How many of the loaded delegates run on our kernels, and how many our backend passed on to XNNPACK."""
@@ -127,6 +139,35 @@ class NativeRuntime:
             return self._host.run(method, inputs)
         except RuntimeError as error:
             raise self._request.run_failure(method, str(error).rstrip(".")) from error
+
+    def keep_caches(self, method: str, caches: Sequence[Cache], kv: str) -> None:
+        """Have the `llama::` operators keep these caches in the host's own pages, leaving the file's untouched."""
+        host = _host()
+        try:
+            for place, shape, holds_keys in caches:
+                self._host.stand_in_for(method, host.CacheTensor(*place, *shape[1:], holds_keys), host.Element[kv])
+        except (RuntimeError, TypeError) as error:  # TypeError: a number that no sound file has
+            raise self._request.load_failure("one of its caches lies outside its memory") from error
+
+    def page_layout(self, layers: Sequence[LayerState], kv: str) -> Any:
+        host = _host()
+        states = [host.LayerState(layer.kv_heads, layer.head_dim, layer.window or 0) for layer in layers]
+        return host.Layout(states, host.Element[kv])
+
+    def new_sequence(self, layout: Any, length: int, shortest: int) -> Any:
+        return _host().Sequence(layout, length, shortest)
+
+    def step(self, method: str, feeds: list[tuple[Any, list[int], int]], interruptible: bool) -> np.ndarray | None:
+        """Add tokens to sequences, each with how many of its last tokens get logits. None if it was interrupted."""
+        try:
+            return self._host.step(method, feeds, self._interrupt if interruptible else None)
+        except RuntimeError as error:
+            raise self._request.run_failure(method, str(error).rstrip(".")) from error
+        finally:
+            self._interrupt.request(False)
+
+    def interrupt(self) -> None:
+        self._interrupt.request(True)
 
     def reset(self) -> None:
         self._host.reset()

@@ -3,7 +3,6 @@
 XNNPACK writes that file in place and trusts it. So it gets a temporary name, and then one with a checksum.
 """
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -21,10 +20,8 @@ _LONGEST_PATH = 255  # of a backend option
 @contextmanager
 def packed_weights(files: Sequence[Path], variant: str) -> Iterator[bytes]:
     """The path to give XNNPACK while it loads these files, or nothing where it should pack into memory."""
-    stats = [file.stat() for file in files]
-    identity = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    key = hashlib.sha256(repr((identity, variant)).encode()).hexdigest()[: cache.KEY_LENGTH]
-    folder, size = cache.cache_dir() / "packed", sum(stat.st_size for stat in stats)
+    key = cache.key_of(list(map(cache.signature, files)), variant)
+    folder, size = cache.cache_dir() / "packed", sum(file.stat().st_size for file in files)
     temporary = folder / f"{key}.{os.urandom(8).hex()}.tmp"
     if size < _SMALLEST or len(os.fsencode(temporary)) + len("packed") > _LONGEST_PATH:
         yield b""

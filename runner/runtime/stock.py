@@ -73,6 +73,7 @@ def operators() -> set[str]:
 
 class StockRuntime:
     name = "stock"
+    exact_rows = False
 
     def __init__(self, request: Request, notice: str | None = None) -> None:
         self.notice = notice

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from runner.program import Method, TensorSpec
+from runner.program.caches import cache_operands
 
 _SLOT_WRITERS = ("aten::index_put", "aten::index_copy", "aten::slice_scatter")
 
@@ -22,7 +23,7 @@ def state_limits(method: Method, declared: int | None, window: int | None) -> St
 
     `declared` is the context and `window` the sliding window, where the metadata gives them.
     """
-    state, operands = method.state(), {spec.shape for spec in method.cache_operands()}
+    state, operands = method.state(), {spec.shape for spec in cache_operands(method)}
     # A ring keeps the position that each of its slots holds.
     rings = [spec for spec in state if spec.dtype in ("int64", "int32") and len(spec.shape) == 1 and spec.shape[0] > 1]
     slots = {ring.shape[0] for ring in rings}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.cache import key_of
 from runner.errors import ModelError
 from runner.exporter import DEFAULT_CONTEXT, Recipe, check_config, export_checkpoint
 from runner.files import read_object
@@ -51,7 +52,7 @@ class Checkpoint:
             names += [
                 name for name in self._weights() if name not in names and os.path.exists(self.place.folder / name)
             ]
-        return layout.key_of(self.place.version(names), self.base and self.base.version())
+        return key_of(self.place.version(names), self.base and self.base.version())
 
     def config(self) -> tuple[dict[str, Any], str]:
         """config.json, and the name of the model that it belongs to. Nothing else is downloaded."""

@@ -8,6 +8,7 @@ from runner import cache
 from runner.errors import ModelError
 from runner.files import read_object
 from runner.program import read_program
+from runner.sequences.saved import Header
 from runner.sources.manifest import Manifest
 from runner.sources.store import PROGRAM
 
@@ -15,10 +16,10 @@ from runner.sources.store import PROGRAM
 @dataclass(frozen=True)
 class Item:
     entry: cache.Entry
-    kind: str  # export, unfinished, damaged, tokenizer, packed weights, or name: the commit of a Hub name
+    kind: str  # export, unfinished, damaged, prompt, tokenizer, packed weights, or name: the commit of a Hub name
     model: str | None = None
     quant: str | None = None
-    context: int | None = None
+    context: int | None = None  # the most that an export holds, or the tokens of a prompt
 
     def is_of(self, name: str) -> bool:
         """Whether this came from a folder, or from a Hub name at any revision."""
@@ -39,12 +40,17 @@ def _identify(entry: cache.Entry) -> Item:
         return Item(entry, "tokenizer")
     if entry.section == "packed":
         return Item(entry, "packed weights")
-    if entry.section == "names":
+    if entry.section == "prompts":
+        with suppress(OSError, ValueError), entry.path.open("rb") as file:
+            header = Header.read(file)
+            return Item(entry, "prompt", header.model, context=len(header.tokens))
+    elif entry.section == "names":
         with suppress(OSError, ModelError, KeyError):
             return Item(entry, "name", str(read_object(entry.path)["name"]))
     elif manifest := Manifest.read(entry.path):
         with suppress(ModelError, LookupError):
             metadata = read_program(entry.path / PROGRAM).metadata
-            quant, context = metadata["get_llama_main_quant"][0], metadata["get_max_context_len"][0]
+            quant = metadata["get_llama_main_quant"][0]
+            context = (metadata.get("get_llama_main_context") or metadata["get_max_context_len"])[0]
             return Item(entry, "export", manifest.source, quant, context)
     return Item(entry, "damaged")

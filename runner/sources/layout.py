@@ -1,12 +1,9 @@
 """Which files of a folder or a repository matter, judged from their names."""
 
-import hashlib
-import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from runner.cache import KEY_LENGTH
 from tokenizer.files import FILE_NAMES as TOKENIZERS
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is done, and out of how much
@@ -37,6 +34,8 @@ class ModelFiles:
     folder: Path
     data_paths: tuple[Path, ...] = ()
     notices: tuple[str, ...] = ()
+    source: str | None = None  # the name or the folder that it came from, as the cache lists it
+    from_checkpoint: bool = False  # we exported it, so nobody chose the context that the file declares
 
 
 def tokenizer_files(files: Collection[str], folder: str = "") -> list[str]:
@@ -65,14 +64,3 @@ def data_files(files: Collection[str], program: str) -> list[str]:
     folder = PurePosixPath(program).parent
     taken = {other.removesuffix(".pte") + ".ptd" for other in programs(files) if other != program}
     return sorted(n for n in files if n.endswith(".ptd") and PurePosixPath(n).parent == folder and n not in taken)
-
-
-def key_of(*parts: object) -> str:
-    """A name for the cache that differs whenever one of the parts does."""
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
-
-
-def signature(path: Path) -> list[int]:
-    """Changes whenever the file does, without reading it: `cp -p` and `rsync -t` can set mtime, but not ctime."""
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

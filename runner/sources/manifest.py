@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from runner.cache import key_of, signature
 from runner.errors import ModelError
 from runner.files import read_object
 from runner.sources import disk
-from runner.sources.layout import key_of, signature
 
 NAME = ".llama-main.json"
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner import cache
+from runner.cache import key_of, signature
 from runner.errors import InputError, ModelError
 from runner.files import read_object
 from runner.sources import disk
-from runner.sources.layout import TEMPLATES, Progress, key_of, signature
+from runner.sources.layout import TEMPLATES, Progress
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(/(?P<file>.+))?", re.ASCII)
 _FILE_SUFFIXES = (".pte", ".ptd", ".json", ".model", ".bin", ".safetensors", ".gguf")

@@ -21,24 +21,31 @@ def resolve(
     revision: str | None = None,
     quant: str | None = None,
     context: int | None = None,
+    runtime: str | None = None,
     progress: Progress | None = None,
 ) -> ModelFiles:
-    """The files of a .pte, a folder or a Hub name, downloaded and exported if need be."""
-    recipe = Recipe.of(quant, context)
-    asked = [option for option, value in (("quant", quant), ("context", context)) if value is not None]
+    """The files of a .pte, a folder or a Hub name, downloaded and exported if need be.
+
+    `runtime` is the one that will load it. Native chooses the context as it loads, so one export serves them all.
+    With no runtime, the caller wants the file itself to have that context.
+    """
+    recipe = Recipe.of(quant, None if runtime == "native" else context)
+    has_options = quant is not None or context is not None
     path = existing_path(name_or_path)
     if path and not path.is_dir():
         data = path.with_suffix(".ptd")
         files = ModelFiles(path, path.parent, (data,) if path.suffix == ".pte" and data.is_file() else ())
     else:
         place, file = (Folder.open(path), None) if path else open_repository(name_or_path, revision, progress)
-        if not file and (not layout.programs(place.files) or (asked and holds_checkpoint(place))):
+        if not file and (not layout.programs(place.files) or (has_options and holds_checkpoint(place))):
             checkpoint = Checkpoint.open(place, progress)
-            files, asked = cached_export(checkpoint, recipe, progress), []
+            files = replace(cached_export(checkpoint, recipe, progress, context), from_checkpoint=True)
             checkpoint.remember()
         else:
             files = _ready_made(place, file)
-    notices = [f"{name_or_path} is already exported, so its {option} cannot be changed." for option in asked]
+        files = replace(files, source=place.name)
+    fixed = {} if files.from_checkpoint else {"quant": quant, "context": None if runtime else context}
+    notices = [f"{name_or_path} is already exported, so its {name} cannot be changed." for name in fixed if fixed[name]]
     if path and revision is not None:
         notices.append(f"{name_or_path} is a path, so the revision {revision!r} is not used.")
     return replace(files, notices=(*files.notices, *notices))

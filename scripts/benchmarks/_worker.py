@@ -53,7 +53,7 @@ class Native:
         return {"ids": [piece.token_id for piece in pieces], "rate": pieces[-1].stats.decode_tokens_per_second}
 
     def python_share(self, tokens: int) -> float:
-        """The percentage of greedy, streamed decoding that is spent outside the compiled host's `run`."""
+        """The percentage of greedy, streamed decoding that is spent outside the compiled host's `step`."""
         runtime: Any = self._engine.session.runtime
         pieces = self._stream("other", tokens, speculate=False)
         next(pieces)  # the prefill
@@ -77,9 +77,9 @@ class _TimedHost:
     def __init__(self, host: Any) -> None:
         self.host, self.seconds = host, 0.0
 
-    def run(self, *args: Any) -> Any:
+    def step(self, *args: Any) -> Any:
         started = perf_counter()
-        outputs = self.host.run(*args)
+        outputs = self.host.step(*args)
         self.seconds += perf_counter() - started
         return outputs
 

@@ -36,7 +36,7 @@ def test_greedy_ids_are_the_references(name, runtime):
 @pytest.mark.parametrize("name", LOSSY)
 def test_lossy_logits_are_the_recorded_ones_within_rounding(name, runtime):
     fixture = EXPORTED["fixtures"][name]
-    with load(name, runtime) as model, np.load(PTE / fixture["logits_file"]) as recorded:
+    with load(name, runtime, kv="fp32") as model, np.load(PTE / fixture["logits_file"]) as recorded:
         for prompt, stock in zip(prompts(name), fixture["stock_runtime"], strict=True):
             expected = recorded[f"prompt{len(prompt['ids'])}"]
             found = [model.logits(prompt["ids"] + stock["continuation_ids"][:step]) for step in range(len(expected))]

@@ -5,6 +5,7 @@ import pytest
 
 from runner.errors import ModelError
 from runner.program import read_program
+from runner.program.caches import private_caches
 from runner.program.data_file import data_keys
 from tests.runtime.programs import program_size
 from tests.support import PTE
@@ -78,7 +79,7 @@ def test_damaged_tables_give_only_our_error(tmp_path):
             program = read_program(tmp_path / "m.pte")
             program.external_keys(program.methods)
             for method in program.methods.values():
-                method.state(), method.cache_operands(), method.delegate_weights()
+                method.state(), private_caches([method]), method.delegate_weights()
         except ModelError as error:
             assert "m.pte" in str(error)
             refused += 1

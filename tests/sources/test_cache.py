@@ -155,7 +155,7 @@ def test_list_and_clear_touch_only_what_is_ours(checkpoint, cache_folder, cli):
 
     listing = json.loads(cli("cache", "list", "--json").stdout)
     [export] = [entry for entry in listing["entries"] if entry["kind"] == "export"]
-    assert (export["model"], export["quant"], export["context"]) == (str(checkpoint), "q4", 64)
+    assert (export["model"], export["quant"], export["context"]) == (str(checkpoint), "q4", 128)
     assert {entry["kind"] for entry in listing["entries"]} == {"export", "tokenizer", "packed weights"}
     assert str(checkpoint) in cli("cache", "list").stdout
     assert_refused(cli("cache", "clear", "org/other"), "org/other")

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import runner
+from runner.cache import key_of
 from runner.errors import ModelError
 from runner.program import read_program
-from runner.sources.layout import key_of
 from tests.sources.test_cache import killed_midway
 from tests.support import ROOT, assert_refused
 

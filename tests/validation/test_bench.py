@@ -21,14 +21,15 @@ def engine():
 @pytest.fixture
 def calls(engine, monkeypatch):
     """The (position, tokens) of every model call, on a clock that gives each call 10 ms and each token 1 ms more."""
-    made, run = [], engine.session.runtime.run
+    made, step = [], engine.session.stepper.step
 
-    def recorded(method, inputs):
-        made.append((int(inputs[1][0]), inputs[0].shape[1]))
-        return run(method, inputs)
+    def recorded(feeds, interruptible):
+        made.extend((len(feed.state.tokens), len(feed.tokens)) for feed in feeds)
+        return step(feeds, interruptible)
 
-    monkeypatch.setattr(engine.session.runtime, "run", recorded)
-    monkeypatch.setattr("runner.generation.loop.perf_counter", lambda: sum(10 + size for _, size in made) / 1000)
+    monkeypatch.setattr(engine.session.stepper, "step", recorded)
+    for module in ("scheduler", "reply"):
+        monkeypatch.setattr(f"runner.generation.{module}.perf_counter", lambda: sum(10 + n for _, n in made) / 1000)
     return made
 
 
@@ -40,9 +41,7 @@ def test_every_round_of_a_prefill_starts_from_an_empty_cache(engine, calls):
 def test_decode_times_single_steps_and_prefills_its_depth_once(engine, calls):
     assert [bench.time_decode(engine, 20, 100) for _ in range(2)] == pytest.approx([1 / 0.011] * 2)
     steps = [(position, 1) for position in range(100, 120)]
-    start, refed = calls[21]  # the session feeds the end of a reused prompt again
-    assert calls == [(0, 100), *steps, (start, refed), *steps]
-    assert start + refed == 100 and refed < 20
+    assert calls == [(0, 100), *steps, (99, 1), *steps]
 
 
 def test_default_lengths_shrink_to_the_context_and_chosen_ones_must_fit(engine):

@@ -2,7 +2,8 @@
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/compute/*.cpp" "${CMAKE_CURRENT_LIST_DIR}/delegate/*.cpp")
+file(GLOB sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/compute/*.cpp" "${CMAKE_CURRENT_LIST_DIR}/delegate/*.cpp"
+                                    "${CMAKE_CURRENT_LIST_DIR}/state/*.cpp")
 add_library(compute STATIC ${sources})
 target_include_directories(compute PUBLIC "${CMAKE_CURRENT_LIST_DIR}")
 target_link_libraries(compute PUBLIC Threads::Threads)
@@ -18,7 +19,7 @@ endfunction()
 
 add_variant(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma)
+  set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_variant(avx2 ${avx2})
   add_variant(avx512 ${avx512})

@@ -1,7 +1,10 @@
-// The Python face of the host: runner.runtime._host. Only runner/runtime/native.py uses it.
+// The Python face of the host: runner.runtime._host. Only runner/runtime/ uses it.
+// Sequences are changed only while the interpreter's lock is held, and that is all the locking that they need.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -38,6 +41,11 @@ template <class Matches> const auto& find_type(Matches matches) {
   return *found;
 }
 
+Output as_output(const Array& array, nb::handle owner) {
+  const auto dtype = find_type([&](const auto& each) { return each.first == array.type; }).second;
+  return Output(const_cast<void*>(array.data), array.shape.size(), array.shape.data(), owner, nullptr, dtype);
+}
+
 std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& method,
                         const std::vector<Input>& inputs) {
   std::vector<Array> arrays;
@@ -50,11 +58,57 @@ std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& me
     arrays = self.p->run(method, arrays);
   }
   std::vector<Output> outputs;
-  for (const Array& array : arrays) {
-    const auto dtype = find_type([&](const auto& each) { return each.first == array.type; }).second;
-    outputs.emplace_back(const_cast<void*>(array.data), array.shape.size(), array.shape.data(), self.h, nullptr, dtype);
-  }
+  for (const Array& array : arrays) outputs.push_back(as_output(array, self.h));
   return outputs;
+}
+
+// Lets another thread cut a step short.
+struct Interrupt {
+  std::atomic<bool> requested{false};
+};
+
+// A sequence, the tokens to add to it, and how many of the last of those get logits.
+using Feed = std::tuple<Sequence*, std::vector<int64_t>, size_t>;
+
+// The logits [rows, vocabulary], with one row even if none is asked for. Nothing if it was interrupted.
+std::optional<Output> step(nb::pointer_and_handle<Host> self, const std::string& method, const std::vector<Feed>& feeds,
+                           const Interrupt* interrupt) {
+  Batch batch;
+  std::vector<int64_t> tokens, rows;
+  std::vector<float> positions;
+  for (const auto& [sequence, ids, wanted] : feeds) {
+    batch.add(*sequence, ids.size());
+    for (size_t i = 0; i < ids.size(); i++) {
+      if (i + wanted >= ids.size()) rows.push_back(tokens.size());
+      tokens.push_back(ids[i]), positions.push_back(sequence->length() + i);
+    }
+  }
+  if (rows.empty()) rows.push_back(0);
+  const std::vector<Array> inputs{{ScalarType::Long, {1, tokens.size()}, tokens.data()},
+                                  {ScalarType::Float, {1, tokens.size(), 1, 1}, positions.data()},
+                                  {ScalarType::Long, {rows.size()}, rows.data()}};
+  std::vector<Array> outputs;
+  try {
+    const nb::gil_scoped_release release;
+    outputs = self.p->run(method, inputs, &batch, interrupt ? &interrupt->requested : nullptr);
+  } catch (const std::runtime_error&) {
+    if (interrupt && interrupt->requested) return std::nullopt;
+    throw;
+  }
+  require(outputs.size() == 1 && outputs[0].type == ScalarType::Float && outputs[0].shape.size() == 3 &&
+              outputs[0].shape[0] == 1 && outputs[0].shape[1] == rows.size(),
+          "it does not give float32 logits for the rows that are named");
+  batch.commit();
+  return as_output({ScalarType::Float, {rows.size(), outputs[0].shape[2]}, outputs[0].data}, self.h);
+}
+
+// The bytes of a sequence's pages, to save or to fill. They are valid while the sequence does not change.
+std::vector<Output> pages_of(nb::pointer_and_handle<Sequence> self) {
+  std::vector<Output> found;
+  for (const Sequence::Pages& pages : self.p->groups())
+    for (const auto& page : pages)
+      if (page) found.push_back(as_output({ScalarType::Byte, {page->size()}, page->data()}, self.h));
+  return found;
 }
 
 void open_host(Host* self, const std::vector<nb::bytes>& paths, const std::vector<std::string>& methods,
@@ -101,10 +155,33 @@ double measure_bandwidth() {
 
 NB_MODULE(_host, m) {
   nb::set_leak_warnings(false);  // a model that is still open at exit is no fault
+  nb::enum_<Element>(m, "Element")
+      .value("fp32", Element::kFloat)
+      .value("fp16", Element::kHalf)
+      .value("q8", Element::kInt8);
+  nb::class_<LayerState>(m, "LayerState").def(nb::init<int, int, int>());
+  nb::class_<CacheTensor>(m, "CacheTensor").def(nb::init<size_t, size_t, int, int, int, bool>());
+  nb::class_<Layout>(m, "Layout")
+      .def(nb::init<const std::vector<LayerState>&, Element>())
+      .def("sequence_bytes", &Layout::sequence_bytes)
+      .def("used_bytes", [](const Layout& layout) { return layout.used_bytes.load(); });
+  nb::class_<Sequence>(m, "Sequence")
+      .def(nb::init<std::shared_ptr<Layout>, int, int>())
+      .def("fork", [](const Sequence& sequence) { return sequence; })
+      .def("length", &Sequence::length)
+      .def("shortest", &Sequence::shortest)
+      .def("truncate", &Sequence::truncate)
+      .def("bytes_to_reserve", &Sequence::bytes_to_reserve)
+      .def("pages", pages_of);
+  nb::class_<Interrupt>(m, "Interrupt").def(nb::init<>()).def("request", [](Interrupt& self, bool on) {
+    self.requested = on;
+  });
   nb::class_<Host>(m, "Host")
       .def("__init__", open_host)
       .def("load", load)
+      .def("stand_in_for", &Host::stand_in_for, WithoutGil())
       .def("run", run)
+      .def("step", step, nb::arg(), nb::arg(), nb::arg().none())
       .def("reset", &Host::reset, WithoutGil())
       .def("delegates", [](const Host& host) { return std::tuple(host.delegates().own, host.delegates().forwarded); });
   m.def("operators", operators);

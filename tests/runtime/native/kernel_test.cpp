@@ -1,45 +1,20 @@
 // Every kernel variant that this CPU can run, against slow float64 versions; then damaged XNNPACK graphs.
 // usage: kernel_test MODEL.pte
-#include <cmath>
-#include <cstdio>
 #include <fstream>
 #include <iterator>
-#include <random>
 
 #include "compute/attend.h"
 #include "compute/dispatch.h"
 #include "compute/pool.h"
 #include "delegate/executor.h"
+#include "support.h"
 
 namespace llama_main::variants {
 extern const Kernels wide;
 }
-using namespace llama_main;
 
 namespace {
 
-constexpr double kEpsilon = 0x1p-24;
-std::mt19937 generator(1);
-int failures = 0;
-
-void expect(bool condition, const char* what, double got = 0, double want = 0) {
-  if (!condition && failures++ < 20) std::printf("FAILED %s on %s: %.9g, not %.9g\n", what, kernels().name, got, want);
-}
-void expect_near(double got, double want, double bound, const char* what) {
-  expect(std::abs(got - want) <= bound, what, got, want);
-}
-
-// Sized exactly, so that AddressSanitizer sees any read past the end.
-std::vector<float> normal(size_t count, float mean = 0, float spread = 1) {
-  std::vector<float> values(count);
-  for (float& value : values) value = std::normal_distribution<float>(mean, spread)(generator);
-  return values;
-}
-template <class T> std::vector<T> integers(size_t count, int low, int high) {
-  std::vector<T> values(count);
-  for (T& value : values) value = low + int(generator() % (high - low + 1));
-  return values;
-}
 double bfloat16(uint16_t bits) {
   return std::ldexp(128 + (bits & 127), (bits >> 7 & 255) - 134) * (bits >> 15 ? -1 : 1);
 }
@@ -85,23 +60,23 @@ void test_matrix(int bits, int rows, int columns, int group, int tokens, bool ex
       expect_near(out[t * rows + row], want, 8 * kEpsilon * (size + 1),
                   "matrix product");  // a few roundings of sums that large
     }
-    if (tokens > kFewTokens) continue;
     linear(&x[t * columns], 1, &single, 1);
-    expect(std::equal(alone.begin(), alone.end(), &out[t * rows]), "a token among few equals that token alone");
+    expect(std::equal(alone.begin(), alone.end(), &out[t * rows]), "a token among others equals that token alone");
   }
 }
 
 void test_matrices() {
   for (int bits : {4, 8}) {
-    for (int tokens : {1, 2, 8, 9, 23})
+    for (int tokens : {1, 2, 5, 8, 9, 23})
       for (int columns : {32, 96, 160, 576}) test_matrix(bits, 1 + generator() % 80, columns, 32, tokens);
     for (int tokens : {3, 10}) test_matrix(bits, 35, 384, 128, tokens), test_matrix(bits, 5, 256, 32, tokens, true);
+    test_matrix(bits, 96, 1280, 128, 4);
     test_matrix(bits, 300, 64, 64, 600);  // enough to share among the threads
   }
   std::vector<float> x = normal(64);
-  std::vector<uint8_t> levels(activation_stride(64));
+  std::vector<uint8_t> levels(64);
   x[40] = NAN;
-  expect(std::isnan(kernels().quantize(x.data(), 64, 4, levels.data()).scale), "quantizing keeps a NaN");
+  expect(std::isnan(kernels().quantize(x.data(), 64, 4, 1, levels.data()).scale), "quantizing keeps a NaN");
 }
 
 // ---- Attention
@@ -123,7 +98,7 @@ struct Operand {
     void* data = element == Element::kFloat  ? (void*)floats.data()
                  : element == Element::kInt8 ? (void*)levels.data()
                                              : halves.data();
-    heads = {data, element, heads_first ? 1 : count, heads_first ? tokens : 1, scales.data(), zero_points.data()};
+    heads = {element, data, heads_first ? 1 : count, heads_first ? tokens : 1, scales.data(), zero_points.data()};
   }
 
   double at(int token, int head, int d) const {
@@ -149,6 +124,8 @@ void test_attention(Element element, int tokens, int keys, int dim, bool masked)
                              : masked                                          ? mask[t * keys + key]
                                                                                : 0;
     }
+  std::vector<Range> visible;
+  for (int t = 0; t < tokens; t++) visible.push_back(unmasked(&mask[t * keys], keys));
   Attention a{q.heads,
               k.heads,
               v.heads,
@@ -158,10 +135,10 @@ void test_attention(Element element, int tokens, int keys, int dim, bool masked)
               kv_heads,
               dim,
               0.2f,
-              nullptr,
+              visible.data(),
               masked ? mask.data() : nullptr,
               size_t(keys)};
-  attend(a, keys, !masked);
+  attend({a});
   const double rounding = element == Element::kHalf ? 0x1p-11 : element == Element::kBFloat16 ? 0x1p-8 : 0;
   for (int t = 0; t < tokens; t++)
     for (int head = 0; head < heads; head++) {
@@ -179,11 +156,11 @@ void test_attention(Element element, int tokens, int keys, int dim, bool masked)
         expect_near(out.at(t, head, d), want[d] / total, 80 * kEpsilon + rounding * std::abs(want[d] / total),
                     "attention");
     }
-  if (tokens > kFewTokens || element != Element::kFloat) return;
+  if (element != Element::kFloat) return;
   const std::vector<float> together = out.floats;
   a.tokens = 1;
-  attend(a, masked ? keys : keys - tokens + 1, !masked);
-  expect(out.floats == together, "attention for a token among few equals that token alone");
+  attend({a});
+  expect(out.floats == together, "attention for a token among others equals that token alone");
 }
 
 void test_attentions() {
@@ -191,7 +168,7 @@ void test_attentions() {
     for (bool masked : {false, true})
       for (auto [tokens, keys, dim] : {std::array{1, 1, 16}, {1, 77, 64}, {8, 35, 19}, {9, 9, 7}, {21, 110, 40}})
         test_attention(element, tokens, keys, dim, masked);
-  test_attention(Element::kFloat, 3, 2400, 16, false);
+  test_attention(Element::kFloat, 3, 2400, 16, false), test_attention(Element::kFloat, 100, 300, 8, false);
 }
 
 // ---- Elementwise
@@ -286,7 +263,7 @@ int main(int argc, char** argv) {
   all.push_back(&variants::wide);
   for (const Kernels* variant : all) {
     use_kernels(*variant);
-    test_matrices(), test_attentions(), test_elementwise();
+    test_matrices(), test_attentions(), test_elementwise(), test_sequences();
     for (size_t half : {3, 16, 45}) test_fused(half);
     std::printf("tested %s\n", variant->name);
   }

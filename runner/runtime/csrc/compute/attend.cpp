@@ -1,7 +1,6 @@
 #include "attend.h"
 
 #include <cmath>
-#include <vector>
 
 #include "buffer.h"
 #include "dispatch.h"
@@ -10,8 +9,98 @@
 namespace llama_main {
 namespace {
 
-float* scratch_for(const Attention& a) {
-  return static_cast<float*>(thread_scratch(attention_scratch_floats(a) * sizeof(float)));
+int size_of(Range range) { return range.end - range.begin; }
+
+float* scratch_for(const AttentionTile& tile) {
+  return static_cast<float*>(thread_scratch(attention_scratch_floats(tile.attention->dim) * sizeof(float)));
+}
+
+// The keys that some query of these rows sees.
+Range keys_of(const Attention& a, Range rows) {
+  const int group = a.heads / a.kv_heads;
+  Range any = a.visible[rows.begin / group];
+  for (int token = rows.begin / group; token <= (rows.end - 1) / group; token++)
+    any = {std::min(any.begin, a.visible[token].begin), std::max(any.end, a.visible[token].end)};
+  return any;
+}
+
+// Reading a key costs about as much as multiplying it by this many queries.
+constexpr int kReadCost = 8;
+size_t cost_of(const AttentionTile& tile) {
+  return size_t(size_of(tile.keys) + kPageTokens) * (size_of(tile.rows) + kReadCost);
+}
+
+// The tiles of one job. Many queries are shared out by their rows. Few are shared out by spans of their keys.
+struct Tiling {
+  std::vector<AttentionTile> tiles;
+  std::vector<Range> joins;  // each is a run of `tiles` that leave partials
+
+  void add(const Attention& a) {
+    const int rows = a.tokens * (a.heads / a.kv_heads);
+    for (int kv_head = 0; kv_head < a.kv_heads; kv_head++)
+      for (int row = 0; row < rows; row += kTileRows) {
+        const Range part{row, std::min(row + kTileRows, rows)}, keys = keys_of(a, part);
+        const AttentionTile tile{&a, kv_head, part, keys, nullptr};
+        const bool one_span = keys.begin / kSpanTokens >= (keys.end - 1) / kSpanTokens;
+        rows > kTileRows || one_span ? tiles.push_back(tile) : add_spans(tile);
+      }
+  }
+
+  void add_spans(AttentionTile tile) {
+    const int first = tiles.size(), end = tile.keys.end;
+    for (; tile.keys.begin < end; tile.keys.begin = tile.keys.end) {
+      tile.keys.end = std::min((tile.keys.begin / kSpanTokens + 1) * kSpanTokens, end);
+      tiles.push_back(tile);
+    }
+    joins.push_back({first, int(tiles.size())});
+  }
+
+  // Returns how many floats they take.
+  size_t place_partials() {
+    static Buffer buffer;
+    auto floats = [&](int tile) { return size_of(tiles[tile].rows) * partial_floats(tiles[tile].attention->dim); };
+    size_t total = 0;
+    for (Range join : joins) total += size_of(join) * floats(join.begin);
+    float* next = buffer.reserve<float>(total);
+    for (Range join : joins)
+      for (int tile = join.begin; tile < join.end; next += floats(tile++)) tiles[tile].partials = next;
+    return total;
+  }
+
+  // Where each task's run of tiles starts. A step reads best in long runs; a prompt needs short ones to end together.
+  std::vector<size_t> cut_into_tasks() const {
+    constexpr size_t kTaskCost = 1 << 16;
+    size_t total = 0, done = 0;
+    for (const AttentionTile& tile : tiles) total += cost_of(tile);
+    const size_t tasks = thread_count() * std::clamp<size_t>(total / thread_count() / kTaskCost, 1, 64);
+    std::vector<size_t> starts{0};
+    for (size_t tile = 0; tile < tiles.size(); done += cost_of(tiles[tile++]))
+      if (tile > 0 && (done + cost_of(tiles[tile]) / 2) * tasks >= starts.size() * total) starts.push_back(tile);
+    starts.push_back(tiles.size());
+    return starts;
+  }
+};
+
+}  // namespace
+
+void attend(const std::vector<Attention>& attentions, const std::atomic<bool>* stop) {
+  static Tiling tiling;  // keeps its memory from one layer to the next
+  auto& tiles = tiling.tiles;
+  auto& joins = tiling.joins;
+  tiles.clear(), joins.clear();
+  for (const Attention& a : attentions) tiling.add(a);
+  const size_t partials = tiling.place_partials();
+  const std::vector<size_t> starts = tiling.cut_into_tasks();
+  auto stopped = [&] { return stop && stop->load(std::memory_order_relaxed); };
+  parallel_for(starts.size() - 1, [&](int task) {
+    for (size_t at = starts[task], end = starts[task + 1]; at < end && !stopped(); at++)
+      kernels().attend_tile(tiles[at], at + 1 < end ? &tiles[at + 1] : nullptr, scratch_for(tiles[at]));
+  });
+  if (joins.empty() || stopped()) return;
+  parallel_ranges(joins.size(), partials / joins.size(), [&](size_t begin, size_t end) {
+    for (size_t at = begin; at < end; at++)
+      kernels().join_spans(&tiles[joins[at].begin], size_of(joins[at]), scratch_for(tiles[joins[at].begin]));
+  });
 }
 
 Range unmasked(const float* mask, int keys) {
@@ -19,67 +108,6 @@ Range unmasked(const float* mask, int keys) {
   while (range.end > 0 && mask[range.end - 1] == -INFINITY) range.end--;
   while (range.begin < range.end && mask[range.begin] == -INFINITY) range.begin++;
   return range;
-}
-
-// Spans start at fixed keys, whatever the number of threads or tokens, so that neither changes a result.
-// They are short at first, to share a short context among threads, and then long, to leave few to join.
-void split_into_spans(Range keys, std::vector<Range>& spans) {
-  spans.clear();
-  for (int begin = 0, size = 32; begin < keys.end; begin += size) {
-    if (begin >= 8 * size && size < kMaxSpan) size *= 2;
-    if (begin + size > keys.begin) spans.push_back({begin, std::min(begin + size, keys.end)});
-  }
-}
-
-void attend_few(const Attention& a) {
-  static std::vector<Range> spans;
-  static Buffer buffer;
-  Range any = a.visible[0];
-  for (int t = 1; t < a.tokens; t++)
-    any = {std::min(any.begin, a.visible[t].begin), std::max(any.end, a.visible[t].end)};
-  split_into_spans(any, spans);
-  const int count = spans.size(), rows = a.tokens * a.heads;
-  const size_t span_floats = rows * partial_floats(a.dim);
-  float* partials = buffer.reserve<float>(count * span_floats);
-  // Each task takes the spans whose middles lie in its share of the keys, so that it reads on without a break.
-  const int tasks = std::min(count, thread_count());
-  auto task_of = [&](int span) {
-    const int64_t middle = (spans[span].begin + spans[span].end - 1) / 2 - spans[0].begin;
-    return middle * tasks / (any.end - spans[0].begin);
-  };
-  parallel_for(tasks, [&](int task) {
-    for (int span = 0; span < count; span++) {
-      if (task_of(span) != task) continue;
-      const bool more = span + 1 < count && task_of(span + 1) == task;
-      const int keys_after = more ? spans[span + 1].end - spans[span + 1].begin : 0;
-      kernels().attend_span(a, spans[span], keys_after, partials + span * span_floats, scratch_for(a));
-    }
-  });
-  parallel_ranges(rows, count * a.dim, [&](size_t begin, size_t end) {
-    float* scratch = scratch_for(a);
-    for (size_t row = begin; row < end; row++)
-      kernels().join_spans(a, row / a.heads, row % a.heads, partials, count, scratch);
-  });
-}
-
-void attend_many(const Attention& a) {
-  const int tile_rows = 2 * kernels().lanes, tiles = (a.tokens * (a.heads / a.kv_heads) + tile_rows - 1) / tile_rows;
-  parallel_for(tiles * a.kv_heads, [&](int task) {
-    kernels().attend_tile(a, task / tiles, (tiles - 1 - task % tiles) * tile_rows, scratch_for(a));
-  });
-}
-
-}  // namespace
-
-void attend(Attention a, int keys, bool causal) {
-  if (a.tokens == 0) return;
-  static std::vector<Range> visible;
-  visible.resize(a.tokens);
-  for (int t = 0; t < a.tokens; t++)
-    visible[t] =
-        a.mask ? unmasked(a.mask + t * a.mask_stride, keys) : Range{0, causal ? keys - a.tokens + t + 1 : keys};
-  a.visible = visible.data();
-  a.tokens <= kFewTokens ? attend_few(a) : attend_many(a);
 }
 
 }  // namespace llama_main

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <atomic>
+#include <vector>
+
 #include "kernels/kernels.h"
 
 namespace llama_main {
 
-// Runs attention on every thread, and works out `visible` itself. With a mask, that decides among the first `keys`.
-// Without, a token sees all of them, or when causal those up to its own place among the last a.tokens.
-void attend(Attention a, int keys, bool causal);
+// Runs several sequences' attentions as one job on every thread. Once `stop` is set, the rest of the work is skipped.
+void attend(const std::vector<Attention>& attentions, const std::atomic<bool>* stop = nullptr);
+
+// The keys that a row of a mask does not rule out lie within this.
+Range unmasked(const float* mask, int keys);
 
 }  // namespace llama_main

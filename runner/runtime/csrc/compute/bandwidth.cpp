@@ -13,9 +13,7 @@ double read_bandwidth() {
   constexpr size_t kTaskFloats = 1 << 20, kTasks = 128;  // 512 MB
   Buffer buffer;
   float* data = buffer.reserve<float>(kTasks * kTaskFloats);
-#ifdef MADV_HUGEPAGE
-  madvise(data, buffer.size(), MADV_HUGEPAGE);  // the memory's best, so that a share of it is not flattering
-#endif
+  buffer.prefer_huge_pages();  // the memory's best, so that a share of it is not flattering
   parallel_for(kTasks, [&](int task) { std::fill_n(data + task * kTaskFloats, kTaskFloats, 1.f); });
   std::vector<float> sums(kTasks);
   std::chrono::duration<double> best = std::chrono::hours(1);

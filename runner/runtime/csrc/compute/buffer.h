@@ -37,6 +37,13 @@ class Buffer {
   // Back to zeros, at the same address, giving the pages back.
   void clear() { map(data_, size_, MAP_FIXED); }
 
+  // For memory that will all be used: where the system agrees, reading it then misses the TLB far less.
+  void prefer_huge_pages() {
+#ifdef MADV_HUGEPAGE
+    madvise(data_, size_, MADV_HUGEPAGE);
+#endif
+  }
+
  private:
   static constexpr size_t kSlack = 128;  // XNNPACK reads a little past the end of a tensor
 

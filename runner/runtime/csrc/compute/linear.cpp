@@ -7,20 +7,20 @@
 namespace llama_main {
 namespace {
 
-constexpr int kRowStep = 2 * kMaxLanes;
-
 size_t bytes_of(const Matrix& m, int rows) { return size_t(rows) * m.columns * m.bits / 8; }
 
 Activations quantize(const float* x, int tokens, int columns, int bits) {
   static Buffer buffers[2][2];
-  const size_t stride = activation_stride(columns);
-  uint8_t* data = buffers[bits == 8][0].reserve<uint8_t>(tokens * stride);
+  const int tile = tokens <= kFewTokens ? tokens : kernels().tile_tokens;
+  uint8_t* data = buffers[bits == 8][0].reserve<uint8_t>(size_t(tokens + tile - 1) / tile * tile * columns);
   TokenScale* scales = buffers[bits == 8][1].reserve<TokenScale>(tokens);
   parallel_ranges(tokens, columns, [&](size_t begin, size_t end) {
-    for (size_t t = begin; t < end; t++)
-      scales[t] = kernels().quantize(x + t * columns, columns, bits, data + t * stride);
+    for (size_t t = begin; t < end; t++) {
+      uint8_t* out = data + t / tile * tile * columns + t % tile * kUnit;
+      scales[t] = kernels().quantize(x + t * columns, columns, bits, tile, out);
+    }
   });
-  return {data, scales, tokens};
+  return {data, scales, tokens, tile};
 }
 
 // A multiple of the threads. Few tokens stream best in long runs; many need short tasks to end together.
@@ -36,11 +36,43 @@ int row_at(const Matrix& m, ptrdiff_t offset) {
   return std::min<size_t>(m.rows, (offset / bytes_of(m, 1) + kRowStep / 2) / kRowStep * kRowStep);
 }
 
-void multiply_first_time(const Matrix& m, Range rows, const Activations& x, float* out, void* scratch) {
+// The matrix's last rows, too few for the kernel, as a copy that is padded with zeros.
+void multiply_last_rows(const Matrix& m, int first, const Activations& x, float* out, void* scratch) {
+  const int count = m.rows - first;
+  auto padded = [&](const void* array, size_t row_bytes) {
+    std::vector<uint8_t> copy(array ? kRowStep * row_bytes : 0);
+    if (array) std::copy_n(static_cast<const uint8_t*>(array) + first * row_bytes, count * row_bytes, copy.data());
+    return copy;
+  };
+  const auto data = padded(m.data, bytes_of(m, 1)), bias = padded(m.bias, 4), sums = padded(m.sums, 4);
+  const auto scales = padded(m.scales, m.bits == 4 ? m.columns / m.group * 2 : 4);
+  auto floats = [](const std::vector<uint8_t>& v) {
+    return v.empty() ? nullptr : reinterpret_cast<const float*>(v.data());
+  };
+  const Matrix copy{m.bits, kRowStep, m.columns, m.group, data.data(), floats(scales), floats(bias), floats(sums)};
+  std::vector<float> results(x.tokens * kRowStep);
+  kernels().multiply(copy, {0, kRowStep}, x, results.data(), scratch);
+  for (size_t t = 0; t < size_t(x.tokens); t++) std::copy_n(&results[t * kRowStep], count, out + t * m.rows + first);
+}
+
+// `rows` starts at a multiple of kRowStep, and ends at one or at the matrix's end.
+void multiply(const Matrix& m, Range rows, const Activations& x, float* out, void* scratch) {
+  const int whole = std::max(rows.begin, rows.end / kRowStep * kRowStep);
+  if (rows.begin < whole) kernels().multiply(m, {rows.begin, whole}, x, out, scratch);
+  if (whole < rows.end) multiply_last_rows(m, whole, x, out, scratch);
+}
+
+// A row's sum is its product with a token of ones. It is made just before the row's first use, which finds it cached.
+void multiply_first_time(Weights& weights, Range rows, const Activations& x, float* out, void* scratch) {
+  Matrix bare = weights.matrix;
+  bare.bias = nullptr;
+  if (bare.bits == 8) bare.scales = nullptr;
+  const std::vector<uint8_t> ones(bare.columns, 1);
+  const TokenScale unscaled{1, 0};
   for (int begin = rows.begin; begin < rows.end; begin += kRowStep) {
     const Range part{begin, std::min(begin + kRowStep, rows.end)};
-    kernels().sum_rows(m, part, scratch);
-    kernels().multiply(m, part, x, out, scratch);
+    multiply(bare, part, {ones.data(), &unscaled, 1, 1}, weights.sums.data(), scratch);
+    multiply(weights.matrix, part, x, out, scratch);
   }
 }
 
@@ -66,9 +98,10 @@ void linear(const float* x, int tokens, const Product* products, int count) {
     for (int i = 0; i < count; i++) {
       const Matrix& m = products[i].weights->matrix;
       const Range rows{row_at(m, begin), row_at(m, end)};
-      if (rows.begin < rows.end)
-        (first_time ? multiply_first_time : kernels().multiply)(m, rows, by_bits[m.bits == 8], products[i].out,
-                                                                scratch);
+      if (first_time)
+        multiply_first_time(*products[i].weights, rows, by_bits[m.bits == 8], products[i].out, scratch);
+      else
+        multiply(m, rows, by_bits[m.bits == 8], products[i].out, scratch);
       begin -= bytes_of(m, m.rows), end -= bytes_of(m, m.rows);
     }
   });

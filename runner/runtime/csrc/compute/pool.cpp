@@ -97,13 +97,20 @@ class Pool {
   std::condition_variable wake_;
 };
 
-Pool& pool = *new Pool;  // never destroyed, because its workers outlive main()
+Pool* pool = new Pool;  // never destroyed, because its workers outlive main()
 void (*borrowed)(int, Job) = nullptr;
 
 }  // namespace
 
-int thread_count() { return pool.size(); }
-void set_thread_count(int threads) { pool.resize(threads); }
+int thread_count() { return pool->size(); }
+void set_thread_count(int threads) { pool->resize(threads); }
+
+void forget_threads() {
+  const int threads = thread_count();
+  pool = new Pool;
+  set_thread_count(threads);
+}
+
 void borrow_pool(void (*run)(int, Job)) { borrowed = run; }
 
 void* thread_scratch(size_t bytes) {
@@ -112,7 +119,7 @@ void* thread_scratch(size_t bytes) {
 }
 
 void parallel_for(int tasks, Job job) {
-  if (tasks > 1 && thread_count() > 1) return borrowed ? borrowed(tasks, job) : pool.run(tasks, job);
+  if (tasks > 1 && thread_count() > 1) return borrowed ? borrowed(tasks, job) : pool->run(tasks, job);
   for (int task = 0; task < tasks; task++) job(task);
 }
 

@@ -21,6 +21,8 @@ class Job {
 
 int thread_count();
 void set_thread_count(int threads);
+// For the child of a fork, which has none of the workers, and perhaps a lock that one of them held.
+void forget_threads();
 
 // Runs every task once, in rising order as threads come free.
 void parallel_for(int tasks, Job job);

@@ -2,9 +2,11 @@
 
 #include <executorch/extension/memory_allocator/malloc_memory_allocator.h>
 #include <executorch/runtime/platform/runtime.h>
+#include <pthread.h>
 
 #include <numeric>
 
+#include "compute/pool.h"
 #include "log.h"
 #include "operators.h"
 #include "threads.h"
@@ -36,7 +38,11 @@ void set_input(Method& method, size_t index, const Array& array, Buffer& copy) {
 }  // namespace
 
 std::mutex& native_lock() {
-  static std::mutex& lock = *new std::mutex;
+  static std::mutex& lock = []() -> std::mutex& {
+    pthread_atfork([] { native_lock().lock(); }, [] { native_lock().unlock(); },
+                   [] { forget_threads(), native_lock().unlock(); });
+    return *new std::mutex;
+  }();
   return lock;
 }
 
@@ -120,7 +126,18 @@ void Host::load(const std::string& name, const std::string& packed_path) {
     for (MappedFile& file : files_) file.read_ahead();
 }
 
-std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& inputs) {
+void Host::stand_in_for(const std::string& name, const CacheTensor& tensor, Element element) {
+  const std::lock_guard lock(native_lock());
+  const auto& buffers = planned_[name];
+  const double bytes = 4. * tensor.length * tensor.heads * tensor.dim;
+  require(tensor.buffer < buffers.size() && bytes > 0 && tensor.offset + bytes <= buffers[tensor.buffer].size(),
+          "a cache lies outside its planned memory");
+  stand_ins_.try_emplace(buffers[tensor.buffer].data() + tensor.offset, element, tensor.holds_keys, tensor.length,
+                         tensor.heads, tensor.dim);
+}
+
+std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& inputs, Batch* batch,
+                             const std::atomic<bool>* stop) {
   const std::lock_guard lock(native_lock());
   const LogCapture log;
   Loaded& target = loaded(name);
@@ -129,7 +146,7 @@ std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& 
   for (size_t i = 0; i < inputs.size(); i++) set_input(method, i, inputs[i], target.inputs[i]);
   // Ours is quicker to wake, but only ExecuTorch's can serve XNNPACK and the large float kernels.
   const PoolChoice pool(delegates_.all_own());
-  check(method.execute());
+  check(execute(method, {stand_ins_, batch, stop}));
   std::vector<Array> outputs;
   for (size_t i = 0; i < method.outputs_size(); i++) {
     require(method.get_output(i).isTensor(), "the method gives something other than tensors");
@@ -142,6 +159,7 @@ std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& 
 void Host::reset() {
   const std::lock_guard lock(native_lock());
   for (Buffer& buffer : buffers_) buffer.clear();
+  for (auto& [tensor, pages] : stand_ins_) pages.clear();
   for (const MappedFile& file : files_) file.restore_state();
 }
 

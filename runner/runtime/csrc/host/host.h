@@ -14,6 +14,8 @@
 #include "backend.h"
 #include "compute/buffer.h"
 #include "mapped_file.h"
+#include "state/batch.h"
+#include "state/stand_in.h"
 
 namespace llama_main {
 
@@ -24,7 +26,15 @@ struct Array {
   const void* data;
 };
 
+// A cache tensor [1, length, heads, dim] in a method's planned memory.
+struct CacheTensor {
+  size_t buffer, offset;
+  int length, heads, dim;
+  bool holds_keys;
+};
+
 // Held for every call into native code: the threads and their scratch memory belong to the process.
+// A fork waits for it, so that the child finds it free and nothing half done.
 std::mutex& native_lock();
 
 // One program, loaded on ExecuTorch's runtime with our operators and backend.
@@ -38,8 +48,12 @@ class Host {
 
   // XNNPACK keeps its packed weights at `packed_path`, if that is not empty, for this method and later ones.
   void load(const std::string& method, const std::string& packed_path);
+  // From now on the `llama::` operators keep this tensor's contents in pages of `element`. Nothing else may use it.
+  void stand_in_for(const std::string& method, const CacheTensor& tensor, Element element);
   // The outputs are valid until the next call, and their memory for as long as the host.
-  std::vector<Array> run(const std::string& method, const std::vector<Array>& inputs);
+  // With a batch, the method's attention goes to that, and `stop` can cut it short.
+  std::vector<Array> run(const std::string& method, const std::vector<Array>& inputs, Batch* batch = nullptr,
+                         const std::atomic<bool>* stop = nullptr);
   void reset();
   DelegateCounts delegates() const { return delegates_; }
 
@@ -54,6 +68,7 @@ class Host {
   std::optional<executorch::runtime::Program> program_;
   std::deque<Buffer> buffers_;
   std::map<std::string, std::vector<executorch::runtime::Span<uint8_t>>> planned_;
+  std::map<const void*, StandInCache> stand_ins_;
   DelegateCounts delegates_;
   executorch::runtime::BackendOptions<2> xnnpack_options_;
   std::map<std::string, std::unique_ptr<Loaded>> methods_;

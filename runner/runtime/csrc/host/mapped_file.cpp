@@ -44,13 +44,16 @@ MappedFile::MappedFile(const std::string& path) {
 
 MappedFile::~MappedFile() {
   closing_ = true;
-  if (reader_.joinable()) reader_.join();
+  if (reader_process_ == getpid())
+    reader_->join();
+  else
+    (void)reader_.release();  // the child of a fork has no such thread to wait for
   munmap(room_, size_ + 2 * kHugePage);
 }
 
 void MappedFile::read_ahead() {
-  if (reader_.joinable()) return;
-  reader_ = std::thread([this] {
+  if (reader_) return;
+  reader_ = std::make_unique<std::thread>([this] {
     // In pieces, because the process cannot map other memory meanwhile.
     for (size_t at = 0; at < size_ && !closing_; at += 2 * kHugePage) {
 #ifdef MADV_POPULATE_READ
@@ -60,6 +63,7 @@ void MappedFile::read_ahead() {
 #endif
     }
   });
+  reader_process_ = getpid();
 }
 
 void MappedFile::patch(size_t offset, std::string_view from, std::string_view to) {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <executorch/runtime/core/data_loader.h>
+#include <sys/types.h>
 
 #include <atomic>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -41,7 +43,8 @@ class MappedFile final : public executorch::runtime::DataLoader {
   char* data_ = nullptr;
   size_t size_ = 0;
   mutable std::vector<Copy> copies_;
-  std::thread reader_;
+  std::unique_ptr<std::thread> reader_;
+  pid_t reader_process_ = 0;
   std::atomic<bool> closing_{false};
 };
 

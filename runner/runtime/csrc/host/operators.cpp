@@ -7,7 +7,9 @@
 #include <cstring>
 
 #include "compute/attend.h"
+#include "compute/dispatch.h"
 #include "compute/failure.h"
+#include "compute/pool.h"
 #include "log.h"
 
 namespace llama_main {
@@ -16,6 +18,8 @@ namespace {
 using namespace executorch::runtime;
 using executorch::aten::ScalarType;
 using executorch::aten::Tensor;
+
+const CallState* current = nullptr;
 
 // An operator's arguments in schema order, each checked as it is taken.
 class Arguments {
@@ -47,6 +51,17 @@ class Arguments {
 };
 
 constexpr const char* kPastTheCache = "a position lies past the end of the KV cache";
+constexpr const char* kNotAsDeclared = "an attention does not have the shape that its layer declares";
+
+// The pages that the host keeps in place of a cache tensor, if it does.
+const StandInCache* stand_in_for(const Tensor& cache) {
+  const auto found = current->stand_ins.find(cache.const_data_ptr());
+  if (found == current->stand_ins.end()) return nullptr;
+  require(cache.scalar_type() == ScalarType::Float && cache.size(0) == 1 &&
+              found->second.has_shape(cache.size(1), cache.size(2), cache.size(3)),
+          "a cache does not have the shape that it declares");
+  return &found->second;
+}
 
 // Copies value [batch, tokens, heads, dim] into cache [batch, length, heads, dim].
 template <class Slot> void write_cache(const Tensor& value, const Tensor& cache, Slot slot_of) {
@@ -55,11 +70,17 @@ template <class Slot> void write_cache(const Tensor& value, const Tensor& cache,
           "the keys or values do not have the shape and type of their cache");
   const size_t bytes = cache.size(2) * cache.size(3) * cache.element_size();
   const char* from = value.const_data_ptr<char>();
+  const StandInCache* pages = stand_in_for(cache);
   for (int64_t batch = 0; batch < value.size(0); batch++)
     for (int64_t token = 0; token < value.size(1); token++, from += bytes) {
       const int64_t slot = slot_of(batch, token);
       require(slot >= 0 && slot < cache.size(1), kPastTheCache);
-      std::memmove(cache.mutable_data_ptr<char>() + (batch * cache.size(1) + slot) * bytes, from, bytes);
+      if (!pages) {
+        std::memmove(cache.mutable_data_ptr<char>() + (batch * cache.size(1) + slot) * bytes, from, bytes);
+        continue;
+      }
+      const auto store = pages->holds_keys() ? kernels().store_keys : kernels().store_values;
+      store(reinterpret_cast<const float*>(from), cache.size(2), cache.size(3), pages->heads(), slot);
     }
 }
 
@@ -99,10 +120,11 @@ struct Operand {
   }
 
   Heads of_batch(size_t batch, bool heads_first) const {
+    if (const StandInCache* pages = stand_in_for(tensor)) return pages->heads();
     const size_t inner = tensor.size(2), row = batch * tensor.size(1) * inner;
     void* data = tensor.mutable_data_ptr<char>() + row * tensor.size(3) * tensor.element_size();
-    return {data,
-            element(),
+    return {element(),
+            data,
             heads_first ? 1 : inner,
             heads_first ? inner : 1,
             scales ? scales + row : nullptr,
@@ -122,6 +144,10 @@ Operand quantized(const Arguments& args, size_t data, size_t parameters) {
   return {tensor, zero_points.const_data_ptr<int8_t>(), scales.const_data_ptr<float>()};
 }
 
+float scale_of(const Arguments& args, size_t scale, int dim) {
+  return args.given(scale) ? args.real(scale) : 1 / std::sqrt(double(dim));
+}
+
 // The arguments from `options` on are (attn_mask, dropout, is_causal, scale).
 void attention(const Operand& q, const Operand& k, const Operand& v, int64_t start, const Arguments& args,
                size_t options, Tensor out, bool heads_first = false) {
@@ -133,7 +159,7 @@ void attention(const Operand& q, const Operand& k, const Operand& v, int64_t sta
               a.dim > 0 && a.kv_heads > 0 && a.heads >= a.kv_heads && a.heads % a.kv_heads == 0,
           "the query, key and value of an attention do not fit together");
   check(resize_tensor(out, q.tensor.sizes()));
-  a.scale = args.given(options + 3) ? args.real(options + 3) : 1 / std::sqrt(double(a.dim));
+  a.scale = scale_of(args, options + 3, a.dim);
   const bool causal = args.flag(options + 2);
   int keys = k.tensor.size(token_axis);
   if (args.given(options)) {
@@ -145,11 +171,19 @@ void attention(const Operand& q, const Operand& k, const Operand& v, int64_t sta
     require(start >= 0 && start <= keys - a.tokens, kPastTheCache);
     keys = start + a.tokens;
   }
+  std::vector<Range> visible;
+  for (int t = 0; t < a.tokens; t++)
+    visible.push_back(a.mask ? unmasked(a.mask + t * a.mask_stride, keys)
+                             : Range{0, causal ? int(start) + t + 1 : keys});
+  a.visible = visible.data();
+  std::vector<Attention> attentions;
   for (int64_t batch = 0; batch < out.size(0); batch++) {
     a.query = q.of_batch(batch, heads_first), a.out = Operand{out}.of_batch(batch, heads_first);
     a.key = k.of_batch(batch, heads_first), a.value = v.of_batch(batch, heads_first);
-    attend(a, keys, causal);
+    require(!a.query.pages && !a.out.pages, "a cache is used as a query or a result");
+    attentions.push_back(a);
   }
+  attend(attentions);
 }
 
 // (query, key, value, start_pos, attn_mask, dropout, is_causal, scale, out)
@@ -157,8 +191,27 @@ void custom_sdpa(const Arguments& args) {
   attention({args.tensor(0, 4)}, {args.tensor(1, 4)}, {args.tensor(2, 4)}, args.integer(3), args, 4, args.tensor(8, 4));
 }
 
+// sdpa_with_kv_cache in the batch method. The host knows each row's sequence, so only the new rows and the scale count.
+void attend_in_batch(const Arguments& args, Batch& batch) {
+  const Tensor q = args.tensor(0, 4), k = args.tensor(1, 4), v = args.tensor(2, 4);
+  Tensor out = args.tensor(11, 4);
+  check(resize_tensor(out, q.sizes()));
+  const LayerState& layer = batch.next_layer();
+  for (const Tensor* each : {&q, &k, &v, &std::as_const(out)})
+    require(each->scalar_type() == ScalarType::Float && each->size(0) == 1 && each->size(1) == batch.rows() &&
+                each->size(3) == layer.dim,
+            kNotAsDeclared);
+  require(
+      k.size(2) == layer.kv_heads && v.size(2) == layer.kv_heads && q.size(2) > 0 && q.size(2) % layer.kv_heads == 0,
+      kNotAsDeclared);
+  batch.attend(q.const_data_ptr<float>(), k.const_data_ptr<float>(), v.const_data_ptr<float>(), q.size(2),
+               scale_of(args, 10, layer.dim), out.mutable_data_ptr<float>(), current->stop);
+  require(!current->stop || !*current->stop, "it was interrupted");
+}
+
 // (query, key, value, key_cache, value_cache, start_pos, seq_len, attn_mask, dropout, is_causal, scale, out)
 void sdpa_with_kv_cache(const Arguments& args) {
+  if (current->batch) return attend_in_batch(args, *current->batch);
   const Tensor keys = args.tensor(3, 4), values = args.tensor(4, 4);
   append(args.tensor(1, 4), keys, args.integer(5));
   append(args.tensor(2, 4), values, args.integer(5));
@@ -190,5 +243,12 @@ const Kernel kOperators[] = {
 }  // namespace
 
 Span<const Kernel> own_operators() { return kOperators; }
+
+Error execute(Method& method, const CallState& state) {
+  current = &state;
+  const Error result = method.execute();
+  current = nullptr;
+  return result;
+}
 
 }  // namespace llama_main

@@ -1,11 +1,26 @@
 #pragma once
 
+#include <executorch/runtime/executor/method.h>
 #include <executorch/runtime/kernel/operator_registry.h>
+
+#include <map>
+
+#include "state/batch.h"
+#include "state/stand_in.h"
 
 namespace llama_main {
 
 // The `llama::` cache and attention operators, whose only copy in the wheel needs torch. They are given to each
 // method as it loads and never registered, so the stock runtime can load its own in the same process.
 executorch::runtime::Span<const executorch::runtime::Kernel> own_operators();
+
+// The keys and values that the host keeps for a call, in place of the file's tensors.
+struct CallState {
+  const std::map<const void*, StandInCache>& stand_ins;  // by the address of the tensor
+  Batch* batch = nullptr;
+  const std::atomic<bool>* stop = nullptr;  // once set, it makes a batch fail at its next attention
+};
+
+executorch::runtime::Error execute(executorch::runtime::Method& method, const CallState& state);
 
 }  // namespace llama_main

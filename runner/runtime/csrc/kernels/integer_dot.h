@@ -1,7 +1,7 @@
 // The one part that differs by CPU: each 32-bit lane gains the dot product of four activations and four weights.
 //
 //   dot8(sum, x, w)   any signed weights
-//   dot4(sum, x, w)   weights from -8 to 7, at most eight times, and then finish4(sum)
+//   dot4(sum, x, w)   low_nibbles() or high_nibbles(), at most eight times, and then finish4(sum)
 //
 // An activation is stored as its int8 value + kActivationOffset.
 #pragma once
@@ -23,6 +23,10 @@ typedef __m256i Native;
 
 constexpr int kActivationOffset = 128;
 
+constexpr float kNibbleScale = 1;
+INLINE I8 low_nibbles(U8 both) { return (I8)((both & 15) - 8); }
+INLINE I8 high_nibbles(U8 both) { return low_nibbles((U8)((U16)both >> 4)); }
+
 // Eight steps of two products of at most 255 * 8 fit 16 bits, so a whole group is widened only once.
 INLINE I32 dot4(I32 sum, U8 x, I8 w) {
   sum = (I32)X86(add_epi16, (Native)sum, X86(maddubs_epi16, (Native)x, (Native)w));
@@ -43,7 +47,11 @@ INLINE I32 dot8(I32 sum, U8 x, I8 w) {
 
 #if defined(SIMD_AVX512)
 constexpr int kActivationOffset = 128;
-INLINE I32 dot8(I32 sum, U8 x, I8 w) { return (I32)_mm512_dpbusd_epi32((Native)sum, (Native)x, (Native)w); }
+// In assembly, because GCC copies the sum before and after each use of the intrinsic.
+INLINE I32 dot8(I32 sum, U8 x, I8 w) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  return sum;
+}
 #elif defined(SIMD_AVX2)
 constexpr int kActivationOffset = 128;
 INLINE I32 dot8(I32 sum, U8 x, I8 w) { return (I32)_mm256_dpbusd_avx_epi32((Native)sum, (Native)x, (Native)w); }
@@ -59,42 +67,15 @@ INLINE I32 dot8(I32 sum, U8 x, I8 w) {
 }
 #endif
 
+// A nibble takes fewer steps to unpack if it stays in the top of its byte. Dividing by 16 at the end is exact.
+constexpr float kNibbleScale = 16;
+INLINE I8 high_nibbles(U8 both) { return (I8)(((U32)both & 0xf0f0f0f0) ^ 0x80808080); }
+INLINE I8 low_nibbles(U8 both) { return high_nibbles((U8)((U32)both << 4)); }
+
 INLINE I32 dot4(I32 sum, U8 x, I8 w) { return dot8(sum, x, w); }
 INLINE I32 finish4(I32 sum) { return sum; }
 
 #endif
-
-// W / 4 bf16 scales, each filling four lanes: one unit of 32 weights is four lanes of nibbles.
-typedef uint16_t UnitScales __attribute__((vector_size(W / 2)));
-INLINE F32 spread_scales(UnitScales scales) {
-#if defined(SIMD_AVX512)
-  const I32 pick = (int32_t)0x01008080 + (lane_numbers() >> 2) * 0x02020000;
-  return (F32)_mm512_shuffle_epi8(_mm512_set1_epi64(load<int64_t>(&scales)), (Native)pick);
-#elif defined(SIMD_AVX2)
-  const I32 pick = (int32_t)0x01008080 + (lane_numbers() >> 2) * 0x02020000;
-  return (F32)_mm256_shuffle_epi8(_mm256_set1_epi32(load<int32_t>(&scales)), (Native)pick);
-#else
-  U32 bits;
-  UNROLL for (int lane = 0; lane < W; lane++) bits[lane] = scales[lane / 4];
-  return (F32)(bits << 16);
-#endif
-}
-
-// Sixteen bytes from each of W / 4 places.
-INLINE I32 load_quarters(const uint8_t* const* from, size_t step, size_t offset) {
-#if defined(SIMD_AVX512)
-  __m512i v = _mm512_castsi128_si512(load<__m128i>(from[0] + offset));
-  v = _mm512_inserti32x4(v, load<__m128i>(from[step] + offset), 1);
-  v = _mm512_inserti32x4(v, load<__m128i>(from[2 * step] + offset), 2);
-  return (I32)_mm512_inserti32x4(v, load<__m128i>(from[3 * step] + offset), 3);
-#elif defined(SIMD_AVX2)
-  return (I32)_mm256_set_m128i(load<__m128i>(from[step] + offset), load<__m128i>(from[0] + offset));
-#else
-  uint8_t bytes[4 * W];
-  UNROLL for (int i = 0; i < W / 4; i++) std::memcpy(bytes + 16 * i, from[i * step] + offset, 16);
-  return load<I32>(bytes);
-#endif
-}
 
 // The low byte of each lane, which must hold 0 to 255, over four vectors.
 INLINE U8 pack_bytes(const I32* v) {

@@ -1,5 +1,8 @@
 // The hot loops, as a table of functions. variant.cpp fills it once for each instruction set.
 // A kernel runs on one thread, allocates nothing and checks nothing: compute/ does all that.
+//
+// Each sum has one fixed order. So a token's result has the same bits whatever else is in the call, however a prompt
+// was cut into calls, and whatever the number of threads. Batching, speculation and prefix reuse all rest on that.
 #pragma once
 
 #include <cstddef>
@@ -7,9 +10,11 @@
 
 namespace llama_main {
 
-// A call of up to this many tokens gives each token the very bits that a call of its own would.
-constexpr int kFewTokens = 8;
 constexpr int kMaxLanes = 16;
+
+struct Range {
+  int begin, end;
+};
 
 // ---- Elementwise
 
@@ -38,15 +43,17 @@ enum class Op : uint8_t {
 
 // ---- Quantized matrices, in the layout of the .pte
 
-constexpr int kUnit = 32;  // columns and groups come in multiples of this
+constexpr int kUnit = 32;                // columns and groups come in multiples of this
+constexpr int kRowStep = 2 * kMaxLanes;  // the kernel takes rows in multiples of this
+constexpr int kFewTokens = 8;            // up to this many are multiplied as the weights stream past
 
 struct Matrix {
   int bits = 0, rows = 0, columns = 0;
   int group = 0;                  // 4 bits: columns for each scale
   const uint8_t* data = nullptr;  // 4 bits: value + 8, the even column in the low nibble. 8 bits: signed
-  const void* scales = nullptr;   // 4 bits: bf16 [rows, columns / group]. 8 bits: float [rows]
+  const void* scales = nullptr;   // 4 bits: bf16 [rows, columns / group]. 8 bits: float [rows], or null for ones
   const float* bias = nullptr;
-  float* sums = nullptr;  // of each row, to take the activations' zero point out; see Kernels::sum_rows
+  const float* sums = nullptr;  // of each row, to take the activations' zero point out
 };
 
 struct TokenScale {
@@ -54,35 +61,47 @@ struct TokenScale {
   int32_t zero_point;
 };
 
-// Rows of 8-bit activations, padded with zeros. For a 4-bit matrix the even columns fill the first half of a row.
+// 8-bit activations, in tiles of the tokens that are multiplied together: [tiles, columns / kUnit, tile, kUnit].
+// For a 4-bit matrix the even columns fill the first half of each unit.
 struct Activations {
   const uint8_t* data;
   const TokenScale* scales;
-  int tokens;
+  int tokens, tile;
 };
 
-constexpr size_t activation_stride(int columns) {
-  return (size_t(columns) + 8 * kMaxLanes - 1) / (8 * kMaxLanes) * (8 * kMaxLanes);
-}
-constexpr size_t matrix_scratch_bytes(int columns) { return activation_stride(columns) * 3 * kMaxLanes; }
+constexpr size_t matrix_scratch_bytes(int columns) { return size_t(columns) * 3 * kMaxLanes; }
 
 // ---- Attention
 
 enum class Element : uint8_t { kFloat, kHalf, kBFloat16, kInt8 };
 
-// [tokens, heads, dim] in either order of the first two. Strides count rows of `dim` elements.
+constexpr size_t element_bytes(Element e) { return e == Element::kFloat ? 4 : e == Element::kInt8 ? 1 : 2; }
+constexpr size_t padded_dim(int dim) { return (size_t(dim) + kMaxLanes - 1) / kMaxLanes * kMaxLanes; }
+
+// A page holds this many positions, as one block for each head. A block of keys is [dim, positions] and a block of
+// values is [positions, padded dim], so that neither product sums across lanes. An int8 block ends with a float scale
+// for each position.
+constexpr int kPageTokens = 64;
+constexpr size_t block_scales_at(Element e, int dim) { return kPageTokens * padded_dim(dim) * element_bytes(e); }
+constexpr size_t block_bytes(Element e, int dim) {
+  return block_scales_at(e, dim) + (e == Element::kInt8 ? kPageTokens * sizeof(float) : 0);
+}
+
+// A vector for each token and head: either a file's own tensor, or keys or values in the host's pages.
 struct Heads {
-  void* data = nullptr;
   Element element = Element::kFloat;
+
+  // [tokens, heads, dim] in either order of the first two. Strides count rows of `dim` elements.
+  void* data = nullptr;
   size_t token_stride = 0, head_stride = 0;
   const float* scales = nullptr;  // kInt8: one for each row
   const int8_t* zero_points = nullptr;
+
+  uint8_t* const* pages = nullptr;  // by position / kPageTokens
+  size_t page_offset = 0;           // of the first head's block
 };
 
-struct Range {
-  int begin, end;
-};
-
+// One sequence's queries against its keys and values.
 struct Attention {
   Heads query, key, value, out;
   int tokens = 0, heads = 0, kv_heads = 0, dim = 0;
@@ -92,18 +111,30 @@ struct Attention {
   size_t mask_stride = 0;
 };
 
-constexpr int kMaxSpan = 128;  // keys in one call of attend_span
+// Keys are weighed in spans that start at multiples of this, and the spans' results are then joined in order.
+// One thread may do both, or several may share the spans.
+constexpr int kSpanTokens = 4 * kPageTokens;
+constexpr int kTileRows = 96;
 
-constexpr size_t padded_dim(int dim) { return (size_t(dim) + kMaxLanes - 1) / kMaxLanes * kMaxLanes; }
-// What a span leaves for one token and head: the weighted sum of values, then the top score and the total weight.
+// A piece of an attention for one thread.
+struct AttentionTile {
+  const Attention* attention;
+  int kv_head;
+  Range rows;  // at most kTileRows queries, counted over (token, head of the key head's group)
+  Range keys;
+  float* partials;  // [rows], for keys within one span. Null if these are all the keys, and the result is to go out
+};
+
+// What a span leaves for one query: the weighted sum of values, then the top score and the total weight.
 constexpr size_t partial_floats(int dim) { return padded_dim(dim) + kMaxLanes; }
-constexpr size_t attention_scratch_floats(const Attention& a) {
-  return 256 * partial_floats(a.dim) + 256 * kMaxLanes + size_t(kFewTokens) * a.heads * (kMaxSpan + padded_dim(a.dim));
+constexpr size_t attention_scratch_floats(int dim) {
+  return kTileRows * (3 * partial_floats(dim) + kSpanTokens) + (kPageTokens + kMaxLanes) * padded_dim(dim);
 }
 
 struct Kernels {
   const char* name;
-  int lanes;  // floats in a vector. Matrix rows and query rows are best given in multiples of twice this
+  int lanes;        // floats in a vector
+  int tile_tokens;  // in a tile of activations, when there are more than kFewTokens
 
   // out[i] = op(a[i * a_step], b[i * b_step]), where a step is 0 or 1. A unary op ignores b.
   void (*elementwise)(Op op, size_t count, const float* a, size_t a_step, const float* b, size_t b_step, float* out);
@@ -114,19 +145,18 @@ struct Kernels {
   // out = x * cos + (x with its halves exchanged) * sin, for each of `heads` rows of x
   void (*rotate)(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, float* out);
 
-  // One token, as XNNPACK quantizes it, laid out for a matrix of `bits`.
-  TokenScale (*quantize)(const float* x, int columns, int bits, uint8_t* out);
-  void (*sum_rows)(const Matrix& matrix, Range rows, void* scratch);
+  // One token, as XNNPACK quantizes it, for a matrix of `bits`. Its units go `tile` units apart.
+  TokenScale (*quantize)(const float* x, int columns, int bits, int tile, uint8_t* out);
   // Fills those columns of out, which is [tokens, matrix.rows].
   void (*multiply)(const Matrix& matrix, Range rows, const Activations& x, float* out, void* scratch);
 
-  // Many tokens: 2 * lanes query rows of one key head, from `first`, counted over (token, head of its group).
-  void (*attend_tile)(const Attention& a, int kv_head, int first, float* scratch);
-  // Few tokens: all heads against some keys, which start at a multiple of 32. `partials` is [tokens, heads].
-  // `keys_after` is how many this thread will take next, and so should start to fetch.
-  void (*attend_span)(const Attention& a, Range keys, int keys_after, float* partials, float* scratch);
-  // Joins the partials [spans, tokens, heads] of one token and head into a.out.
-  void (*join_spans)(const Attention& a, int token, int head, const float* partials, int spans, float* scratch);
+  // Converts one token's float [heads, dim] into the pages of a cache.
+  void (*store_keys)(const float* x, int heads, int dim, const Heads& cache, int position);
+  void (*store_values)(const float* x, int heads, int dim, const Heads& cache, int position);
+  // `next` is the tile that this thread will take next, if any, and so should start to fetch.
+  void (*attend_tile)(const AttentionTile& tile, const AttentionTile* next, float* scratch);
+  // Joins the partials of `spans` tiles that differ only in their keys, and writes the result out.
+  void (*join_spans)(const AttentionTile* tiles, int spans, float* scratch);
 };
 
 }  // namespace llama_main

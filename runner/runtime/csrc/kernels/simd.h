@@ -127,18 +127,48 @@ template <int Distance = W / 2> INLINE float largest(F32 v) {
     return largest<Distance / 2>(max(v, shuffle<Partner<Distance>>(v, v)));
 }
 
-// From a where the lane's bit `Distance` is clear, else from b; `Side` picks which of each pair of partners.
-template <int Distance, int Side> struct Fold {
-  static constexpr int at(int lane) { return (lane & Distance ? W : 0) + (lane & ~Distance) + Side * Distance; }
+// W rows, in four runs of kRunRows each.
+constexpr int kRunRows = W / 4;
+struct Rows {
+  const uint8_t* first;
+  size_t stride, run_stride;
+
+  INLINE const uint8_t* at(int row) const { return first + row / kRunRows * run_stride + row % kRunRows * stride; }
 };
-// Lane i of the result is the total of v[i]. Overwrites v.
-template <int Distance = W / 2> INLINE F32 totals(F32* v) {
-  UNROLL for (int i = 0; i < Distance; i++) v[i] =
-      shuffle<Fold<Distance, 0>>(v[i], v[i + Distance]) + shuffle<Fold<Distance, 1>>(v[i], v[i + Distance]);
-  if constexpr (Distance == 1)
-    return v[0];
-  else
-    return totals<Distance / 2>(v);
+
+// Sixteen bytes from every fourth row, from `row` on.
+INLINE I32 load_quarters(Rows rows, int row, size_t offset) {
+  auto from = [&](int quarter) ALWAYS_INLINE { return rows.at(row + 4 * quarter) + offset; };
+#if defined(SIMD_AVX512)
+  __m512i v = _mm512_castsi128_si512(load<__m128i>(from(0)));
+  v = _mm512_inserti32x4(v, load<__m128i>(from(1)), 1);
+  v = _mm512_inserti32x4(v, load<__m128i>(from(2)), 2);
+  return (I32)_mm512_inserti32x4(v, load<__m128i>(from(3)), 3);
+#elif defined(SIMD_AVX2)
+  return (I32)_mm256_set_m128i(load<__m128i>(from(1)), load<__m128i>(from(0)));
+#else
+  uint8_t bytes[4 * W];
+  UNROLL for (int i = 0; i < W / 4; i++) std::memcpy(bytes + 16 * i, from(i), 16);
+  return load<I32>(bytes);
+#endif
+}
+
+// Within each four lanes, interleaves runs of `Run` lanes from the low (Side 0) or high halves of a and b.
+template <int Run, int Side> struct Zip {
+  static constexpr int at(int lane) {
+    const int i = lane % 4;
+    return lane - i + 2 * Side + (Run == 1 ? i / 2 + i % 2 * W : i % 2 + i / 2 * W);
+  }
+};
+
+// Sixteen bytes of each row. words[j] gets the j-th four bytes of every row.
+INLINE void transpose(Rows rows, size_t offset, I32* words) {
+  I32 v[4];
+  UNROLL for (int i = 0; i < 4; i++) v[i] = load_quarters(rows, i, offset);
+  const I32 a = shuffle<Zip<1, 0>>(v[0], v[1]), b = shuffle<Zip<1, 0>>(v[2], v[3]);
+  const I32 c = shuffle<Zip<1, 1>>(v[0], v[1]), d = shuffle<Zip<1, 1>>(v[2], v[3]);
+  words[0] = shuffle<Zip<2, 0>>(a, b), words[1] = shuffle<Zip<2, 1>>(a, b);
+  words[2] = shuffle<Zip<2, 0>>(c, d), words[3] = shuffle<Zip<2, 1>>(c, d);
 }
 
 struct Identity {
@@ -167,10 +197,30 @@ INLINE NarrowU16 to_bfloat16(F32 x) {
   return __builtin_convertvector(x == x ? rounded : U32{} + 0x7fc0, NarrowU16);
 }
 
+INLINE F32 from_int8(NarrowI8 levels) {
+#if defined(SIMD_AVX512)
+  return to_float((I32)_mm512_cvtepi8_epi32((__m128i)levels));
+#elif defined(SIMD_AVX2)
+  return to_float((I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)levels)));
+#elif defined(SIMD_NEON)
+  return to_float((I32)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8((uint32_t)levels)))));
+#else
+  return to_float(__builtin_convertvector(levels, I32));
+#endif
+}
+
 INLINE F32 from_half(NarrowU16 half) {
+#if defined(SIMD_AVX512)
+  return _mm512_cvtph_ps((__m256i)half);
+#elif defined(SIMD_AVX2)
+  return _mm256_cvtph_ps((__m128i)half);
+#elif defined(SIMD_NEON)
+  return (F32)vcvt_f32_f16((float16x4_t)half);
+#else
   const U32 bits = __builtin_convertvector(half, U32), size = (bits & 0x7fff) << 13;
   const U32 finite = (U32)((F32)size * 0x1p112f);  // rebiases the exponent, subnormals included
   return (F32)((size >= 0x0f800000 ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+#endif
 }
 INLINE NarrowU16 to_half(F32 x) {
   const U32 size = (U32)x & 0x7fffffff;

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "elementwise.h"
 #include "matmul.h"
+#include "quantize.h"
 
 #define SPELL(name) #name
 #define NAME_OF(name) SPELL(name)
@@ -10,8 +11,8 @@ namespace llama_main::variants {
 
 extern const Kernels VARIANT;
 const Kernels VARIANT = {
-    NAME_OF(VARIANT), W,        elementwise, dot,         sum,         rms_norm,   rotate,
-    quantize,         sum_rows, multiply,    attend_tile, attend_span, join_spans,
+    NAME_OF(VARIANT), W,        kPanelTokens, elementwise, dot,          sum,         rms_norm,
+    rotate,           quantize, multiply,     store_keys,  store_values, attend_tile, join_spans,
 };
 
 }  // namespace llama_main::variants

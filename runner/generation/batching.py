@@ -1,0 +1,54 @@
+"""Which tokens go into the next step. Replies under way come first, and prompts share what is left."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from runner.generation.task import Task
+
+# Prompt tokens in a step that a reply waits for. Fewer would read the weights too often, and more would stall it.
+SMALL_CHUNK = 32
+_PATIENCE = 4  # steps in which shorter prompts may pass the oldest
+
+
+class Part(NamedTuple):
+    """A task's next `size` tokens, then those that it guesses."""
+
+    task: Task
+    size: int
+    guess: list[int]
+
+
+class Batcher:
+    def __init__(self, chunk: int) -> None:
+        self._chunk = chunk
+        self._prompt_rows = chunk  # in a step that no reply waits for
+        self._passed = 0  # how many steps in a row the oldest prompt has been left out of
+
+    def plan(self, tasks: Sequence[Task]) -> list[Part]:
+        """`tasks` are in order of arrival, and no more than fit in a step."""
+        replies = [task for task in tasks if task.pending == 1]
+        prompts = [task for task in tasks if task.pending > 1]
+        room = self._chunk - len(replies)
+        parts = self._plan_prompts(prompts, min(room, SMALL_CHUNK if replies else self._prompt_rows)) if prompts else []
+        room -= sum(part.size for part in parts)
+        for task in replies:
+            parts.append(Part(task, 1, task.guess(room)))
+            room -= len(parts[-1].guess)
+        return parts
+
+    def interrupted(self) -> None:
+        """That step's work is lost. Chunks start small again and double, so many arrivals cannot starve a prompt."""
+        self._prompt_rows = SMALL_CHUNK
+
+    def _plan_prompts(self, prompts: list[Task], room: int) -> list[Part]:
+        """The shortest first. A prompt that would be cut has the step to itself, and so delays no first token."""
+        oldest, parts = prompts[0], list[Part]()
+        overdue = oldest if self._passed >= _PATIENCE else None
+        for task in sorted(prompts, key=lambda task: 0 if task is overdue else task.pending):
+            if room == 0 or (parts and task.pending > room):
+                break
+            parts.append(Part(task, min(task.pending, room), []))
+            room -= parts[-1].size
+        self._passed = 0 if any(part.task is oldest for part in parts) else self._passed + 1
+        self._prompt_rows = min(2 * self._prompt_rows, self._chunk)
+        return parts

@@ -1,0 +1,70 @@
+"""How many tokens a loaded model holds, and how much memory its sequences may take."""
+
+import os
+import reprlib
+from bisect import bisect_right
+from dataclasses import dataclass
+from numbers import Integral
+
+from runner.errors import InputError
+from runner.program.format import MAX_CONTEXT
+from runner.runtime.machine import memory_bytes
+from runner.sequences import Stepper
+from runner.sequences.convention import Convention
+from runner.sizes import parse_bytes, spell_bytes
+
+_BUDGET_VARIABLE = "LLAMA_MAIN_KV_MEMORY"
+
+
+@dataclass(frozen=True)
+class Context:
+    tokens: int  # of prompt and reply together
+    advice: str  # how to get more
+    notice: str | None = None  # why it is less than was wanted
+
+
+def checked_count(name: str, value: object, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
+        raise InputError(f"{name} is {reprlib.repr(value)}, but must be a whole number from {lowest} to {highest:,}.")
+    return int(value)
+
+
+def checked_context(context: object) -> int | None:
+    return None if context is None else checked_count("context", context, 2, MAX_CONTEXT)
+
+
+def memory_budget(weight_bytes: int) -> int:
+    """For the keys and values of all sequences. A quarter of the machine is left to other programs."""
+    try:
+        if given := os.environ.get(_BUDGET_VARIABLE):
+            return parse_bytes(given)
+    except ValueError as error:
+        raise InputError(f"{_BUDGET_VARIABLE}: {error}. Correct it or unset it.") from error
+    memory = min(memory_bytes(), 2**60)
+    return int(max(0.75 * memory - weight_bytes, memory / 16))
+
+
+def choose_context(stepper: Stepper, convention: Convention, wanted: int, budget: int) -> Context:
+    """As much of `wanted` as the model and the memory allow."""
+    longest = stepper.longest_context
+    tokens = min(wanted, longest)
+    fitting = bisect_right(range(1, longest + 1), budget, key=stepper.sequence_bytes)
+    if fitting < 2:
+        raise InputError(
+            f"{spell_bytes(budget)} is too little for this model's keys and values. "
+            f"Set {_BUDGET_VARIABLE} to at least {spell_bytes(2 * stepper.sequence_bytes(2))}."
+        )
+    if fitting <= tokens and fitting < longest:
+        way_out = f"{'pass --kv q8, or ' * (stepper.kv != 'q8')}set {_BUDGET_VARIABLE} above {spell_bytes(budget)}"
+        notice = f"There is memory for a context of {fitting:,} tokens, not {tokens:,}. For more, {way_out}."
+        return Context(
+            fitting, f"A longer --context needs more memory: {way_out}.", notice if fitting < tokens else None
+        )
+    if tokens < longest:
+        return Context(tokens, f"For more, pass a longer --context, up to {fitting:,}.")
+    if stepper.many:
+        advice = "That is all that it was trained for, so --context cannot raise it."
+    else:
+        advice = convention.context_reason or "For more, export it with a longer --context."
+    notice = f"This model holds {tokens:,} tokens, so its context cannot be changed to {wanted:,}. {advice}"
+    return Context(tokens, advice, notice if wanted > longest else None)

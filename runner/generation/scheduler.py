@@ -1,0 +1,217 @@
+"""The one generate loop: schedule, run, sample. One stream is the batch of one.
+
+It has no thread of its own. A reader whose task has nothing for it runs the next step, for every task at once, or
+waits while another reader does. So nothing is computed while nobody reads.
+"""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from time import perf_counter
+
+import numpy as np
+
+from runner.errors import ModelError
+from runner.generation.batching import SMALL_CHUNK, Batcher, Part
+from runner.generation.memory import StateMemory
+from runner.generation.task import NotFinite, Output, Task
+from runner.sequences import Feed, Stepper
+
+
+class Stream(Iterator[Output]):
+    """A task's outputs. Closing it, or dropping it, ends the task."""
+
+    def __init__(self, scheduler: "Scheduler", task: Task[Output]) -> None:
+        self._scheduler, self._task = scheduler, task
+
+    def __next__(self) -> Output:
+        task = self._task
+        try:
+            self._scheduler.wait_for(task)
+            if task.outputs:
+                return task.outputs.popleft()
+            raise task.error or StopIteration
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        # No lock is taken, because the collector may call this anywhere. The next step frees the task's state.
+        self._task.done, self._task.error = True, None
+        self._task.outputs.clear()
+
+    __del__ = close
+
+
+class Scheduler:
+    def __init__(self, stepper: Stepper, memory: StateMemory, parallel: int, name: str) -> None:
+        """`name` is the file's, for messages."""
+        self._stepper, self._memory, self._parallel, self._name = stepper, memory, parallel, name
+        self._batcher = Batcher(stepper.chunk)
+        self._tasks: list[Task] = []  # in order of arrival. Only the thread that steps touches them
+        self._arrivals: deque[Task] = deque()
+        self._interruptible = False  # the step under way is a long one, and there is room for another task
+        self._stepping: int | None = None  # the thread that is running a step
+        self._changed = threading.Condition()
+        self._closed = False
+        _SCHEDULERS.add(self)
+
+    def submit(self, task: Task[Output]) -> Stream[Output]:
+        self.require_open()
+        stream = Stream(self, task)
+        self._arrivals.append(task)
+        if self._interruptible:
+            self._stepper.interrupt()
+        return stream
+
+    def wait_for(self, task: Task) -> None:
+        """Return once the task has an output or is done."""
+        while True:
+            try:
+                with self._changed:
+                    while self._stepping and not (task.outputs or task.done):
+                        self._changed.wait()
+                    if task.done and not task.outputs:
+                        return
+                    self.require_open()
+                    if task.outputs:
+                        return
+                    self._stepping = threading.get_ident()
+                self._step()
+            finally:
+                if self._stepping == threading.get_ident():
+                    with self._changed:
+                        self._stepping = None
+                        self._changed.notify_all()
+            if task.outputs:
+                return
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise ModelError(f"{self._name} has been closed. Load it again.")
+
+    def close(self) -> None:
+        """Waits for the step under way. Streams that are still open raise when they are next read."""
+        with self._changed:
+            was_closed, self._closed = self._closed, True
+            self._changed.wait_for(lambda: self._stepping in (None, threading.get_ident()))
+        if not was_closed:
+            self._drop_states()
+            self._memory.close()
+            self._stepper.runtime.close()
+
+    def _step(self) -> None:
+        started = perf_counter()
+        admitted = self._admit()
+        parts = self._batcher.plan([task for task in admitted if self._memory.start(task, admitted, self._tasks)])
+        if not parts:
+            return
+        feeds = [_feed(part) for part in parts]
+        self._memory.make_room(feeds, admitted, self._tasks)
+        logits = self._run(parts, feeds, has_room=len(admitted) < self._parallel)
+        seconds = perf_counter() - started
+        for task in admitted:
+            task.seconds += seconds
+        if logits is None:
+            return
+        row = 0
+        for part, feed in zip(parts, feeds, strict=True):
+            if feed.logits:
+                self._deliver(part, logits[row : row + feed.logits])
+                row += feed.logits
+        self._retire()
+
+    def _admit(self) -> list[Task]:
+        while self._arrivals:
+            self._tasks.append(self._arrivals.popleft())
+        for task in self._tasks:
+            if not task.done:
+                task.poll()
+        self._retire()
+        ready = [task for task in self._tasks if len(task.outputs) < task.ahead]
+        return self._memory.admit(ready[: self._parallel])
+
+    def _run(self, parts: list[Part], feeds: list[Feed], has_room: bool) -> np.ndarray | None:
+        """A newcomer need not wait for a long prompt's whole chunk: the chunk is dropped, and run again later."""
+        self._interruptible = has_room and sum(part.size for part in parts) > SMALL_CHUNK + len(parts)
+        try:
+            logits = None if self._interruptible and self._arrivals else self._stepper.step(feeds, self._interruptible)
+        except ModelError as error:
+            for part in parts:
+                part.task.fail(error)
+            return None
+        finally:
+            self._interruptible = False
+        if logits is None:
+            self._batcher.interrupted()
+        return logits
+
+    def _deliver(self, part: Part, logits: np.ndarray) -> None:
+        """Whatever goes wrong here ends this task alone."""
+        task = part.task
+        if task.done:  # its stream was closed during the step
+            return
+        try:
+            task.take(logits, part.guess)
+        except NotFinite:
+            self._recover(task)
+        except Exception as error:
+            task.fail(error)
+        except BaseException:  # Ctrl-C is for this thread's caller, but may have caught another's task half changed
+            task.fail(ModelError(f"A reply of {self._name} was interrupted. Ask for it again."))
+            raise
+        else:
+            if not task.answered:
+                task.answered = task.reuse = True
+                self._memory.keep_prompt(task)
+
+    def _recover(self, task: Task) -> None:
+        """NaN spreads to the tokens that were read with it, and no mask hides it. So no state that has it may stay."""
+        self._memory.forget()
+        task.state = None
+        if task.reused:  # the fault may have been another prompt's
+            task.reuse, task.reused = False, 0
+            return
+        narrow = "load it with --kv fp32, " if self._stepper.kv == "fp16" else ""
+        task.fail(
+            ModelError(
+                f"{self._name} gave logits that are NaN or infinite. The file is damaged, or its arithmetic "
+                f"overflows: download it again, {narrow}or export it in fp32 or at another quantization."
+            )
+        )
+
+    def _retire(self) -> None:
+        for task in [task for task in self._tasks if task.done]:
+            self._tasks.remove(task)
+            self._memory.retire(task, self._tasks)
+
+    def _drop_states(self) -> None:
+        for task in self._tasks:
+            task.state = None
+
+    def _after_fork(self) -> None:
+        """The child has none of the parent's other threads, and one of those may have been in mid-step."""
+        self._changed = threading.Condition()
+        if self._stepping not in (None, threading.get_ident()):
+            self._stepping, self._interruptible = None, False
+            self._drop_states()
+            self._memory.forget()
+
+
+def _feed(part: Part) -> Feed:
+    task = part.task
+    assert task.state
+    start, end = task.held, task.held + part.size
+    return Feed(task.state, task.ids[start:end] + part.guess, max(0, end - task.wanted) + len(part.guess))
+
+
+def _after_fork() -> None:
+    for scheduler in _SCHEDULERS:
+        scheduler._after_fork()
+
+
+_SCHEDULERS: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,129 @@
+// Converts between floats and the element types and layouts in which keys, values and queries are kept.
+#pragma once
+
+#include "elementwise.h"
+
+namespace llama_main {
+namespace {
+
+// W elements as floats. An int8 is not yet scaled.
+template <Element E> INLINE F32 load_elements(const uint8_t* from, size_t count = W) {
+  if constexpr (E == Element::kFloat) return load_part(from, 4 * count);
+  if constexpr (E == Element::kHalf) return from_half(load_part<NarrowU16>(from, 2 * count));
+  if constexpr (E == Element::kBFloat16) return from_bfloat16(load_part<NarrowU16>(from, 2 * count));
+  if constexpr (E == Element::kInt8) return from_int8(load_part<NarrowI8>(from, count));
+}
+
+// Pads with zeros to a whole vector.
+template <Element E> INLINE void widen(const uint8_t* from, size_t count, float* to) {
+  for_vectors(count, VECTOR_BODY { store(to + at, load_elements<E>(from + at * element_bytes(E), bytes / 4)); });
+}
+
+void widen(Element element, const uint8_t* from, size_t count, float* to) {
+  switch (element) {
+    case Element::kFloat: return widen<Element::kFloat>(from, count, to);
+    case Element::kHalf: return widen<Element::kHalf>(from, count, to);
+    case Element::kBFloat16: return widen<Element::kBFloat16>(from, count, to);
+    case Element::kInt8: return widen<Element::kInt8>(from, count, to);
+  }
+}
+
+// ---- A file's own tensors
+
+INLINE size_t row_of(const Heads& h, int token, int head) { return token * h.token_stride + head * h.head_stride; }
+INLINE uint8_t* row_data(const Heads& h, size_t row, int dim) {
+  return static_cast<uint8_t*>(h.data) + row * dim * element_bytes(h.element);
+}
+
+void read_row(const Heads& h, int token, int head, int dim, float* to) {
+  const size_t row = row_of(h, token, head);
+  widen(h.element, row_data(h, row, dim), dim, to);
+  if (h.element == Element::kInt8)
+    for (int at = 0; at < dim; at += W) store(to + at, (load(to + at) - float(h.zero_points[row])) * h.scales[row]);
+}
+
+void write_row(const Heads& h, int token, int head, int dim, const float* from, float scale) {
+  uint8_t* to = row_data(h, row_of(h, token, head), dim);
+  for_vectors(
+      dim, VECTOR_BODY {
+        const F32 v = load(from + at) * scale;
+        if (h.element == Element::kFloat)
+          store_part(to + 4 * at, v, bytes);
+        else
+          store_part(to + 2 * at, h.element == Element::kHalf ? to_half(v) : to_bfloat16(v), bytes / 2);
+      });
+}
+
+// These two lay out a head's rows for some positions of one page as a float block. The other positions stay undefined.
+void gather_values(const Heads& h, Range positions, int head, int dim, float* block) {
+  for (int at = positions.begin; at < positions.end; at++)
+    read_row(h, at, head, dim, block + at % kPageTokens * padded_dim(dim));
+}
+
+void gather_keys(const Heads& h, Range positions, int head, int dim, float* block, float* spare) {
+  const size_t width = padded_dim(dim);
+  const Rows rows{reinterpret_cast<uint8_t*>(spare), width * sizeof(float), kRunRows * width * sizeof(float)};
+  for (int first = positions.begin / W * W; first < positions.end; first += W) {
+    for (int at = max(first, positions.begin); at < min(first + W, positions.end); at++)
+      read_row(h, at, head, dim, spare + (at - first) * width);
+    for (int d = 0; d < dim; d += 4) {
+      I32 columns[4];
+      transpose(rows, d * sizeof(float), columns);
+      UNROLL for (int j = 0; j < 4; j++) store(block + (d + j) * kPageTokens + first % kPageTokens, columns[j]);
+    }
+  }
+}
+
+// ---- The host's pages
+
+INLINE uint8_t* block_of(const Heads& cache, int position, int head, int dim) {
+  return cache.pages[position / kPageTokens] + cache.page_offset + head * block_bytes(cache.element, dim);
+}
+
+// Null unless the cache is int8 pages.
+INLINE float* scales_of(const Heads& cache, int position, int head, int dim) {
+  if (!cache.pages || cache.element != Element::kInt8) return nullptr;
+  return reinterpret_cast<float*>(block_of(cache, position, head, dim) + block_scales_at(Element::kInt8, dim));
+}
+
+// The step between levels that puts a row's largest magnitude at 127. A NaN in the row makes it NaN.
+float int8_scale(const float* x, int dim) {
+  F32 peak{}, poison{};
+  for_vectors(
+      dim, VECTOR_BODY {
+        const F32 v = load_part(x + at, bytes);
+        peak = max(abs(v), peak), poison += v - v;
+      });
+  return largest(peak) / 127 + total(poison);
+}
+
+// Writes convert(a vector of x) for the whole row, to elements that lie `Step` apart.
+template <int Step, class Convert> INLINE void scatter(const float* x, int dim, uint8_t* to, Convert convert) {
+  for_vectors(
+      dim, VECTOR_BODY {
+        const auto v = convert(load_part(x + at, bytes));
+        if (Step == 1) return store(to + at * sizeof v[0], v);  // a row of values is padded to whole vectors
+        for (size_t lane = 0; lane < bytes / 4; lane++) store(to + (at + lane) * Step * sizeof v[0], v[lane]);
+      });
+}
+
+template <int Step> void store_heads(const float* x, int heads, int dim, const Heads& cache, int position) {
+  const size_t slot = position % kPageTokens, start = Step == 1 ? slot * padded_dim(dim) : slot;
+  for (int head = 0; head < heads; head++, x += dim) {
+    uint8_t* to = block_of(cache, position, head, dim) + start * element_bytes(cache.element);
+    if (cache.element == Element::kFloat) {
+      scatter<Step>(x, dim, to, [](F32 v) { return v; });
+    } else if (cache.element == Element::kHalf) {
+      scatter<Step>(x, dim, to, [](F32 v) { return to_half(v); });
+    } else {
+      const float scale = scales_of(cache, position, head, dim)[slot] = int8_scale(x, dim);
+      const float inverse = scale < __FLT_MIN__ ? 0 : 1 / scale;
+      scatter<Step>(x, dim, to, [&](F32 v) { return __builtin_convertvector(round_to_int(v * inverse), NarrowI8); });
+    }
+  }
+}
+
+constexpr auto store_keys = store_heads<kPageTokens>, store_values = store_heads<1>;
+
+}  // namespace
+}  // namespace llama_main

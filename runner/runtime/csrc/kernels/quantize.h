@@ -1,0 +1,55 @@
+// Rounds a token's activations to 8 bits with one scale and zero point, exactly as XNNPACK does.
+#pragma once
+
+#include "integer_dot.h"
+
+namespace llama_main {
+namespace {
+
+TokenScale choose_scale(const float* x, int columns, float& multiplier) {
+  F32 low[2] = {}, high[2] = {}, poison[2] = {};
+  for (int at = 0; at < columns; at += 2 * W) UNROLL for (int i = 0; i < 2; i++) {
+      const F32 v = load(x + at + i * W);
+      low[i] = min(v, low[i]), high[i] = max(v, high[i]);
+      poison[i] += v - v;  // rounding would hide a NaN; the scale carries it on
+    }
+  const float from = -largest(-min(low[0], low[1])), to = largest(max(high[0], high[1]));
+  multiplier = from == to ? 1.f : 255.f / (to - from);
+  const float below = from * multiplier, above = to * multiplier;
+  const float zero = (below - 128.f) + (above + 127.f) > 0 ? -128.f - below : 127.f - above;
+  const int32_t zero_point = round_to_int(splat(min(max(zero, -128.f), 127.f)))[0];
+  return {1.f / multiplier + total(poison[0] + poison[1]), zero_point};
+}
+
+template <int Side> struct Alternate {
+  static constexpr int at(int lane) { return 2 * lane + Side; }
+};
+
+TokenScale quantize(const float* x, int columns, int bits, int tile, uint8_t* out) {
+  float multiplier;
+  const TokenScale token = choose_scale(x, columns, multiplier);
+  const F32 lowest = splat(-128.f - token.zero_point), highest = splat(127.f - token.zero_point);
+  const int32_t shift = token.zero_point + kActivationOffset;
+  for (int at = 0; at < columns; at += 8 * W) {
+    I32 levels[8] = {};
+    UNROLL for (int i = 0; i < 8; i++) if (at + i * W < columns) levels[i] =
+        (round_to_int(min(max(load(x + at + i * W) * multiplier, lowest), highest)) + shift) & 255;
+    const U8 in_order[2] = {pack_bytes(levels), pack_bytes(levels + 4)};
+    const U8 even = shuffle<Alternate<0>>(in_order[0], in_order[1]),
+             odd = shuffle<Alternate<1>>(in_order[0], in_order[1]);
+    UNROLL for (int done = 0; done < 8 * W; done += kUnit) {
+      if (at + done >= columns) break;
+      uint8_t* unit = out + size_t(at + done) * tile;
+      if (bits == 8) {
+        std::memcpy(unit, reinterpret_cast<const uint8_t*>(in_order) + done, kUnit);
+      } else {
+        std::memcpy(unit, reinterpret_cast<const uint8_t*>(&even) + done / 2, kUnit / 2);
+        std::memcpy(unit + kUnit / 2, reinterpret_cast<const uint8_t*>(&odd) + done / 2, kUnit / 2);
+      }
+    }
+  }
+  return {token.scale, shift};
+}
+
+}  // namespace
+}  // namespace llama_main

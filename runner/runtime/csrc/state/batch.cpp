@@ -1,0 +1,74 @@
+#include "batch.h"
+
+#include "compute/attend.h"
+#include "compute/dispatch.h"
+#include "compute/pool.h"
+
+namespace llama_main {
+namespace {
+
+Heads rows_from(const float* data, int heads) { return {Element::kFloat, const_cast<float*>(data), size_t(heads), 1}; }
+
+Heads in_pages(Element element, const std::vector<uint8_t*>& pages, size_t offset) {
+  Heads cache{element};
+  cache.pages = pages.data(), cache.page_offset = offset;
+  return cache;
+}
+
+}  // namespace
+
+void Batch::add(Sequence& sequence, int tokens) {
+  require(tokens > 0 && (!layout_ || layout_ == &sequence.layout()),
+          "a call has a sequence that does not belong in it");
+  for (const Member& other : members_) require(other.sequence != &sequence, "a call has one sequence twice");
+  layout_ = &sequence.layout();
+  sequence.reserve(tokens);
+  member_of_.insert(member_of_.end(), tokens, members_.size());
+  Member& member = members_.emplace_back(Member{&sequence, rows(), tokens, {}});
+  visible_.resize(layout_->groups().size());
+  for (size_t group = 0; group < visible_.size(); group++) {
+    auto& pages = member.pages.emplace_back();
+    for (const auto& page : sequence.groups()[group]) pages.push_back(page ? page->data() : nullptr);
+    const int window = layout_->groups()[group].window;
+    for (int end = sequence.length() + 1; end <= sequence.length() + tokens; end++)
+      visible_[group].push_back({window ? std::max(end - window, 0) : 0, end});
+  }
+}
+
+const LayerState& Batch::next_layer() const {
+  require(layout_ && layer_ < layout_->layers().size(), "it has more layers than it declares");
+  return layout_->layers()[layer_];
+}
+
+void Batch::attend(const float* query, const float* key, const float* value, int heads, float scale, float* out,
+                   const std::atomic<bool>* stop) {
+  const Layout::Layer& layer = layout_->layers()[layer_++];
+  const Element element = layout_->element();
+  const size_t query_floats = size_t(heads) * layer.dim, key_floats = size_t(layer.kv_heads) * layer.dim;
+  attentions_.clear();
+  for (const Member& member : members_) {
+    const auto& pages = member.pages[layer.group];
+    attentions_.push_back({rows_from(query + member.first_row * query_floats, heads),
+                           in_pages(element, pages, layer.offset),
+                           in_pages(element, pages, layer.offset + layer.kv_heads * block_bytes(element, layer.dim)),
+                           rows_from(out + member.first_row * query_floats, heads), member.tokens, heads,
+                           layer.kv_heads, layer.dim, scale, &visible_[layer.group][member.first_row]});
+  }
+  // Keys are scattered an element at a time, which costs about as much as streaming eight.
+  parallel_ranges(rows(), 8 * key_floats, [&](size_t begin, size_t end) {
+    for (size_t row = begin; row < end; row++) {
+      const Attention& a = attentions_[member_of_[row]];
+      const int position = visible_[layer.group][row].end - 1;
+      kernels().store_keys(key + row * key_floats, a.kv_heads, a.dim, a.key, position);
+      kernels().store_values(value + row * key_floats, a.kv_heads, a.dim, a.value, position);
+    }
+  });
+  llama_main::attend(attentions_, stop);
+}
+
+void Batch::commit() {
+  require(layout_ && layer_ == layout_->layers().size(), "it has fewer layers than it declares");
+  for (const Member& member : members_) member.sequence->advance(member.tokens);
+}
+
+}  // namespace llama_main

@@ -1,0 +1,41 @@
+// One call of the model on several sequences: the rows of each follow those of the one before.
+#pragma once
+
+#include <atomic>
+
+#include "sequence.h"
+
+namespace llama_main {
+
+class Batch {
+ public:
+  // Reserves room in the sequence, which must outlive the batch and not change meanwhile.
+  void add(Sequence& sequence, int tokens);
+  int rows() const { return visible_.empty() ? 0 : visible_[0].size(); }
+
+  // The shape of the layer that attend() takes next.
+  const LayerState& next_layer() const;
+  // Stores the rows' keys and values [rows, kv_heads, dim], then lets each query [rows, heads, dim] see its own
+  // sequence. If `stop` is set meanwhile, `out` is left unfinished.
+  void attend(const float* query, const float* key, const float* value, int heads, float scale, float* out,
+              const std::atomic<bool>* stop = nullptr);
+
+  // After the last layer, adds the rows to their sequences. Without this the call leaves no trace.
+  void commit();
+
+ private:
+  struct Member {
+    Sequence* sequence;
+    int first_row, tokens;
+    std::vector<std::vector<uint8_t*>> pages;  // for each group
+  };
+
+  const Layout* layout_ = nullptr;
+  std::vector<Member> members_;
+  std::vector<int> member_of_;               // for each row
+  std::vector<std::vector<Range>> visible_;  // for each group and row
+  std::vector<Attention> attentions_;        // for each member, in the current layer
+  size_t layer_ = 0;
+};
+
+}  // namespace llama_main

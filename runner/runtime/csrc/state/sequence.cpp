@@ -1,0 +1,84 @@
+#include "sequence.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace llama_main {
+
+Page::Page(std::shared_ptr<Layout> layout, size_t bytes) : layout_(std::move(layout)), memory_(bytes) {
+  memory_.prefer_huge_pages();
+  layout_->used_bytes += bytes;
+}
+
+Sequence::Sequence(std::shared_ptr<Layout> layout) : layout_(std::move(layout)), groups_(layout_->groups().size()) {}
+
+Sequence::Sequence(std::shared_ptr<Layout> layout, int length, int shortest) : Sequence(std::move(layout)) {
+  require(0 <= shortest && shortest <= length, "a saved sequence has lengths that do not fit together");
+  length_ = length, shortest_ = shortest;
+  for (size_t index = 0; index < groups_.size(); index++) {
+    const Layout::Group& group = layout_->groups()[index];
+    groups_[index].resize(pages_for(length));
+    for (int page = first_page(group, shortest); page < pages_for(length); page++) {
+      groups_[index][page] = std::make_shared<Page>(layout_, group.page_bytes);
+      groups_[index][page]->filled = std::min(length - page * kPageTokens, kPageTokens);
+    }
+  }
+}
+
+// The first that a token at position `shortest` sees.
+int Sequence::first_page(const Layout::Group& group, int shortest) const {
+  return group.window ? std::max(shortest - group.window + 1, 0) / kPageTokens : 0;
+}
+
+void Sequence::truncate(int length) {
+  require(length == 0 || (shortest_ <= length && length <= length_), "a sequence cannot go back to that length");
+  for (Pages& pages : groups_) pages.resize(pages_for(length));
+  length_ = length;
+  if (length == 0) shortest_ = 0;
+}
+
+// Whether the next token would go where another sequence reads.
+bool Sequence::must_copy(const Pages& pages) const {
+  const int slot = length_ % kPageTokens;
+  return slot > 0 && pages[length_ / kPageTokens].use_count() > 1 && pages[length_ / kPageTokens]->filled != slot;
+}
+
+size_t Sequence::bytes_to_reserve(int count) const {
+  size_t bytes = 0;
+  for (size_t index = 0; index < groups_.size(); index++) {
+    const int added = pages_for(length_ + count) - pages_for(length_) + must_copy(groups_[index]);
+    bytes += added * layout_->groups()[index].page_bytes;
+  }
+  return bytes;
+}
+
+void Sequence::reserve(int count) {
+  const int end = length_ + count;
+  for (size_t index = 0; index < groups_.size(); index++) {
+    Pages& pages = groups_[index];
+    auto new_page = [&] { return std::make_shared<Page>(layout_, layout_->groups()[index].page_bytes); };
+    pages.resize(pages_for(length_));  // a call that was cut short may have reserved more
+    if (must_copy(pages)) {
+      const auto copy = new_page();
+      std::memcpy(copy->data(), pages.back()->data(), copy->size());
+      pages.back() = copy;
+    }
+    while (int(pages.size()) < pages_for(end)) pages.push_back(new_page());
+    for (int page = length_ / kPageTokens; page < pages_for(end); page++)
+      pages[page]->filled = std::min(end - page * kPageTokens, kPageTokens);
+  }
+}
+
+void Sequence::advance(int count) {
+  length_ += count;
+  const int shortest = length_ - Layout::kRewindTokens;
+  if (shortest <= shortest_) return;
+  for (size_t index = 0; index < groups_.size(); index++) {
+    Pages& pages = groups_[index];
+    const int first = first_page(layout_->groups()[index], shortest);
+    if (first > 0) shortest_ = shortest;
+    for (int page = first - 1; page >= 0 && pages[page]; page--) pages[page] = nullptr;
+  }
+}
+
+}  // namespace llama_main

@@ -1,0 +1,61 @@
+// The keys and values of one sequence, in pages that it shares with its copies until one of them writes.
+#pragma once
+
+#include <memory>
+
+#include "compute/buffer.h"
+#include "layout.h"
+
+namespace llama_main {
+
+class Page {
+ public:
+  Page(std::shared_ptr<Layout> layout, size_t bytes);
+  ~Page() { layout_->used_bytes -= memory_.size(); }
+
+  uint8_t* data() const { return reinterpret_cast<uint8_t*>(memory_.data()); }
+  size_t size() const { return memory_.size(); }
+
+  // No sequence that has this page reads past so many of its positions. The one that ends just there may therefore go
+  // on in place, even while the page is shared.
+  int filled = 0;
+
+ private:
+  std::shared_ptr<Layout> layout_;
+  Buffer memory_;
+};
+
+// Copying one is a fork: it costs a pointer for each page. One thread at a time may use the sequences of a layout.
+class Sequence {
+ public:
+  using Pages = std::vector<std::shared_ptr<Page>>;  // by position / kPageTokens; null where a window has moved on
+
+  explicit Sequence(std::shared_ptr<Layout> layout);
+  // With new pages, which the caller fills from those of a sequence that had this length() and shortest().
+  Sequence(std::shared_ptr<Layout> layout, int length, int shortest);
+
+  const Layout& layout() const { return *layout_; }
+  const std::vector<Pages>& groups() const { return groups_; }
+  int length() const { return length_; }
+  // The fewest tokens, short of none, that it can go back to: the keys that came before a window are gone.
+  int shortest() const { return shortest_; }
+
+  // `length` is 0, or from shortest() to length().
+  void truncate(int length);
+
+  // Makes the next `count` positions writable. Nothing that the sequence holds changes until advance().
+  void reserve(int count);
+  // What reserve() would take now.
+  size_t bytes_to_reserve(int count) const;
+  void advance(int count);
+
+ private:
+  int first_page(const Layout::Group& group, int shortest) const;
+  bool must_copy(const Pages& pages) const;
+
+  std::shared_ptr<Layout> layout_;
+  std::vector<Pages> groups_;
+  int length_ = 0, shortest_ = 0;
+};
+
+}  // namespace llama_main

@@ -1,0 +1,77 @@
+"""What the scheduler asks of a loaded model. Only one thread at a time may use a stepper and its states."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from runner.runtime import Runtime
+
+
+class State(Protocol):
+    """What the model remembers of one sequence."""
+
+    tokens: list[int]  # those that it holds. Only the state and its stepper change them
+
+    def can_keep(self, length: int) -> bool:
+        """Whether it can go back to so many tokens. A window or a recurrent layer forgets what came before."""
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` tokens if it can, or else none."""
+
+    def fork(self) -> Self:
+        """Another state with the same tokens. Where the model has room for only one, this one is left empty."""
+
+    def bytes_to_add(self, count: int) -> int:
+        """The memory that so many more tokens would take."""
+
+
+class Feed(NamedTuple):
+    """One sequence's part of a step."""
+
+    state: State
+    tokens: list[int]
+    logits: int  # how many of the last tokens get logits
+
+
+class Stepper(Protocol):
+    """A state's memory is free again as soon as nothing refers to it."""
+
+    many: bool  # it holds any number of sequences, and a step may feed several
+    chunk: int  # the most tokens in a step
+    longest_context: int
+    can_speculate: bool  # a wrong guess can be taken back, and checking one changes no logit
+
+    @property
+    def runtime(self) -> Runtime: ...
+
+    @property
+    def kv(self) -> str | None:
+        """The type of the keys and values. None: whatever the file says."""
+
+    def new_state(self) -> State: ...
+
+    def step(self, feeds: Sequence[Feed], interruptible: bool = False) -> np.ndarray | None:
+        """Add each feed's tokens to its state, and return the logits that were asked for, in order.
+
+        They are float32 [rows, vocabulary], valid until the next step. None if it was interrupted: nothing was added.
+        """
+
+    def interrupt(self) -> None:
+        """From any thread: cut short the interruptible step that is running, or else the next one."""
+
+    def forget(self) -> None:
+        """Wipe what is kept outside the states, after a call that may have left NaN there."""
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """The most memory that one sequence takes on its way to so many tokens. 0 where the file plans it."""
+
+    def used_bytes(self) -> int:
+        """The memory of all states, with what they share counted once."""
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """How many tokens both start with. Comparing slices keeps the loop over tokens out of Python."""
+    shorter = min(len(first), len(second))
+    return bisect_left(range(shorter), True, key=lambda index: first[: index + 1] != second[: index + 1])

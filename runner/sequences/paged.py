@@ -1,0 +1,71 @@
+"""Format 2 on the native runtime: the host keeps each sequence in pages, and one call advances several."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from runner.program.format import BATCH_METHOD, Declaration
+from runner.runtime.native import NativeRuntime
+from runner.sequences.interface import Feed
+
+
+class PagedState:
+    """The tokens beside the host's pages for them: see csrc/state/sequence.h."""
+
+    def __init__(self, sequence: Any, tokens: list[int]) -> None:
+        self.sequence, self.tokens = sequence, tokens
+
+    def can_keep(self, length: int) -> bool:
+        return length >= self.sequence.shortest()
+
+    def truncate(self, length: int) -> None:
+        length = length if self.can_keep(length) else 0
+        del self.tokens[length:]
+        self.sequence.truncate(length)
+
+    def fork(self) -> "PagedState":
+        return PagedState(self.sequence.fork(), self.tokens.copy())
+
+    def bytes_to_add(self, count: int) -> int:
+        return self.sequence.bytes_to_reserve(count)
+
+
+class PagedStepper:
+    many = True
+
+    def __init__(self, runtime: NativeRuntime, declaration: Declaration, chunk: int, kv: str) -> None:
+        self.runtime, self.chunk, self.kv = runtime, chunk, kv
+        self.longest_context = declaration.longest_context
+        self.can_speculate = runtime.exact_rows
+        self._layout = runtime.page_layout(declaration.layers, kv)
+
+    def new_state(self, tokens: Sequence[int] = (), shortest: int = 0) -> PagedState:
+        """With tokens, its pages are blank: the caller fills them from a saved state's."""
+        return PagedState(self.runtime.new_sequence(self._layout, len(tokens), shortest), list(tokens))
+
+    def step(self, feeds: Sequence[Feed], interruptible: bool = False) -> np.ndarray | None:
+        states: list[Any] = [feed.state for feed in feeds]
+        parts = [(state.sequence, feed.tokens, feed.logits) for state, feed in zip(states, feeds, strict=True)]
+        try:
+            logits = self.runtime.step(BATCH_METHOD, parts, interruptible)
+            if logits is not None:
+                for feed in feeds:
+                    feed.state.tokens += feed.tokens
+            return logits
+        except BaseException:  # Ctrl-C arrives just after the host has added the tokens
+            for state in states:
+                state.truncate(len(state.tokens))
+            raise
+
+    def interrupt(self) -> None:
+        self.runtime.interrupt()
+
+    def forget(self) -> None:
+        """The states' own pages hold everything."""
+
+    def sequence_bytes(self, tokens: int) -> int:
+        return self._layout.sequence_bytes(tokens)
+
+    def used_bytes(self) -> int:
+        return self._layout.used_bytes()

@@ -1,0 +1,141 @@
+"""A file that keeps its own state has room for one sequence. This maps every calling convention onto its methods."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from runner.runtime import Runtime, widen
+from runner.sequences.convention import Call, Convention
+from runner.sequences.interface import Feed, State
+
+# A prompt goes in calls no longer than this, so that Ctrl-C and a client's hanging up are noticed between them.
+_PREFILL_CHUNK = 512
+# Where a call returns logits for every token, a longer one only adds to the memory in use.
+_EVERY_ROW_CHUNK = 128
+
+
+class SingleState:
+    """A claim on the file's one state. Its tokens are gone once another claim is fed."""
+
+    def __init__(self, stepper: "SingleStepper") -> None:
+        self._stepper = stepper
+        self.tokens: list[int] = []
+
+    def can_keep(self, length: int) -> bool:
+        stepper = self._stepper
+        return stepper.has_cache and (length == len(self.tokens) or stepper.can_go_back())
+
+    def truncate(self, length: int) -> None:
+        if length < len(self.tokens):
+            self._stepper.go_back(length)
+
+    def fork(self) -> "SingleState":
+        heir = SingleState(self._stepper)
+        if self.tokens:
+            heir.tokens, self.tokens = self.tokens, []
+            self._stepper.holder = heir
+        return heir
+
+    def bytes_to_add(self, count: int) -> int:
+        return 0
+
+
+class SingleStepper:
+    many = False
+
+    def __init__(self, runtime: Runtime, convention: Convention, kv: str | None) -> None:
+        self.runtime, self._convention, self.kv = runtime, convention, kv
+        self.has_cache = convention.step.position_type is not None
+        self.chunk = self._call_size(convention.prefill) if self.has_cache else convention.chunk
+        self.longest_context = convention.context
+        takes_guesses = convention.ours and convention.score is not None and convention.rewind_within == math.inf
+        self.can_speculate = takes_guesses and runtime.exact_rows
+        self.holder: State = SingleState(self)  # whose tokens the file has
+        self._written = 0  # the furthest position reached since the state was fresh, a call cut short included
+
+    def new_state(self) -> SingleState:
+        return SingleState(self)
+
+    def can_go_back(self) -> bool:
+        return self._written <= self._convention.rewind_within
+
+    def go_back(self, length: int) -> None:
+        """A cache needs nothing done: later positions are masked, then overwritten."""
+        if self.can_go_back():
+            del self.holder.tokens[length:]
+        else:
+            self.forget()
+
+    def forget(self) -> None:
+        self.holder.tokens.clear()
+        self.runtime.reset()
+        self._written = 0
+
+    def step(self, feeds: Sequence[Feed], interruptible: bool = False) -> np.ndarray:
+        [(state, tokens, wanted)] = feeds
+        if state is not self.holder:
+            self.go_back(0)
+            self.holder = state
+        try:
+            if wanted > 1:
+                return self._run_scoring(tokens, wanted)
+            return widen(self._run_prefill(tokens)[-1:])
+        except BaseException:  # the file may have taken tokens that the state does not list
+            self.go_back(len(state.tokens))
+            raise
+
+    def interrupt(self) -> None:
+        """Nothing could run beside the sequence that is being fed."""
+
+    def sequence_bytes(self, tokens: int) -> int:
+        return 0
+
+    def used_bytes(self) -> int:
+        return 0
+
+    def _run_prefill(self, tokens: list[int]) -> np.ndarray:
+        for call, part in self._calls(tokens, self._convention.prefill):
+            logits = self._run(call, part)
+        return logits
+
+    def _run_scoring(self, tokens: list[int], wanted: int) -> np.ndarray:
+        if wanted < len(tokens):
+            self._run_prefill(tokens[:-wanted])
+        call, tokens = self._convention.score, tokens[-wanted:]
+        calls = self._calls(tokens, call) if call else ((self._convention.step, [token]) for token in tokens)
+        blocks = [widen(self._run(each, part)[-len(part) :]).copy() for each, part in calls]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def _call_size(self, call: Call) -> int:
+        preferred = max(call.fewest, _EVERY_ROW_CHUNK if call.every_row else _PREFILL_CHUNK)
+        return min(call.most, self._convention.chunk, preferred)
+
+    def _calls(self, tokens: list[int], call: Call) -> Iterator[tuple[Call, list[int]]]:
+        """Tokens that are too few for `call` go one at a time."""
+        if not self.has_cache:
+            yield call, tokens
+            return
+        size, done = self._call_size(call), 0
+        while done < len(tokens):
+            part = tokens[done : done + size]
+            fits = len(part) >= call.fewest
+            yield (call, part) if fits else (self._convention.step, part[:1])
+            done += len(part) if fits else 1
+
+    def _run(self, call: Call, tokens: list[int]) -> np.ndarray:
+        """One call. Returns logits [rows, vocabulary] in the model's own type, the last row for the last token."""
+        held = self.holder.tokens
+        start, end = len(held), len(held) + len(tokens)
+        if call.position_type is None:
+            # Attention is causal, so padding on the right changes nothing before it.
+            inputs = [np.array([[*held, *tokens, *[0] * (call.fewest - end)]], call.token_type)]
+        else:
+            positions = np.arange(start, end if call.every_position else start + 1, dtype=call.position_type)
+            inputs = [np.array([tokens], call.token_type), positions]
+        if call.embedder:
+            inputs[0] = self.runtime.run(call.embedder, inputs[:1])[0].copy()
+        self._written = max(self._written, end)
+        logits = self.runtime.run(call.method, inputs)[0]
+        held += tokens
+        return logits.reshape(-1, call.vocab_size)[:end]
