@@ -158,3 +158,9 @@ def test_ten_rounds_leave_memory_flat_and_import_nothing_heavy(tmp_path):
     second, tenth, *heavy = done.stdout.split()
     assert int(tenth) <= 1.1 * int(second)
     assert heavy == []
+
+
+def test_loading_and_exporting_take_numpys_integers(tmp_path):
+    program = export_long(tmp_path, context=np.uint8(200))
+    with runner.load(program, threads=np.int64(1), context=np.int64(64), parallel=np.int8(2)) as model:
+        assert model.context == 64 and type(model.context) is int

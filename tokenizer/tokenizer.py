@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from operator import index
 from pathlib import Path
+from typing import Any
 
 from tokenizer import compiled, files
 from tokenizer.added_tokens import AddedToken
@@ -60,11 +62,19 @@ class Tokenizer:
         self._added_by_id = {token.id: token.content for token in added} | self._encoder.respelt
         self._parses_special = file.get("parse_special_tokens", bool, True)
         self._own_markers = file.get("bos_id", int, None), file.get("eos_id", int, None)
+        self._definition = definition  # for pickling; the model holds its tables anyway
         self.path = path
         self.added_tokens = {token.content: token.id for token in added}
         self.special_tokens = {token.content: token.id for token in added if token.special}
         self.base_vocab_size = self._vocabulary.size
         self.vocab_size = max(self.base_vocab_size, max(self._added_by_id, default=-1) + 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The stages are closures, so a copy builds them again. It needs none of the files."""
+        state = {}
+        with suppress(TokenizerError):  # a damaged config file is reported where its markers are used
+            state["_markers"] = self._markers
+        return type(self), (self.path, self._definition), state
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None) -> "Tokenizer":
@@ -145,6 +155,7 @@ class Tokenizer:
 
     def id_to_token(self, token_id: int) -> str | None:
         """A token as the vocabulary spells it, such as 'Ġis' or '▁is'."""
+        token_id = index(token_id)  # numpy's small integers would overflow in the vocabulary's offsets
         added = self._added_by_id.get(token_id)
         return self._vocabulary.token(token_id) if added is None else added
 

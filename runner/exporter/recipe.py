@@ -1,6 +1,7 @@
 """The choices of one export."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from runner.errors import InputError
 from runner.program.format import MAX_CONTEXT
@@ -31,8 +32,9 @@ class Recipe:
         quant, context = self.quant, self.context
         if quant not in (None, *QUANTS):
             raise InputError(f"quant is {quant!r}, but must be one of {', '.join(QUANTS)}.")
-        if type(context) is not int or not 2 <= context <= MAX_CONTEXT:
+        if not isinstance(context, Integral) or not 2 <= int(context) <= MAX_CONTEXT:
             raise InputError(f"context is {context!r}, but must be a whole number of tokens from 2 to {MAX_CONTEXT:,}.")
+        object.__setattr__(self, "context", int(context))  # it may be numpy's
         if self.calibrate and quant not in (None, "q4"):
             raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")
         if self.kv not in CACHE_TYPES:

@@ -1,6 +1,7 @@
 """Chooses the runtime for a file, or says why none can run it."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 
@@ -46,13 +47,13 @@ def open_runtime(
     """
     if choice not in ("auto", "native", "stock"):
         raise InputError(f"there is no runtime {choice!r}. Choose auto, native or stock.")
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
         raise InputError(f"threads is {threads!r}. Give a number from 1 to {MAX_THREADS}, or leave it out.")
     refuse_other_backends(program)
     _check_memory(program, methods)
     paths = list(dict.fromkeys(map(Path, data_paths)))
     _check_data_files(paths)
-    request = Request(program, list(methods), paths, threads or default_threads(), share_memory)
+    request = Request(program, list(methods), paths, int(threads or default_threads()), share_memory)
     needed = {operator for name in methods for operator in program.methods[name].operators}
     obstacle = None if choice == "stock" else _native_obstacle(needed)
     if choice != "stock" and obstacle is None:

@@ -2,15 +2,20 @@
 
 import errno
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 
 def write(path: Path, text: str) -> None:
-    """A reader sees the old file or the whole new one."""
+    """A reader sees the old file or the whole new one, which keeps the old one's permissions."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        temporary.write_text(text, encoding="utf-8")
+        with temporary.open("x", encoding="utf-8") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, temporary)  # before there is anything in it to read
+            file.write(text)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -36,7 +41,6 @@ def is_unwritable(error: BaseException) -> bool:
 def scratch_folder() -> Path:
     """A new private folder that lasts as long as this process."""
     import atexit
-    import shutil
     import tempfile
 
     folder = tempfile.mkdtemp(prefix="llama-main-")

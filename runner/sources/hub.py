@@ -147,6 +147,16 @@ def _explain(error: BaseException, repo: str, revision: str) -> ModelError:
         return ModelError(f"The Hub refused access to {repo} (HTTP {status}). Check {page}, and {_LOG_IN}.")
     if constants.HF_HUB_OFFLINE:
         return Unreachable(f"{repo} is not a path here or fully downloaded, and HF_HUB_OFFLINE is set. Unset it once.")
+    if status == 429:
+        return Unreachable(
+            f"The Hub is limiting requests from this address (HTTP 429), so {repo} cannot be downloaded now. "
+            f"Wait a few minutes, or {_LOG_IN} for a higher limit."
+        )
+    if status is not None and status >= 500:
+        return Unreachable(
+            f"{repo} cannot be downloaded because {constants.ENDPOINT} is failing (HTTP {status}). "
+            "Try again later, or give a folder that holds the model."
+        )
     cause = f"HTTP {status}" if status else (str(error).strip() or type(error).__name__).splitlines()[0]
     return Unreachable(
         f"{repo} is not a path here, and cannot be downloaded from {constants.ENDPOINT} ({cause}). "

@@ -157,7 +157,8 @@ def test_a_gated_repository_says_what_to_do_and_opens_to_a_token(hub, files, mon
         ("org/pickled", None, None, "pickled weights.*safetensors"),
         ("org/gguf", None, None, "GGUF"),
         ("org/any", None, 403, "refused access"),
-        ("org/any", None, 503, "HTTP 503.*try again"),
+        ("org/any", None, 503, "HTTP 503.*Try again later"),
+        ("org/any", None, 429, "HTTP 429.*Wait.*HF_TOKEN"),
         ("org/any", None, 200, "cannot be downloaded"),  # a captive portal's page
     ],
 )

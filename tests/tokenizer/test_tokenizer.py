@@ -1,8 +1,10 @@
 """The public class, on a small tokenizer in Llama 2's style."""
 
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers
@@ -27,6 +29,21 @@ def build(normalized=False):
 @pytest.fixture
 def tok(tmp_path):
     return save_and_load_both(build().to_str(), tmp_path)[0]
+
+
+def test_a_pickled_copy_needs_none_of_the_files(tok):
+    text, data = "a ab é</s><think>", pickle.dumps(tok)
+    tok.path.unlink()
+    copy = pickle.loads(data)
+    assert copy.encode(text) == build().encode(text).ids and copy.decode(copy.encode(text)) == tok.decode(
+        tok.encode(text)
+    )
+    assert (copy.stop_ids, copy.path) == (tok.stop_ids, tok.path)
+
+
+def test_ids_may_be_numpys_smallest(tok):
+    ids = tok.encode("é")[1:]
+    assert tok.decode(np.array(ids, np.uint8)) == "é"
 
 
 def test_a_stream_does_not_repeat_the_end_of_its_prompt(tok):
