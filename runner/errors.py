@@ -15,3 +15,7 @@ class InputError(RunnerError, ValueError):
 
 class ContextError(InputError):
     """The prompt does not fit the model's context."""
+
+
+class ReplyError(ModelError):
+    """A reply does not fit the schema, regex or grammar that it was held to."""

@@ -21,7 +21,15 @@ from tokenizer import Tokenizer
 _Path = str | PathLike[str]
 _Prompt = str | Iterable[int]
 _Messages = Sequence[Mapping[str, Any]]
-_CHAT_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "truncate")
+_CHAT_SETTINGS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "continue_final_message",
+    "truncate",
+)
 
 
 class Model:

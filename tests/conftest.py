@@ -1,7 +1,11 @@
+import io
 import os
+import subprocess
+import sys
 
 import pytest
 
+from runner.cli import main
 from tests.support import SHARED
 
 
@@ -16,3 +20,21 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip(f"the real tokenizer files are not in {SHARED}")
     return SHARED
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process. Any notice about the runtime is left out of its stderr."""
+
+    def run(*args, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            main(list(map(str, args)))
+            status = 0
+        except SystemExit as exit:
+            status = exit.code
+        out, err = capsys.readouterr()
+        err = "".join(line for line in err.splitlines(True) if "stock" not in line)
+        return subprocess.CompletedProcess(args, status, out, err)
+
+    return run

@@ -17,12 +17,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Synopses, and what needs a phone, a peer, a gated model or a long time. Only their flags are checked.
 NOT_RUN = re.compile(r"\[--|MODEL|FOLDER|\.\.\.|cmake-out|llama3\.2|benchmark\.py|llama-main serve|/models/")
-# The smallest model's own template has no tools.
-WITH_TOOLS = (
-    "{% if tools %}<|im_start|>system\nYou may use <tool_call></tool_call>: {{ tools | tojson }}<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def blocks(page, languages):
@@ -48,6 +42,7 @@ def folder(tmp_path_factory):
     for name, target in (links | {"scripts": ROOT / "scripts"}).items():
         (folder / name).symlink_to(target)
     (folder / "notes.txt").write_text("The meeting has moved to Tuesday, because the room is taken on Monday.")
+    (folder / "reviews.jsonl").write_text(blocks(ROOT / "docs/batch.md", ["jsonl"])[0])
     (folder / "cases.toml").write_text(blocks(ROOT / "docs/validation.md", ["toml"])[0].replace("= 10 ", "= 0.1 "))
     return folder
 
@@ -60,16 +55,15 @@ def run(folder, *command, stdin=""):
 
 
 def test_the_examples_run(folder):
-    (folder / "tools.jinja").write_text(WITH_TOOLS)
-    with server_process(folder / "smol", "--chat-template", folder / "tools.jinja") as (_, port):
+    with server_process(folder / "smol") as (_, port):
         for code in (code for page in PAGES for code in blocks(page, ["python"])):
             assert run(folder, sys.executable, "-c", code.replace(":8080", f":{port}")).strip()
     for line in (line for page in PAGES for line in command_lines(page) if not NOT_RUN.search(line)):
         line = re.sub(r"HuggingFaceTB/[\w.-]+", SMALLEST, line).replace('run "', f'run {SMALLEST} "')
-        if re.search(r"llama-main (run|chat) ", line):
+        if re.search(r"llama-main (run|chat|batch) ", line):
             line += " --max-tokens 16"
         printed = run(folder, "sh", "-c", line, stdin="Hello\n" if " chat " in line else "")
-        assert printed.strip() or " cache " in line
+        assert printed.strip() or " cache " in line or (folder / line.partition(" -o ")[2].split()[0]).stat().st_size
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

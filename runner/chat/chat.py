@@ -8,17 +8,21 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from runner.chat.calls import CallSyntax, syntax_of
+from runner.chat.calls.syntax import json_rule
 from runner.chat.history import drop_oldest_turns
 from runner.chat.messages import Message, check_messages, plain_data
 from runner.chat.prompt import Prompt, PromptEncoder
-from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN, check_effort, reasoning_budget
 from runner.chat.reply import ChatPiece, ChatResult
 from runner.chat.template import ChatTemplate, load_template
-from runner.chat.tools import CallParser, HermesCalls, LlamaCalls, Toolset, call_form, check_tools, json_rule
+from runner.chat.tools import Toolset, check_tools
 from runner.chat.turn import Cancelled, Turn
 from runner.errors import ContextError, InputError
 from runner.generation import Engine, Options
 from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN
+
+_Encode = Callable[[list[Message]], Prompt]
 
 
 class Chat:
@@ -51,31 +55,50 @@ class Chat:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool = False,
         truncate: bool = True,
     ) -> Turn:
         """Check and encode a conversation without running the model. `truncate` lets the oldest turns go."""
-        toolset = check_tools(tools, tool_choice, parallel_tool_calls)
-        source = self._require_template().source(bool(toolset.tools))
-        form = call_form(source)
-        conversation = _with_calls_visible(check_messages(messages), source)
+        toolset, template = check_tools(tools, tool_choice, parallel_tool_calls), self._require_template()
+        source, conversation = template.source(bool(toolset.tools)), check_messages(messages)
+        syntax = syntax_of(source)
+        if continue_final_message:
+            _check_unfinished(conversation[-1])
+        answer_schema = options.json_schema if toolset.allowed else None
         if toolset.allowed:
-            options = self._constrain_calls(options, toolset, form)
-        arguments = _template_arguments(chat_template_kwargs, options)
+            options = self._constrain_calls(options, toolset, syntax)
+            toolset = replace(toolset, constrained=options.constrained)
+        arguments = _template_arguments(chat_template_kwargs, reasoning_effort, options)
 
-        encode = functools.partial(self._encoder.encode, tools=toolset.tools or None, arguments=arguments)
-        prompt, notices = self._fit(conversation, encode, options) if truncate else (encode(conversation), ())
-        ids, opened = self._steer_reasoning(prompt, arguments.get("enable_thinking"), options, THINK_OPEN in source)
-        options, stop_ids = self._stop_at_end_of_turn(options)
+        def encode(kept: list[Message]) -> Prompt:
+            shown, shown_tools = syntax.show(kept, toolset, template)
+            prompt = self._encoder.encode(shown, shown_tools, arguments, continue_final_message)
+            if continue_final_message:
+                return prompt
+            return self._steer_reasoning(prompt, arguments.get("enable_thinking"), options, THINK_OPEN in source)
+
+        # A plain reply that fills the context drops turns then, and goes on. A constraint or half a stop string would
+        # not carry over, so such a reply gets its room beforehand.
+        context, can_go_on = self._engine.context, truncate and not (options.constrained or options.stop)
+        reserved = 1 if can_go_on else min(options.max_tokens or context, context // 8)
+        prompt, notice = self._fit(conversation, encode, reserved) if truncate else (encode(conversation), None)
+        room = min(options.max_tokens or context, max(context - len(prompt.ids), context // 4 if can_go_on else 0))
+        begun = conversation[-1]["content"] if continue_final_message else ""
+        opened = _is_unclosed(begun) if begun else prompt.text.rstrip().endswith(THINK_OPEN)
         return Turn(
             engine=self._engine,
-            prompt_ids=ids,
+            prompt_ids=prompt.ids,
             options=options,
-            stop_ids=stop_ids,
+            end_of_turn=None if options.ignore_eos else self._encoder.end_of_turn,
             toolset=toolset,
-            call_parser=form if form and toolset.allowed else CallParser,
+            syntax=syntax,
+            answer_schema=answer_schema,
             starts_in_reasoning=opened,
-            may_reason=opened or not options.constrained,
-            notices=notices,
+            may_reason=opened or not (options.constrained or begun),
+            reasoning_tokens=reasoning_budget(reasoning_effort, room),
+            make_room=functools.partial(self._make_room, conversation, encode) if can_go_on else None,
+            notices=(notice,) if notice else (),
         )
 
     def check_template(self) -> None:
@@ -97,86 +120,76 @@ class Chat:
         engine = self._engine
         return PromptEncoder(self._require_template(), engine.tokenizer, engine.context, engine.session.context_advice)
 
-    def _fit(
-        self, messages: list[Message], encode: Callable[[list[Message]], Prompt], options: Options
-    ) -> tuple[Prompt, tuple[str, ...]]:
+    def _fit(self, messages: list[Message], encode: _Encode, reply_tokens: int) -> tuple[Prompt, str | None]:
         """The prompt, less its oldest turns if they leave the reply too little room, and a notice of that."""
         context = self._engine.context
-        longest = context - min(options.max_tokens or context, context // 4)
 
         def with_room(kept: list[Message]) -> Prompt | None:
             try:
                 prompt = encode(kept)
             except ContextError:
                 return None
-            return prompt if len(prompt.ids) <= longest else None
+            return prompt if len(prompt.ids) + reply_tokens <= context else None
 
         if prompt := with_room(messages):
-            return prompt, ()
+            return prompt, None
         kept, dropped = drop_oldest_turns(messages, lambda kept: bool(with_room(kept)), self._count, context // 4)
         turns = "turn was" if dropped == 1 else f"{dropped:,} turns were"
         notice = f"The oldest {turns} left out to fit the context of {context:,} tokens."
-        return encode(kept), (notice,) if dropped else ()
+        return encode(kept), notice if dropped else None
+
+    def _make_room(self, messages: list[Message], encode: _Encode, reply_tokens: int) -> tuple[list[int], str] | None:
+        prompt, notice = self._fit(messages, encode, reply_tokens)
+        return (prompt.ids, notice) if notice and len(prompt.ids) + reply_tokens <= self._engine.context else None
 
     def _count(self, text: str) -> int:
         """Tokens in `text`, up to where it could not fit anyway."""
         start = text[: MAX_CHARACTERS_PER_TOKEN * self._engine.context]
         return len(self._engine.tokenizer.encode_parts([(start, False)]))
 
-    def _steer_reasoning(self, prompt: Prompt, wanted: Any, options: Options, able: bool) -> tuple[list[int], bool]:
-        """The prompt's ids, and whether they end inside a reasoning block."""
-        end, encode = prompt.text.rstrip(), self._engine.tokenizer.encode_parts
-        if end.endswith(THINK_OPEN):
-            if wanted is False:  # this template opens the block whatever it is told (DeepSeek R1's)
-                return prompt.ids + encode([(f"\n{THINK_CLOSE}\n\n", True)]), False
-            return prompt.ids, True
-        if wanted and able and options.constrained and not end.endswith(THINK_CLOSE):
-            return prompt.ids + encode([(THINK_OPEN, True)]), True  # the constraint would not let the model open it
-        return prompt.ids, False
+    def _steer_reasoning(self, prompt: Prompt, wanted: Any, options: Options, able: bool) -> Prompt:
+        """Close or open a reasoning block at the prompt's end, where the template does not do as `wanted`."""
+        end = prompt.text.rstrip()
+        if end.endswith(THINK_OPEN) and wanted is False:  # DeepSeek R1's opens the block whatever it is told
+            added = f"\n{THINK_CLOSE}\n\n"
+        elif wanted and able and options.constrained and not end.endswith((THINK_OPEN, THINK_CLOSE)):
+            added = THINK_OPEN  # the constraint would not let the model open it
+        else:
+            return prompt
+        return Prompt(prompt.text + added, prompt.ids + self._engine.tokenizer.encode_parts([(added, True)]))
 
-    def _stop_at_end_of_turn(self, options: Options) -> tuple[Options, tuple[int, ...]]:
-        marker = self._encoder.end_of_turn
-        if marker is None or options.ignore_eos:
-            return options, ()
-        if marker in self._engine.tokenizer.added_tokens:
-            return options, (self._engine.tokenizer.added_tokens[marker],)
-        if options.constrained:
-            return options, ()
-        return replace(options, stop=(*options.stop, marker)), ()  # a template made for another vocabulary
-
-    def _constrain_calls(
-        self, options: Options, toolset: Toolset, form: type[HermesCalls | LlamaCalls] | None
-    ) -> Options:
-        if form is None:
-            raise InputError(
-                "This model's chat template has no tool calls in the Hermes or the Llama 3 form. "
-                "Leave out tools, or use a model that has them, such as SmolLM3, Qwen or Llama 3.2."
-            )
+    def _constrain_calls(self, options: Options, toolset: Toolset, syntax: type[CallSyntax]) -> Options:
         if options.regex is not None or options.grammar is not None:
             raise InputError("tools cannot be used together with a regex or a grammar. Choose one.")
         if toolset.required:
             start = "calls"
         elif options.json_schema is not None:
             start = f"calls | answer\nanswer: {json_rule(options.json_schema)}"
-        elif toolset.constrained:
+        elif toolset.strict or syntax.always_constrained:
             start = "anything"
         else:
             return options
-        rules = form.grammar(toolset, self._engine.tokenizer.special_tokens)
+        rules = syntax.grammar(toolset, self._engine.tokenizer.special_tokens)
         return replace(options, json_schema=None, grammar=f"start: {start}\n{rules}")
 
 
-def _template_arguments(given: Mapping[str, Any] | None, options: Options) -> dict[str, Any]:
+def _template_arguments(given: Mapping[str, Any] | None, effort: str | None, options: Options) -> dict[str, Any]:
     arguments = plain_data({} if given is None else given, "chat_template_kwargs")
     if not isinstance(arguments, dict):
         raise InputError('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
+    check_effort(effort)
+    if effort == "none":
+        return arguments | {"enable_thinking": False}
+    if effort:
+        return {"enable_thinking": True, "reasoning_effort": effort} | arguments
     # Constrained output starts at once, so unless reasoning is asked for, the prompt should not promise any.
-    return {"enable_thinking": False, **arguments} if options.constrained else arguments
+    return {"enable_thinking": False} | arguments if options.constrained else arguments
 
 
-def _with_calls_visible(messages: list[Message], source: str) -> list[Message]:
-    if "tool_calls" in source or not any("tool_calls" in message for message in messages):
-        return messages
-    if call_form(source) is not HermesCalls:
-        raise InputError("This model's chat template cannot show tool calls. Leave them out of the messages.")
-    return [HermesCalls.write_into_content(message) for message in messages]
+def _check_unfinished(last: Message) -> None:
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise InputError("continue_final_message needs the last message to be text of the assistant's. Add one.")
+
+
+def _is_unclosed(reply: str) -> bool:
+    return reply.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in reply

@@ -11,17 +11,19 @@ def drop_oldest_turns(
 ) -> tuple[list[Message], int]:
     """The messages to keep, and how many turns went. A turn runs from one user message to the next.
 
-    System messages and the last turn always stay, so the result may still not fit. Turns go about `step` tokens at a
-    time, counted from the start of the chat. The cut then stays in one place for several turns, and they reuse the
-    cache; dropping the least that fits would move it, and read the whole prompt again, on every turn.
+    System messages and the last turn always stay, so the result may still not fit. Short turns go in groups of at most
+    `step` tokens, counted from the start of the chat. The cut then stays in one place for several turns, and they reuse
+    the cache; dropping the least that fits would move it, and read the whole prompt again, on every turn.
     """
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    cuts, tokens = [0], 0
-    for turn in range(1, len(starts)):
-        tokens += sum(count_tokens(message["content"]) for message in messages[starts[turn - 1] : starts[turn]])
-        if tokens >= step or turn == len(starts) - 1:
+    cuts, grouped = [0], 0
+    for turn in range(len(starts) - 1):
+        tokens = sum(count_tokens(message["content"]) for message in messages[starts[turn] : starts[turn + 1]])
+        if grouped and grouped + tokens > step:
             cuts.append(turn)
-            tokens = 0
+            grouped = 0
+        grouped += tokens
+    cuts.append(max(0, len(starts) - 1))
 
     def without(turns: int) -> list[Message]:
         start = starts[turns] if turns else 0

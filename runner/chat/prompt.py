@@ -12,19 +12,21 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from runner.chat.calls import CALL_TAGS
 from runner.chat.messages import Message
 from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from runner.chat.template import ChatTemplate
-from runner.chat.tools import CALL_CLOSE, CALL_OPEN
 from runner.errors import ContextError, InputError
 from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN, tokenizer_errors
 from tokenizer import Tokenizer
 
 # The model writes these itself, so in its earlier replies they stay what they were. None of them opens a turn.
-REPLY_TAGS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
+REPLY_TAGS = (THINK_OPEN, THINK_CLOSE, *CALL_TAGS)
 # Rare ideographs: they have no case, are not whitespace, and Python's repr leaves them as they are.
 _STAND_INS = range(0x20000, 0x2A6D0)
+_SAMPLE_CHARACTERS = 8  # for each position of the context: twice what real text takes to fill it
 _PROBE = "A reply of the assistant"
+_ESCAPED_PAIR = re.compile(r"\\u(d[89ab][0-9a-f]{2})\\+u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 class Prompt(NamedTuple):
@@ -50,8 +52,19 @@ class PromptEncoder:
         self._risky = re.compile(_any_of(risky))
         self._risky_in_reply = re.compile(f"(?!{_any_of(REPLY_TAGS)})(?:{_any_of(risky)})")
 
-    def encode(self, messages: list[Message], tools: list[dict[str, Any]] | None, arguments: dict[str, Any]) -> Prompt:
-        """The template writes any BOS, so none is added. A prompt that leaves no room to reply is refused."""
+    def encode(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        arguments: dict[str, Any],
+        continued: bool = False,
+    ) -> Prompt:
+        """The template writes any BOS, so none is added. A prompt that leaves no room to reply is refused.
+
+        A `continued` prompt ends inside the last message.
+        """
+        # Templates leave out earlier reasoning, so that does not count.
+        self._refuse_if_far_too_long("".join(map(_without_reasoning, messages)))
         stand_ins = self._pick_stand_ins(json.dumps([messages, tools, arguments], ensure_ascii=False))
 
         def hide(value: Any, risky: re.Pattern[str] = self._risky) -> Any:
@@ -61,9 +74,9 @@ class PromptEncoder:
         for message, original in zip(hidden, messages, strict=True):
             if message["role"] == "assistant":
                 message["content"] = hide(original["content"], self._risky_in_reply)
-        masked = self._template.render(hidden, tools=hide(tools), arguments=hide(arguments))
-        if len(masked) > MAX_CHARACTERS_PER_TOKEN * self._context:
-            raise self._too_long(f"{len(masked):,} characters")
+        render = self._template.render_unfinished if continued else self._template.render
+        masked = render(hidden, tools=hide(tools), arguments=hide(arguments))
+        self._require_short(len(masked))
         for opener, stand_in in stand_ins.items():  # tojson(ensure_ascii=True) will have escaped them
             masked = masked.replace(_escaped(stand_in), stand_in if opener.isascii() else _escaped(opener))
         text = masked.translate({ord(stand_in): opener for opener, stand_in in stand_ins.items()})
@@ -86,6 +99,17 @@ class PromptEncoder:
         spelt_out = re.match(r"<[^<>\s]+>", after)
         return self._control_at(after, 0) or (spelt_out[0] if spelt_out else None)
 
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        """From its start alone, before the time and the memory that it would take to render and encode it all."""
+        self._require_short(len(text))
+        sample = _SAMPLE_CHARACTERS * self._context
+        if len(text) > 2 * sample and len(self._tokenizer.encode_parts([(text[:sample], False)])) > self._context:
+            raise self._too_long(f"{len(text):,} characters")
+
+    def _require_short(self, characters: int) -> None:
+        if characters > MAX_CHARACTERS_PER_TOKEN * self._context:
+            raise self._too_long(f"{characters:,} characters")
+
     def _too_long(self, amount: str) -> ContextError:
         return ContextError(
             f"The conversation has {amount} but this model holds {self._context:,} tokens, its reply included. "
@@ -93,7 +117,9 @@ class PromptEncoder:
         )
 
     def _pick_stand_ins(self, given: str) -> dict[str, str]:
-        taken = {*given, *self._source}
+        # One that the text spells as JSON would is taken too, or that spelling would be read back as a stand-in.
+        spelt = (json.loads(f'"\\u{high}\\u{low}"') for high, low in _ESCAPED_PAIR.findall(given + self._source))
+        taken = {*given, *self._source, *spelt}
         free = (chr(code) for code in _STAND_INS if chr(code) not in taken)
         stand_ins = dict(zip(self._openers, free, strict=False))
         if len(stand_ins) < len(self._openers):
@@ -112,6 +138,10 @@ class PromptEncoder:
                 parts += [(text[done:start], True), (text[max(done, start) : start + len(control)], False)]
                 done = max(done, start + len(control))
         return [*parts, (text[done:], True)]
+
+
+def _without_reasoning(message: Message) -> str:
+    return message["content"].rpartition(THINK_CLOSE)[2] if message["role"] == "assistant" else message["content"]
 
 
 def _any_of(texts: Iterable[str]) -> str:

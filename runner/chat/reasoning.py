@@ -1,6 +1,32 @@
-"""Separates a reasoning model's `<think>` block from its answer, as the text streams."""
+"""Separates a reasoning model's `<think>` block from its answer as the text streams, and gives it a budget."""
+
+import math
+
+from runner.errors import InputError
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+# For each reasoning_effort, the most tokens of reasoning, and its largest share of the room for the whole reply.
+_EFFORTS = {
+    "minimal": (64, 1 / 8),
+    "low": (256, 1 / 4),
+    "medium": (1024, 1 / 2),
+    "high": (4096, 3 / 4),
+    "xhigh": (16384, 7 / 8),
+    "max": (math.inf, 7 / 8),
+}
+
+
+def check_effort(effort: object) -> None:
+    if effort not in (None, "none", *_EFFORTS):
+        raise InputError(f"reasoning_effort is {effort!r:.40}. Use one of none, {', '.join(_EFFORTS)}.")
+
+
+def reasoning_budget(effort: str | None, room: int) -> float:
+    """How many tokens the reasoning may take. With no effort named there is no limit."""
+    if effort is None or effort == "none":
+        return math.inf
+    tokens, share = _EFFORTS[effort]
+    return min(tokens, int(share * room))
 
 
 def split_before(text: str, tag: str) -> tuple[str, str]:
@@ -16,7 +42,7 @@ class ReasoningParser:
     def __init__(self, opened: bool = False) -> None:
         """`opened` says that the prompt ends inside the block."""
         self.thinking = opened
-        self._undecided = not opened
+        self.undecided = not opened  # the text so far may yet be the opening tag
         self._after_tag = opened  # whitespace there is layout, not text
         self._held = ""
 
@@ -28,7 +54,7 @@ class ReasoningParser:
     def push(self, text: str) -> tuple[str, str]:
         """New reasoning and new answer."""
         self._held += text
-        if self._undecided and not self._decide():
+        if self.undecided and not self._decide():
             return "", ""
         reasoning = self._take_reasoning() if self.thinking else ""
         return reasoning, "" if self.thinking else self._take()
@@ -43,7 +69,7 @@ class ReasoningParser:
             self._held, self.thinking, self._after_tag = start.removeprefix(THINK_OPEN), True, True
         elif THINK_OPEN.startswith(start):
             return False
-        self._undecided = False
+        self.undecided = False
         return True
 
     def _take_reasoning(self) -> str:

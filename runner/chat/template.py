@@ -1,5 +1,7 @@
 """Finds a model's chat template wherever Hugging Face keeps it, and renders it as `transformers` does."""
 
+import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -8,11 +10,14 @@ from typing import Any
 
 from runner.chat.sandbox import sandbox
 from runner.errors import InputError, ModelError
-from runner.files import read_object, read_text
+from runner.files import decode, parse_object, read_bytes, read_object
 
 _MAX_TEMPLATE_BYTES = 1 << 20
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_PROBE = "The rules of this chat"
+_CUT_HERE = "THE_UNFINISHED_MESSAGE_ENDS_HERE"
+_JSON_START = re.compile(r'\s*\{\s*"[\w.-]+"\s*:')  # Jinja's own tags open with {{, {% or {#
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,14 @@ class ChatTemplate:
                 "Give one with --chat-template."
             )
         return self.sources[name]
+
+    @functools.cached_property
+    def shows_system_prompt(self) -> bool:
+        """Some templates refuse one, and some leave it out."""
+        try:
+            return _PROBE in self.render([{"role": "system", "content": _PROBE}, {"role": "user", "content": "Hello"}])
+        except InputError:
+            return False
 
     def render(
         self,
@@ -52,6 +65,19 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         return sandbox.render(self.source(tools is not None), variables, f"in {self.path.name}")
+
+    def render_unfinished(self, messages: Sequence[Mapping[str, Any]], **settings: Any) -> str:
+        """`render`, cut where the last message's text ends: `apply_chat_template(continue_final_message=True)`."""
+        *earlier, last = messages
+        marked = {**last, "content": f"{last['content']}{_CUT_HERE} "}
+        text, cut, after = self.render([*earlier, marked], add_generation_prompt=False, **settings).rpartition(
+            _CUT_HERE
+        )
+        if not cut:
+            raise InputError(
+                f"The chat template in {self.path.name} does not show the last message, so it cannot go on."
+            )
+        return text if after.startswith(" ") else text.rstrip()  # a template that trims messages trims this one too
 
 
 def load_template(folder: Path | str, override: str | PathLike[str] | None = None) -> ChatTemplate | None:
@@ -82,7 +108,7 @@ def _from_folder(folder: Path, config: dict[str, Any]) -> tuple[Path, dict[str, 
     if main.is_file():
         files["default"] = main
     if files:
-        return main, {name: _read_jinja(file) for name, file in files.items()}
+        return main, {name: _jinja(file, read_bytes(file, kind=ModelError)) for name, file in files.items()}
     path = folder / "tokenizer_config.json"
     if not config.get("chat_template"):
         path = folder / "chat_template.json"  # where multimodal checkpoints kept it
@@ -93,8 +119,10 @@ def _from_folder(folder: Path, config: dict[str, Any]) -> tuple[Path, dict[str, 
 def _from_file(path: Path) -> tuple[Path, dict[str, str]]:
     if not path.exists():
         raise ModelError(f"The chat template {path} does not exist. Give the path of a Jinja file.")
-    sources = _from_config(path, read_object(path)) if path.suffix == ".json" else {"default": _read_jinja(path)}
-    if not sources:
+    data = read_bytes(path, kind=ModelError)  # once, for it may be a pipe
+    if path.suffix.lower() != ".json" and not _JSON_START.match(decode(data, path, kind=ModelError)):
+        return path, {"default": _jinja(path, data)}
+    if not (sources := _from_config(path, parse_object(data, path))):
         raise ModelError(f'{path} has no "chat_template". Give a Jinja file, or a JSON file with that key.')
     return path, sources
 
@@ -120,12 +148,15 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in spelt.items() if isinstance(value, str)}
 
 
-def _read_jinja(path: Path) -> str:
-    return _checked(path, read_text(path, _MAX_TEMPLATE_BYTES, ModelError))  # Jinja itself reads CRLF as LF
+def _jinja(path: Path, data: bytes) -> str:
+    if len(data) > _MAX_TEMPLATE_BYTES:
+        raise ModelError(f"{path} is larger than 1 MB, which is the limit. Check that it is the right one.")
+    return _checked(path, decode(data, path, kind=ModelError))  # Jinja itself reads CRLF as LF
 
 
 def _checked(path: Path, source: str) -> str:
-    if "messages" not in source:  # an empty file, a Git LFS pointer, an error page: the prompt would be ignored
+    # An empty file, a Git LFS pointer, an error page or a README would take the place of the prompt.
+    if "messages" not in source or not ("{{" in source or "{%" in source):
         raise ModelError(
             f"What {path} holds is not a chat template: it never reads `messages`. Give one with --chat-template."
         )

@@ -1,15 +1,27 @@
-"""One reply, checked and encoded, and ready to run on the generate loop."""
+"""One reply, checked and encoded, and ready to run on the generate loop.
 
-from collections.abc import Callable, Iterator
+Most replies are one run of the model. Another follows when the reasoning has to give way to the answer, or when the
+reply fills the context and older turns can make room. It finds what came before in the cache.
+"""
+
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
-from runner.chat.prompt import REPLY_TAGS
-from runner.chat.reasoning import THINK_CLOSE, ReasoningParser
-from runner.chat.reply import ChatPiece, ChatResult, collect_reply, sort_pieces
-from runner.chat.tools import CallParser, Toolset
+from runner.chat.calls import CallSyntax
+from runner.chat.reasoning import ReasoningParser
+from runner.chat.reply import ChatPiece, ChatResult, collect_reply
+from runner.chat.sorting import ReplySorter
+from runner.chat.stops import ReplyStops
+from runner.chat.tools import Toolset
 from runner.generation import Engine, Options, Piece, Stats
+from runner.generation.results import Relay
+from runner.generation.scheduler import Stream
 
 Cancelled = Callable[[], bool] | None
+# From the tokens that a reply needs to a shorter prompt and a notice of what it lacks, if there is such a prompt.
+MakeRoom = Callable[[int], tuple[list[int], str] | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,56 +29,101 @@ class Turn:
     engine: Engine
     prompt_ids: list[int]
     options: Options
-    stop_ids: tuple[int, ...]
+    end_of_turn: str | None  # the template's marker
     toolset: Toolset
-    call_parser: type[CallParser]
-    starts_in_reasoning: bool  # the prompt ends with <think>
+    syntax: type[CallSyntax]
+    answer_schema: Mapping[str, Any] | None  # where a grammar stands for "calls, or an answer that fits this"
+    starts_in_reasoning: bool  # the prompt ends inside <think>
     may_reason: bool
+    reasoning_tokens: float
+    make_room: MakeRoom | None
     notices: tuple[str, ...]
 
-    def stream(self, cancelled: Cancelled = None) -> Iterator[ChatPiece]:
-        if self.starts_in_reasoning and self.options.constrained:
-            pieces = self._reason_then_answer(cancelled)
-        else:
-            pieces = self._generate(self.prompt_ids, self.options, cancelled)
-        thoughts = ReasoningParser(self.starts_in_reasoning) if self.may_reason else None
-        return sort_pieces(pieces, thoughts, self.call_parser(self.toolset), self.notices)
+    def stream(self, cancelled: Cancelled = None) -> Relay[ChatPiece]:
+        """The model is asked at once, so that turns which are opened together run together."""
+        reply = _Runs(self, cancelled)
+        return Relay(reply.run, reply.pieces())
 
     def complete(self) -> ChatResult:
         return collect_reply(self.prompt_ids, self.stream())
 
-    def _generate(self, ids: list[int], options: Options, cancelled: Cancelled) -> Iterator[Piece]:
-        # Special tokens are left out of the text, but some tokenizers count the tags that we parse among them.
-        special = self.engine.tokenizer.special_tokens
-        keep = any(tag in special for tag in REPLY_TAGS)
-        pieces = self.engine.stream(ids, options, extra_stop_ids=self.stop_ids, cancelled=cancelled, keep_special=keep)
-        if not keep:
-            return pieces
-        others: dict[int | None, str] = {id: token for token, id in special.items() if token not in REPLY_TAGS}
-        return (replace(piece, text=piece.text.removesuffix(others.get(piece.token_id, ""))) for piece in pieces)
 
-    def _reason_then_answer(self, cancelled: Cancelled) -> Iterator[Piece]:
-        """Free reasoning, then the constrained answer, as two runs. The second finds the first in the cache."""
-        tokenizer = self.engine.tokenizer
-        free = replace(self.options, json_schema=None, regex=None, grammar=None, stop=(THINK_CLOSE,))
-        thought: list[int] = []
-        for last in self._generate(self.prompt_ids, free, cancelled):
-            if last.token_id is not None:
-                thought.append(last.token_id)
-            if not last.finish_reason:
-                yield last
+class _Runs:
+    """The runs of the model that make one reply."""
+
+    def __init__(self, turn: Turn, cancelled: Cancelled) -> None:
+        self._turn, self._cancelled, options = turn, cancelled, turn.options
+        self._prompt = turn.prompt_ids
+        self._written: list[int] = []
+        self._stats: Stats | None = None
+        marker_id = turn.engine.tokenizer.added_tokens.get(turn.end_of_turn or "")
+        self._stop_ids = () if marker_id is None else (marker_id,)
+        # A template that was made for another vocabulary spells its marker out.
+        spelt_marker = turn.end_of_turn if marker_id is None and not options.constrained else None
+        reasons_first = turn.starts_in_reasoning and options.constrained  # freely: only the answer is constrained
+        self._stops = ReplyStops(options.stop, spelt_marker, self._thoughts(), turn.reasoning_tokens, reasons_first)
+        self._sorter = ReplySorter(self._thoughts(), turn.syntax, turn.toolset, turn.answer_schema, turn.notices)
+        if reasons_first:
+            turn.engine.check_constraint(options)  # now, rather than after the reasoning
+        self.run = self._start(
+            replace(options, json_schema=None, regex=None, grammar=None) if reasons_first else options
+        )
+
+    def pieces(self) -> Generator[ChatPiece, None, None]:
+        while True:
+            with closing(self.run):
+                for piece in self.run:
+                    if piece.token_id is not None:
+                        self._written.append(piece.token_id)
+                    if piece.finish_reason:
+                        break
+                    yield self._sorter.sort(piece)
+            piece = self._end_run(piece)
+            yield self._sorter.sort(piece)
+            if piece.finish_reason:
+                return
+
+    def _thoughts(self) -> ReasoningParser | None:
+        return ReasoningParser(self._turn.starts_in_reasoning) if self._turn.may_reason else None
+
+    def _start(self, options: Options) -> Stream[Piece] | Relay[Piece]:
+        ids, engine = self._prompt + self._written, self._turn.engine
+        return engine.stream(
+            ids, options, extra_stop_ids=self._stop_ids, cancelled=self._cancelled, stop_strings=self._stops
+        )
+
+    def _end_run(self, last: Piece) -> Piece:
+        """Start the next run if there is to be one. Gives the piece that takes the place of this run's last."""
         assert last.stats
-        if THINK_CLOSE in tokenizer.decode(thought, skip_special_tokens=False):
-            ids = self.prompt_ids + thought + tokenizer.encode_parts([("\n\n", True)])
-        else:  # it ended its turn while still reasoning
-            ids = self.prompt_ids + thought[:-1] + tokenizer.encode_parts([(f"\n{THINK_CLOSE}\n\n", True)])
-        budget = min(self.engine.context - len(ids), (self.options.max_tokens or self.engine.context) - len(thought))
-        if last.finish_reason != "stop" or budget < 1:
-            yield replace(last, finish_reason="length") if last.finish_reason == "stop" else last
-            return
-        yield replace(last, text=last.text + THINK_CLOSE, finish_reason=None, stats=None)
-        for piece in self._generate(ids, replace(self.options, max_tokens=budget), cancelled):
-            yield replace(piece, stats=_joined(last.stats, piece.stats)) if piece.stats else piece
+        self._stats = last.stats if self._stats is None else _joined(self._stats, last.stats)
+        if last.finish_reason == "stop" and self._stops.owes_answer:
+            last = replace(last, text=last.text + self._close_reasoning(), finish_reason="length")
+        options = self._turn.options
+        left = options.max_tokens and options.max_tokens - self._stats.generated_tokens
+        if last.finish_reason != "length" or left == 0 or not self._has_room():
+            return replace(last, stats=self._stats)
+        self.run = self._start(replace(options, max_tokens=left))
+        # Half a character was flushed as U+FFFD, and the next run gives the whole of it.
+        return replace(last, text=last.text.rstrip("\ufffd"), finish_reason=None, stats=None)
+
+    def _close_reasoning(self) -> str:
+        """Write the end of the reasoning for the model. Gives the text that the reply lacks."""
+        engine = self._turn.engine
+        if self._written[-1] in (*engine.stop_ids, *self._stop_ids):  # it ended its turn while still reasoning
+            self._written.pop()
+        tag = self._stops.begin_answer()
+        self._written += engine.tokenizer.encode_parts([(f"\n{tag}\n\n" if tag else "\n\n", True)])
+        return tag
+
+    def _has_room(self) -> bool:
+        turn = self._turn
+        if len(self._prompt) + len(self._written) < turn.engine.context:
+            return True
+        shorter = turn.make_room(len(self._written) + 1) if turn.make_room else None
+        if shorter:
+            self._prompt, notice = shorter
+            self._sorter.notices.append(notice)
+        return shorter is not None
 
 
 def _joined(first: Stats, second: Stats) -> Stats:

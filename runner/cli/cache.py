@@ -6,6 +6,7 @@ from datetime import datetime
 import click
 
 from runner import cache
+from runner.cli.output import one_line
 from runner.sizes import spell_bytes
 from runner.sources.inventory import Item, items
 
@@ -37,7 +38,7 @@ def list_entries(as_json: bool) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-    click.echo(f"{spell_bytes(total)} of {spell_bytes(limit)} in {click.format_filename(cache.cache_dir())}")
+    click.echo(f"{spell_bytes(total)} of {spell_bytes(limit)} in {one_line(click.format_filename(cache.cache_dir()))}")
 
 
 @command.command()
@@ -72,4 +73,4 @@ def _fields(item: Item) -> dict[str, object]:
 def _row(item: Item) -> list[str]:
     recipe = [item.quant or "", str(item.context or "")]
     used = f"{datetime.fromtimestamp(item.entry.last_used):%Y-%m-%d %H:%M}"
-    return [item.kind, *recipe, spell_bytes(item.entry.size), used, click.format_filename(item.model or "")]
+    return [item.kind, *recipe, spell_bytes(item.entry.size), used, one_line(click.format_filename(item.model or ""))]

@@ -1,7 +1,9 @@
 """The user's side of `llama-main chat`: messages from a terminal, with editing and history, or from a pipe."""
 
 import sys
+import termios
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from runner.cache import cache_dir
@@ -14,13 +16,21 @@ _FENCE = '"""'
 _ReadLine = Callable[[str], str]  # from a prompt to a line; raises EOFError at the end
 
 
-def read_messages() -> Iterator[str]:
-    """Until Ctrl-D or the end of the pipe."""
+def read_messages() -> Iterator[tuple[int, str]]:
+    """Each with the number of its first line, until Ctrl-D or the end of the pipe."""
     on_terminal = sys.stdin.isatty()
     read_line = _terminal_reader() if on_terminal else _read_piped_line
+    lines_read = 0
+
+    def read_and_count(prompt: str) -> str:
+        nonlocal lines_read
+        lines_read += 1
+        return read_line(prompt)
+
     while True:
+        number = lines_read + 1
         try:
-            message = _read_message(read_line)
+            message = _read_message(read_and_count)
         except EOFError:
             return
         except KeyboardInterrupt:  # at the prompt it only clears what was typed
@@ -28,7 +38,22 @@ def read_messages() -> Iterator[str]:
                 raise
             continue
         if message.strip():
-            yield message
+            yield number, message
+
+
+@contextmanager
+def keys_held_back() -> Iterator[None]:
+    """What is typed meanwhile is not shown. It waits in the terminal for the next prompt."""
+    if not sys.stdin.isatty():
+        yield
+        return
+    before = termios.tcgetattr(sys.stdin)
+    quiet = [*before[:3], before[3] & ~(termios.ECHO | termios.ICANON), *before[4:]]
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 def _read_message(read_line: _ReadLine) -> str:

@@ -21,7 +21,7 @@ from runner.cli.options import (
     given_sampling,
     split_paths,
 )
-from runner.cli.output import notify, notify_if_cut_short, write, write_json
+from runner.cli.output import notify, report_ending, write, write_json
 from runner.errors import InputError
 from runner.files import read_text
 from runner.generation import Engine, Options, Piece, Stats, collect
@@ -126,7 +126,7 @@ def _generate(flags: SimpleNamespace, sampling: dict[str, Any]) -> None:
         finish_reason, stats = piece.finish_reason, piece.stats
         write(_ending(engine, options, piece) + _observer_line(stats, (load_start, load_end), start, encoding_ms))
     if options.max_tokens or engine.session.convention.context_reason:
-        notify_if_cut_short(engine, options, finish_reason, stats)
+        report_ending(engine, options, finish_reason, stats)
 
 
 def _check_counts(flags: SimpleNamespace) -> None:

@@ -10,12 +10,14 @@ from typing import NoReturn
 
 import click
 
+from runner.cli.output import visible
 from runner.errors import RunnerError
 
 # Each lives in the module of its name, as `command`. The summaries are here so that --help imports none of them.
 _COMMANDS = {
     "run": "Answer one prompt.",
     "chat": "Talk to a model in the terminal.",
+    "batch": "Answer a file of prompts.",
     "serve": "Serve a model with OpenAI's API.",
     "export": "Write a Hugging Face model as a .pte.",
     "tokenize": "Show a text's tokens, or decode ids.",
@@ -127,7 +129,7 @@ def _fail(message: object, status: int = 1) -> NoReturn:
         sys.stdout.flush()
     except OSError:  # the failure may be stdout's own, on a full disk
         _drop_output()
-    click.echo(f"llama-main: error: {' '.join(str(message).splitlines())}", err=True)
+    click.echo(f"llama-main: error: {visible(' '.join(str(message).splitlines()))}", err=True)
     sys.exit(status)
 
 

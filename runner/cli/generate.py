@@ -13,7 +13,7 @@ import click
 from runner.cli.inputs import argument_text, json_file
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model, sampling_options
-from runner.cli.output import notify, notify_if_cut_short, write, write_json
+from runner.cli.output import notify, report_ending, write, write_json
 from runner.errors import InputError
 from runner.generation import Engine, Options, Stats, collect
 from runner.sources.torchchat import full_name
@@ -70,7 +70,9 @@ def command(
             seed = None if options.seed is None else (options.seed + number) % 2**64
             each = replace(options, seed=seed, reuse_prefix=False)  # or later samples would flatter the averages
             if as_json:
-                write_json(engine, collect(ids, engine.stream(ids, each)))
+                result = collect(ids, engine.stream(ids, each))
+                write_json(engine, result)
+                report_ending(engine, each, result.finish_reason, result.stats)
             else:
                 runs.append(_write_sample(engine, prompt, ids, each))
     if runs:
@@ -134,7 +136,7 @@ def _write_sample(engine: Engine, prompt: str, ids: list[int], options: Options)
         write(piece.text)
     write("\n")
     assert piece.stats
-    notify_if_cut_short(engine, options, piece.finish_reason, piece.stats)
+    report_ending(engine, options, piece.finish_reason, piece.stats)
     return piece.stats
 
 

@@ -7,6 +7,8 @@ import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TextIO
 
+from runner.errors import ReplyError
+
 if TYPE_CHECKING:
     from runner.generation import Engine, Options, Stats
     from runner.generation.results import Result
@@ -20,6 +22,11 @@ _BROKEN = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 def visible(text: str) -> str:
     """The text with its control characters spelt out."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
+
+
+def one_line(text: str) -> str:
+    """`visible`, for a name or a message that must not break its line either."""
+    return visible(text.replace("\r", "\\r").replace("\n", "\\n"))
 
 
 def takes_colour(stream: TextIO) -> bool:
@@ -36,14 +43,23 @@ def write(text: str) -> None:
 
 def notify(*notices: str) -> None:
     for notice in notices:
-        print(f"llama-main: {visible(notice)}", file=sys.stderr, flush=True)
+        print(f"llama-main: {one_line(notice)}", file=sys.stderr, flush=True)
 
 
-def notify_if_cut_short(engine: "Engine", options: "Options", finish_reason: str | None, stats: "Stats") -> None:
-    """Say so when it was the context, and not the limit asked for, that ended a reply."""
-    if finish_reason == "length" and stats.generated_tokens != options.max_tokens:
-        way_out = engine.session.context_advice
-        notify(f"The text stops here because this model holds {engine.context:,} tokens. {way_out}")
+def report_ending(engine: "Engine", options: "Options", finish_reason: str | None, stats: "Stats") -> None:
+    """Say so when the context ended a reply. One that was cut short of what its constraint asks for is a failure."""
+    if finish_reason != "length":
+        return
+    if stats.generated_tokens == options.max_tokens:
+        cause, way_out = f"it reached its limit of {options.max_tokens:,} tokens", "Raise --max-tokens."
+    else:
+        cause, way_out = f"this model holds {engine.context:,} tokens", engine.session.context_advice
+    if options.constrained:
+        raise ReplyError(
+            f"The reply was cut short of what its {options.constraint_name} asks for, because {cause}. {way_out}"
+        )
+    if stats.generated_tokens != options.max_tokens:
+        notify(f"The text stops here because {cause}. {way_out}")
 
 
 def write_json(engine: "Engine", result: "Result", **extras: Any) -> None:

@@ -1,8 +1,10 @@
-"""What `run`, `chat` and `serve` share: the template's flags, and showing a reply as it comes."""
+"""What `run`, `chat`, `batch` and `serve` share: the template's flags, and showing a reply as it comes."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Protocol
 
 import click
 
@@ -33,25 +35,62 @@ def or_default(model: str | None) -> str:
     return DEFAULT_MODEL if model is None else model
 
 
-def show(pieces: Iterable["ChatPiece"], known: Iterable[str] = ()) -> Iterator["ChatPiece"]:
+def check_raw(raw: bool, system: str | None, no_think: bool, chat_template: str | None) -> None:
+    if raw and (system is not None or no_think or chat_template):
+        raise click.UsageError("--raw uses no template, so it cannot go with --system, --no-think or --chat-template.")
+
+
+def model_name(model: str) -> str:
+    """As replies give it: a path's last part, or a Hub name."""
+    return argument_text(os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model, "MODEL")
+
+
+class AnswerWriter(Protocol):
+    def write(self, text: str) -> None: ...
+
+    def close(self) -> None:
+        """End the last line. It may be called twice."""
+
+
+class _PlainText:
+    def __init__(self) -> None:
+        self._line_is_open = True
+
+    def write(self, text: str) -> None:
+        write(text)
+        self._line_is_open = not text.endswith("\n") if text else self._line_is_open
+
+    def close(self) -> None:
+        self.write("\n" if self._line_is_open else "")
+
+
+def answer_writer(markdown: bool = False) -> AnswerWriter:
+    if not markdown or os.environ.get("TERM", "").lower() in ("dumb", "unknown"):  # those cannot redraw a line
+        return _PlainText()
+    from runner.cli.markdown import MarkdownStream
+
+    return MarkdownStream()
+
+
+def show(pieces: Iterable["ChatPiece"], answer: AnswerWriter, known: Iterable[str] = ()) -> Iterator["ChatPiece"]:
     """Pass pieces on, writing the answer to stdout, and the reasoning and any notice not yet `known` to stderr."""
-    in_reasoning, last_text = False, ""
-    for piece in pieces:
-        notices = [notice for notice in piece.notices if notice not in known]
-        if not piece.finish_reason:
-            notify(*notices)
-        if piece.reasoning:
-            in_reasoning = True
-            _write_aside(piece.reasoning)
-        if in_reasoning and (piece.text or piece.finish_reason):
-            in_reasoning = False
-            _write_aside("\n\n")
-        write(piece.text)
-        last_text = piece.text or last_text
-        if piece.finish_reason:
-            write("" if last_text.endswith("\n") else "\n")
-            notify(*notices)
-        yield piece
+    in_reasoning = False
+    with closing(answer):
+        for piece in pieces:
+            notices = [notice for notice in piece.notices if notice not in known]
+            if not piece.finish_reason:
+                notify(*notices)
+            if piece.reasoning:
+                in_reasoning = True
+                _write_aside(piece.reasoning)
+            if in_reasoning and (piece.text or piece.finish_reason):
+                in_reasoning = False
+                _write_aside("\n\n")
+            answer.write(piece.text)
+            if piece.finish_reason:
+                answer.close()
+                notify(*notices)
+            yield piece
 
 
 def _write_aside(text: str) -> None:

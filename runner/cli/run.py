@@ -3,17 +3,26 @@
 import os
 import re
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from runner.cli.inputs import argument_text
+from runner.cli.inputs import argument_text, piped_text
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model, prompt_cache_option, sampling_options
-from runner.cli.output import notify, notify_if_cut_short, write, write_json
-from runner.cli.replies import or_default, show, system_option, template_arguments, template_options
-from runner.files import read_stream
+from runner.cli.output import notify, report_ending, write, write_json
+from runner.cli.replies import (
+    answer_writer,
+    check_raw,
+    or_default,
+    show,
+    system_option,
+    template_arguments,
+    template_options,
+)
+from runner.errors import ContextError
 
 if TYPE_CHECKING:
     from runner.chat.turn import Turn
@@ -51,11 +60,12 @@ def command(
       llama-main run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
       cat notes.txt | llama-main run "Summarize this."
     """
-    if raw and (system is not None or no_think or chat_template):
-        raise click.UsageError("--raw uses no template, so it cannot go with --system, --no-think or --chat-template.")
+    check_raw(raw, system, no_think, chat_template)
     if prompt is None and model is not None and not (os.path.exists(model) or _LOOKS_LIKE_A_MODEL.fullmatch(model)):
+        _say_if_it_could_be_a_model(model)
         model, prompt = None, model
-    text = _with_piped_input(argument_text(prompt or ""))
+    piped = "" if sys.stdin.isatty() else piped_text("The piped input")
+    text = _joined(piped, argument_text(prompt or ""))
 
     from runner.chat.sandbox import sandbox
 
@@ -63,7 +73,7 @@ def command(
         sandbox.start()  # first, so that it starts up beside the imports and the load
     from runner.chat import Chat
 
-    with closing(open_model(or_default(model), loading)) as engine, exit_on_interrupt():
+    with closing(open_model(or_default(model), loading)) as engine, exit_on_interrupt(), _naming_the_input(piped):
         options = engine.options(**sampling)
         chat = Chat(engine, engine.folder, chat_template)
         if raw or chat.template is None:
@@ -76,8 +86,26 @@ def command(
         _answer(chat.prepare(messages, options, chat_template_kwargs=template_arguments(no_think)), as_json)
 
 
-def _with_piped_input(prompt: str) -> str:
-    piped = "" if sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
+def _say_if_it_could_be_a_model(prompt: str) -> None:
+    if not re.fullmatch(r"[\w.:-]+", prompt):
+        return
+    import difflib
+    import glob
+
+    folders = sorted({os.path.dirname(file) for name in ("*.pte", "config.json") for file in glob.glob(f"*/{name}")})
+    guess = "".join(f" Did you mean the folder {name}?" for name in difflib.get_close_matches(prompt, folders, n=1))
+    notify(f"There is no file or folder named {prompt}, so it is taken as the prompt.{guess}")
+
+
+@contextmanager
+def _naming_the_input(piped: str) -> Iterator[None]:
+    try:
+        yield
+    except ContextError as error:
+        raise ContextError(f"The piped input is too long. {error}" if piped else str(error)) from None
+
+
+def _joined(piped: str, prompt: str) -> str:
     if not piped and not prompt:
         raise click.UsageError('There is no prompt. Give one, as in llama-main run MODEL "Hello", or pipe it in.')
     return piped.removesuffix("\n") + "\n\n" + prompt if piped and prompt else piped or prompt
@@ -86,11 +114,11 @@ def _with_piped_input(prompt: str) -> str:
 def _answer(turn: "Turn", as_json: bool) -> None:
     from runner.chat.reply import collect_reply
 
-    reply = turn.complete() if as_json else collect_reply(turn.prompt_ids, show(turn.stream()))
+    reply = turn.complete() if as_json else collect_reply(turn.prompt_ids, show(turn.stream(), answer_writer()))
     if as_json:
         write_json(turn.engine, reply, **({"reasoning": reply.reasoning} if reply.reasoning else {}))
         notify(*reply.notices)
-    notify_if_cut_short(turn.engine, turn.options, reply.finish_reason, reply.stats)
+    report_ending(turn.engine, turn.options, reply.finish_reason, reply.stats)
 
 
 def _continue(engine: "Engine", text: str, options: "Options", as_json: bool) -> None:
@@ -105,4 +133,4 @@ def _continue(engine: "Engine", text: str, options: "Options", as_json: bool) ->
         write_json(engine, result)
     elif not result.text.endswith("\n"):
         write("\n")
-    notify_if_cut_short(engine, options, result.finish_reason, result.stats)
+    report_ending(engine, options, result.finish_reason, result.stats)

@@ -1,7 +1,6 @@
 """`llama-main serve`: an OpenAI-compatible server."""
 
 import ipaddress
-import os
 import signal
 from contextlib import closing
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import click
 
 from runner.cli.inputs import argument_text
+from runner.cli.log import logging_to_stderr
 from runner.cli.options import model_options, open_model, parallel_option
 from runner.cli.output import notify
-from runner.cli.replies import or_default, template_options
+from runner.cli.replies import model_name, or_default, template_options
 
 
 @click.command("serve", context_settings={"show_default": True})
@@ -41,7 +41,7 @@ def command(
     chat_template: str | None,
     loading: dict[str, Any],
 ) -> None:
-    """Serve a model with OpenAI's API: /v1/chat/completions, /v1/completions, /v1/models and /health.
+    """Serve a model with OpenAI's API: /v1/chat/completions, /v1/responses, /v1/completions and /v1/models.
 
     MODEL is a .pte, a folder or a Hub name; without it, a small default is used.
     """
@@ -53,7 +53,7 @@ def command(
 
     model = or_default(model)
     settings = Settings(
-        model_name=argument_text(os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model, "MODEL"),
+        model_name=model_name(model),
         api_key=api_key and argument_text(api_key.strip(), "--api-key"),
         origins=[origin.rstrip("/") for origin in allow_origin],
         max_waiting=max_queue,
@@ -76,4 +76,5 @@ def command(
         # uvicorn raises the signal again once it has shut down, and the default action would skip our own clean-up.
         signal.signal(signal.SIGTERM, server.handle_exit)
         notify(f"Serving {settings.model_name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
-        server.run([listener])
+        with logging_to_stderr():
+            server.run([listener])

@@ -8,10 +8,9 @@ from itertools import cycle
 import click
 
 from runner.cache import tokenizers_dir
-from runner.cli.inputs import argument_text
+from runner.cli.inputs import argument_text, piped_text
 from runner.cli.output import takes_colour, visible, write
 from runner.errors import InputError, ModelError
-from runner.files import read_stream
 from runner.sources import resolve_tokenizer
 from tokenizer import Tokenizer, TokenizerError
 
@@ -67,7 +66,7 @@ def _text(words: tuple[str, ...]) -> str:
         return argument_text(" ".join(words), "The text")
     if not words and sys.stdin.isatty():
         raise click.UsageError("Give the text as an argument, or pipe it in.")
-    return read_stream(sys.stdin.buffer, "The text on stdin")
+    return piped_text("The text on stdin")
 
 
 def _parse_ids(text: str, tokenizer: Tokenizer) -> list[int]:

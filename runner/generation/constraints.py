@@ -1,17 +1,27 @@
 """Holds a reply to a JSON schema, a regex or a grammar, through llguidance and our own tokenizer."""
 
-import json
 import re
 from collections.abc import Collection
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from runner.errors import InputError
-from runner.generation.options import JSON_LAYOUT, Options
+from runner.generation.options import Options
+from runner.schemas.decoding import decodable
+from runner.schemas.reading import MAX_CHARACTERS
 from tokenizer import Tokenizer
 
-MAX_GRAMMAR_CHARACTERS = 1_000_000
+# An optional property takes four items, so there is room for a few objects at the limit side by side.
+_LIMITS = LLParserLimits(max_items_in_row=10_000)
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+# llguidance's words, and what they mean for whoever wrote the constraint.
+_CAUSES = {
+    "NoExtension": "no text can fit it, as when it refers to itself with no way to end",
+    "Current row has": "it allows too many alternatives at one point",
+    "Too many items": "it allows too many alternatives at one point",
+    "is not present in a registry": 'it has a "$ref" to another document, and none is ever fetched',
+}
 
 
 class _Vocabulary:
@@ -61,7 +71,7 @@ class Constraint:
     def __init__(self, matcher: LLMatcher, name: str, vocab_size: int, stop_ids: Collection[int]) -> None:
         self._matcher, self._name, self._vocab_size = matcher, name, vocab_size
         self._stop_ids = np.array([token for token in stop_ids if token < vocab_size], np.intp)
-        self._check()
+        self.allowed()  # some faults show only now, and they are better told before the prompt is read
 
     def allowed(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -80,6 +90,7 @@ class Constraint:
         if self._matcher.is_error():
             # What follows the cause is a dump of the parser's state and of the whole grammar.
             cause = " ".join(re.split(r"\n<state>|\n\s*\d+ \|", self._matcher.get_error())[0].split())
+            cause = next((meaning for words, meaning in _CAUSES.items() if words in cause), cause)
             raise InputError(f"The {self._name} cannot be used: {cause[:300].rstrip('.')}. Correct or simplify it.")
 
 
@@ -93,18 +104,26 @@ class ConstraintCompiler:
 
     def compile(self, options: Options, stop_ids: Collection[int]) -> Constraint:
         name, grammar = _grammar(options)
-        return Constraint(LLMatcher(self._index, grammar, log_level=0), name, self._vocab_size, stop_ids)
+        matcher = LLMatcher(self._index, grammar, log_level=0, limits=_LIMITS)
+        return Constraint(matcher, name, self._vocab_size, stop_ids)
 
 
 def _grammar(options: Options) -> tuple[str, str]:
     """What the caller calls the constraint, and the constraint as llguidance takes it."""
-    name = "regex" if options.regex is not None else "grammar" if options.grammar is not None else "JSON schema"
+    name = options.constraint_name
     try:
-        source = json.dumps(options.json_schema, allow_nan=False) if name == "JSON schema" else getattr(options, name)
-        if len(source) > MAX_GRAMMAR_CHARACTERS:
-            raise ValueError(f"it has more than {MAX_GRAMMAR_CHARACTERS:,} characters")
-        if name == "JSON schema":
-            return name, LLMatcher.grammar_from_json_schema(source, defaults=JSON_LAYOUT)  # type: ignore[arg-type]
-        return name, (LLMatcher.grammar_from_regex if name == "regex" else LLMatcher.grammar_from_lark)(source)
+        if options.json_schema is not None:
+            return name, LLMatcher.grammar_from_json_schema(decodable(options.json_schema))
+        source = getattr(options, name)
+        if len(source) > MAX_CHARACTERS:
+            raise ValueError(f"it has more than {MAX_CHARACTERS:,} characters")
+        if name == "regex":
+            return name, LLMatcher.grammar_from_regex(source)
+        if not _GBNF_RULE.search(source):
+            return name, LLMatcher.grammar_from_lark(source)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"The {name} cannot be used: {error}. Correct or simplify it.") from error
+    raise InputError(
+        "The grammar is in llama.cpp's GBNF (its rules have ::=), and only Lark is read. "
+        "Convert it with `python -m llguidance.gbnf_to_lark FILE`."
+    )

@@ -16,10 +16,11 @@ from runner.cache import tokenizers_dir
 from runner.errors import ContextError, InputError, ModelError, RunnerError
 from runner.generation.options import Options, merge_options, read_defaults
 from runner.generation.reply import Reply
-from runner.generation.results import Piece
+from runner.generation.results import Piece, Relay, held_to_schema
 from runner.generation.sampling import log_sum_exp
 from runner.generation.scheduler import Stream
 from runner.generation.session import Session
+from runner.generation.stopping import StopStrings
 from runner.program import read_program
 from runner.sequences.convention import declared_ids, declared_stop_ids
 from tokenizer import Tokenizer, TokenizerError
@@ -120,11 +121,13 @@ class Engine:
         extra_stop_ids: Iterable[int] = (),
         cancelled: Callable[[], bool] | None = None,
         keep_special: bool = False,
-    ) -> Stream[Piece]:
+        stop_strings: StopStrings | None = None,
+    ) -> Stream[Piece] | Relay[Piece]:
         """One piece for each new token. Bad input raises here, before the first piece is asked for.
 
         The reply is queued now, and advances whenever any stream of this model is read.
         `cancelled` is asked between model calls, by any thread. A stop id adds no text, even with `keep_special`.
+        `stop_strings` takes the place of the options' own.
         """
         ids = self.checked_prompt(prompt_ids)
         stop_ids = frozenset() if options.ignore_eos else self.stop_ids.union(extra_stop_ids)
@@ -137,8 +140,14 @@ class Engine:
             constraint=self._constraints.compile(options, stop_ids) if options.constrained else None,
             cancelled=cancelled,
             keep_special=keep_special,
+            stop_strings=stop_strings or StopStrings(options.stop),
         )
-        return self.session.scheduler.submit(reply)
+        pieces = self.session.scheduler.submit(reply)
+        return pieces if options.json_schema is None else held_to_schema(pieces, options.json_schema)
+
+    def check_constraint(self, options: Options) -> None:
+        """Raise now what `stream` would say of the options' constraint."""
+        self._constraints.compile(options, self.stop_ids)
 
     def checked_prompt(self, prompt_ids: Iterable[int]) -> list[int]:
         """Raises unless a reply can follow these ids."""

@@ -8,15 +8,16 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runner.errors import InputError, ModelError
 from runner.files import read_object
+from runner.schemas.reading import read_schema
 
 MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_BIAS = 10_000
-# Of constrained JSON: as templates write it, and with no free white space, which a small model can add for ever.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 # name: (lowest, highest, the range in words)
 _NUMBERS = {
@@ -30,10 +31,11 @@ _NUMBERS = {
 _INTEGERS = {
     "max_tokens": (1, math.inf, "a whole number of 1 or more"),
     "top_k": (0, math.inf, "a whole number of 0 (no limit) or more"),
+    "repetition_window": (0, math.inf, "a whole number of 0 or more"),
     "seed": (-(2**63), 2**64 - 1, "a whole number of at most 64 bits"),
     "logprobs": (0, MAX_LOGPROBS, f"a number of alternatives from 0 to {MAX_LOGPROBS}"),
 }
-_OPTIONAL = ("max_tokens", "seed", "logprobs")
+_OPTIONAL = ("max_tokens", "repetition_window", "seed", "logprobs")
 _FILTERS = ("top_k", "top_p", "min_p")
 
 
@@ -47,6 +49,7 @@ class Options:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0  # on the prompt's tokens and the reply's, as in transformers
+    repetition_window: int | None = None  # only on this many of the latest tokens
     presence_penalty: float = 0.0  # on the reply's tokens alone, as in OpenAI's API
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -61,20 +64,31 @@ class Options:
     reuse_prefix: bool = True
 
     def __post_init__(self) -> None:
-        for kind, table in ((Real, _NUMBERS), (Integral, _INTEGERS)):
+        # Each becomes Python's own type: numpy's overflow, and JSON does not take them.
+        for kind, plain, table in ((Real, float, _NUMBERS), (Integral, int, _INTEGERS)):
             for name, (lowest, highest, wanted) in table.items():
                 value = getattr(self, name)
                 if not (value is None and name in _OPTIONAL):
-                    _require(_is(value, kind) and lowest <= value <= highest, name, value, wanted)
+                    number = plain_number(value)
+                    _require(_is(number, kind) and lowest <= number <= highest, name, value, wanted)
+                    object.__setattr__(self, name, plain(number))
         for name in ("ignore_eos", "speculate", "reuse_prefix"):
-            _require(isinstance(getattr(self, name), bool), name, getattr(self, name), "true or false")
+            _require(isinstance(getattr(self, name), bool | np.bool_), name, getattr(self, name), "true or false")
+            object.__setattr__(self, name, bool(getattr(self, name)))
         object.__setattr__(self, "stop", _checked_stop(self.stop))
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         self._check_constraint()
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", read_schema(self.json_schema))
 
     @property
     def constrained(self) -> bool:
         return self.json_schema is not None or self.regex is not None or self.grammar is not None
+
+    @property
+    def constraint_name(self) -> str:
+        """For messages, if it is `constrained`."""
+        return "regex" if self.regex is not None else "grammar" if self.grammar is not None else "JSON schema"
 
     def _check_constraint(self) -> None:
         kinds = {"json_schema": (Mapping, "a JSON object"), "regex": (str, "text"), "grammar": (str, "text")}
@@ -120,6 +134,11 @@ def read_defaults(folder: Path) -> dict[str, Any]:
     return defaults
 
 
+def plain_number(value: Any) -> Any:
+    """Python's own number for one of numpy's. Anything else stays as it is."""
+    return value.item() if isinstance(value, np.number) else value
+
+
 def _is(value: object, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
@@ -143,6 +162,6 @@ def _checked_bias(bias: Mapping[int, float]) -> dict[int, float]:
     _require(isinstance(bias, Mapping), "logit_bias", bias, "a mapping from token ids to numbers")
     for token, amount in bias.items():
         _require(_is(token, Integral) and token >= 0, "A key of logit_bias", token, "a token id")
-        fits = _is(amount, Real) and (abs(amount) <= MAX_BIAS or amount == -math.inf)
+        fits = _is(amount, Real) and (abs(plain_number(amount)) <= MAX_BIAS or amount == -math.inf)
         _require(fits, f"logit_bias[{token}]", amount, f"a number from -{MAX_BIAS:,} to {MAX_BIAS:,}, or -inf")
     return {int(token): float(amount) for token, amount in bias.items()}

@@ -31,6 +31,7 @@ class Reply(Task[Piece]):
         constraint: "Constraint | None",
         cancelled: Callable[[], bool] | None,
         keep_special: bool,
+        stop_strings: StopStrings,
     ) -> None:
         super().__init__(list(prompt_ids), len(prompt_ids) - 1, options.reuse_prefix)
         self._options, self._cancelled = options, cancelled
@@ -42,7 +43,8 @@ class Reply(Task[Piece]):
         self._takes_best = self._sampler.is_argmax and constraint is None
         self._speculator = Speculator() if options.speculate and session.stepper.can_speculate else None
         self._decoder = tokenizer.stream_decoder(prompt_ids, skip_special_tokens=not keep_special)
-        self._stop_strings = StopStrings(options.stop)
+        self._stop_strings = stop_strings
+        self._unspelt = {} if keep_special else {token: text for text, token in tokenizer.special_tokens.items()}
         self._drafted = self._accepted = 0
         self._prefill_s: float | None = None
         self._sampling_s = 0.0
@@ -95,7 +97,7 @@ class Reply(Task[Piece]):
         if token in self._stop_ids:
             return "", "stop"
         complete = self._constraint is not None and self._constraint.advance(token)
-        text = self._stop_strings.push(self._decoder.push(token))
+        text = self._stop_strings.push(self._decoder.push(token), self._unspelt.get(token))
         if complete or self._stop_strings.found:
             return text, "stop"
         return text, "length" if len(self.ids) == self._end else None

@@ -1,7 +1,10 @@
 """What a generation hands back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +22,11 @@ class Stats:
 
     @property
     def prefill_tokens_per_second(self) -> float:
-        return _rate(self.prompt_tokens - self.reused_tokens, self.prefill_ms)
+        return tokens_per_second(self.prompt_tokens - self.reused_tokens, self.prefill_ms)
 
     @property
     def decode_tokens_per_second(self) -> float:
-        return _rate(self.generated_tokens - 1, self.decode_ms)
+        return tokens_per_second(self.generated_tokens - 1, self.decode_ms)
 
     def as_dict(self) -> dict[str, float]:
         rates = ("prefill_tokens_per_second", "decode_tokens_per_second")
@@ -31,7 +34,7 @@ class Stats:
         return {name: round(value, 3) for name, value in values.items()}
 
 
-def _rate(tokens: int, ms: float) -> float:
+def tokens_per_second(tokens: int, ms: float) -> float:
     return 1000 * tokens / ms if tokens > 0 and ms > 0 else 0.0
 
 
@@ -65,6 +68,41 @@ class Result:
     finish_reason: str
     stats: Stats
     logprobs: list[Logprob] | None = None
+
+
+class Relay(Iterator[_Item]):
+    """What a generator makes of a stream that is already open. Unlike the generator, it closes that stream even if it
+    was never read."""
+
+    def __init__(self, source: Any, items: Generator[_Item, None, None]) -> None:
+        self._source, self._items = source, items
+
+    def __next__(self) -> _Item:
+        try:
+            return next(self._items)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._items.close()
+        self._source.close()
+
+
+def held_to_schema(stream: Iterator[Piece], schema: Mapping[str, Any]) -> Relay[Piece]:
+    """The stream, which raises `ReplyError` rather than finish as "stop" with a text that breaks the schema."""
+
+    def pieces() -> Generator[Piece, None, None]:
+        from runner.schemas.validating import require_valid
+
+        texts = []
+        for piece in stream:
+            texts.append(piece.text)
+            if piece.finish_reason == "stop":
+                require_valid("".join(texts), schema)
+            yield piece
+
+    return Relay(stream, pieces())
 
 
 def collect(prompt_ids: Sequence[int], stream: Iterable[Piece]) -> Result:

@@ -29,10 +29,12 @@ class Sampler:
         self._penalizes = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
         self._samples = options.temperature >= _GREEDY_BELOW and options.top_k != 1
         self.is_argmax = not (self._samples or self._penalizes or options.logit_bias)
-        seen = {token for token in prompt_ids if token < vocab_size} if self._penalizes else set()
+        seen = {token: at for at, token in enumerate(prompt_ids) if token < vocab_size} if self._penalizes else {}
         self._slots = {token: slot for slot, token in enumerate(seen)}
         self._seen = np.array(list(self._slots), np.intp)
         self._counts = np.zeros(len(seen), np.float32)  # how often each of `_seen` is in the reply
+        self._length = len(prompt_ids)
+        self._latest = np.array(list(seen.values()), np.intp)  # the last position of each of `_seen`
         # Reused: a fresh array of this size costs page faults on every token.
         self._scores = np.empty(vocab_size, np.float32)
         self._weights = np.zeros(_whole_blocks(vocab_size), np.float32)
@@ -56,21 +58,30 @@ class Sampler:
         scores[:] = logits
         scores[self._bias_ids] += self._bias
         if self._penalizes:
-            seen = scores[self._seen]
+            seen, penalty = scores[self._seen], self._repetition_penalty()
             with np.errstate(over="ignore"):
-                seen = np.where(seen > 0, seen / options.repetition_penalty, seen * options.repetition_penalty)
+                seen = np.where(seen > 0, seen / penalty, seen * penalty)
             seen -= options.frequency_penalty * self._counts + options.presence_penalty * (self._counts > 0)
             scores[self._seen] = seen
         if allowed is not None:
             np.putmask(scores, ~allowed, -np.inf)
         return scores
 
+    def _repetition_penalty(self) -> float | np.ndarray:
+        penalty, window = self._options.repetition_penalty, self._options.repetition_window
+        if window is None or window >= self._length:
+            return penalty
+        return np.where(self._latest >= self._length - window, np.float32(penalty), np.float32(1))
+
     def _count(self, token: int) -> None:
         if token not in self._slots:
             self._slots[token] = len(self._seen)
             self._seen = np.append(self._seen, token)
             self._counts = np.append(self._counts, np.float32(0))
+            self._latest = np.append(self._latest, 0)
         self._counts[self._slots[token]] += 1
+        self._latest[self._slots[token]] = self._length
+        self._length += 1
 
     def _sample(self, scores: np.ndarray, best: np.float32) -> int:
         if not 0 < self._options.top_k < len(scores):

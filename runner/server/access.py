@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from runner.server.errors import ApiError
+from runner.api import ApiError
+from runner.server.delivery import error_response
 
 
 class AccessControl:
@@ -15,7 +16,7 @@ class AccessControl:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
         # Leaving out CORS headers only hides the reply: any web page could still keep the model busy. Browsers

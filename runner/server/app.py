@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from starlette.applications import Starlette
@@ -15,15 +14,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from runner.api import EXCHANGES, ApiError, ServedModel, as_api_error
+from runner.api.bodies import parse_json
+from runner.api.response_input import STATELESS
 from runner.chat import Chat
 from runner.errors import RunnerError
-from runner.generation import Engine, Piece
+from runner.generation import Engine
 from runner.server.access import AccessControl
-from runner.server.delivery import Delivery
-from runner.server.errors import ApiError, as_api_error
+from runner.server.delivery import Delivery, error_response
 from runner.server.jobs import JobQueue
-from runner.server.replies import ChatReply, CompletionReply
-from runner.server.requests import read_chat_request, read_completion_request
+from runner.server.monitoring import Metrics, Monitor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,48 +41,36 @@ class Service:
     """One model behind one queue. Only the queue's threads run the template, the tokenizer's encoder and the model."""
 
     def __init__(self, engine: Engine, chat: Chat, settings: Settings) -> None:
-        self._engine, self._chat, self.settings = engine, chat, settings
+        self.settings = settings
+        self._served = ServedModel(engine=engine, chat=chat, name=settings.model_name, think=settings.think)
         self._started = int(time.time())
         self.queue = JobQueue(engine.parallel, settings.max_waiting)
+        self._metrics = Metrics(self.queue.running, self.queue.waiting)
+        routes = [
+            Route("/v1/chat/completions", self._generate, methods=["POST"]),
+            Route("/v1/completions", self._generate, methods=["POST"]),
+            Route("/v1/responses", self._generate, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
+            Route("/health", self._health),
+            Route("/metrics", self._report_metrics),
+        ]
+        monitor = Middleware(Monitor, self._metrics, {route.path for route in routes})
         cors = Middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
         access = Middleware(AccessControl, settings.api_key, settings.origins)
         self.app = Starlette(
-            routes=[
-                Route("/v1/chat/completions", self._chat_completions, methods=["POST"]),
-                Route("/v1/completions", self._completions, methods=["POST"]),
-                Route("/v1/models", self._models),
-                Route("/v1/models/{name:path}", self._model),
-                Route("/health", self._health),
-            ],
-            # A browser's preflight request carries no key, so CORS answers first.
-            middleware=[cors, access] if settings.origins else [access],
-            exception_handlers=dict.fromkeys([ApiError, RunnerError, HTTPException], _error_response),
+            routes=routes,
+            # A browser's preflight request carries no key, so CORS answers before the key is asked for.
+            middleware=[monitor, cors, access] if settings.origins else [monitor, access],
+            exception_handlers=dict.fromkeys([ApiError, RunnerError, HTTPException], _handle_error),
         )
 
-    async def _chat_completions(self, http: Request) -> Response:
-        request = read_chat_request(await self._body(http), self._engine.options)
-        if not self.settings.think:
-            request.settings["chat_template_kwargs"].setdefault("enable_thinking", False)
+    async def _generate(self, http: Request) -> Response:
+        body = parse_json(await self._body(http), "The request's body")
+        return Delivery(self.queue, EXCHANGES[http.scope["route"].path](self._served, body))
 
-        def work(cancelled: Callable[[], bool]) -> Iterator[Piece]:
-            # The client owns the history, so nothing is cut from it.
-            turn = self._chat.prepare(request.messages, request.options, truncate=False, **request.settings)
-            return turn.stream(cancelled)
-
-        return Delivery(self.queue, work, request, ChatReply(self.settings.model_name, self._engine.tokenizer))
-
-    async def _completions(self, http: Request) -> Response:
-        request = read_completion_request(await self._body(http), self._engine.options)
-
-        def work(cancelled: Callable[[], bool]) -> Iterator[Piece]:
-            prompt = request.prompt
-            pieces = self._engine.stream(self._engine.encode(prompt), request.options, cancelled=cancelled)
-            if not request.echo:
-                return pieces
-            echo = prompt if isinstance(prompt, str) else self._engine.tokenizer.decode(prompt)
-            return chain([Piece(echo, None)], pieces)
-
-        return Delivery(self.queue, work, request, CompletionReply(self.settings.model_name, self._engine.tokenizer))
+    async def _report_metrics(self, http: Request) -> Response:
+        return self._metrics.response()
 
     async def _models(self, http: Request) -> Response:
         return JSONResponse({"object": "list", "data": [self._describe_model()]})
@@ -101,7 +89,7 @@ class Service:
             "object": "model",
             "created": self._started,
             "owned_by": "llama-main",
-            "max_model_len": self._engine.context,
+            "max_model_len": self._served.engine.context,
         }
 
     async def _body(self, http: Request) -> bytes:
@@ -121,10 +109,14 @@ class Service:
         return bytes(body)
 
 
-async def _error_response(http: Request, error: Exception) -> Response:
+async def _handle_error(http: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return as_api_error(error).response()
-    routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
-    response = ApiError(error.status_code, f"There is no {http.method} {http.scope['path']}. Use {routes}.").response()
+        return error_response(as_api_error(error))
+    path = http.scope["path"]
+    if path.startswith(("/v1/responses/", "/v1/conversations")):
+        way_out = f"{STATELESS} to POST /v1/responses"
+    else:
+        way_out = f"Use POST {', '.join(EXCHANGES)}, or GET /v1/models, /health or /metrics"
+    response = error_response(ApiError(error.status_code, f"There is no {http.method} {path}. {way_out}."))
     response.headers.update(error.headers or {})
     return response

@@ -1,4 +1,4 @@
-"""Queues one generation and sends its reply, whole or as server-sent events, for as long as the client listens."""
+"""Queues one request and sends its reply, whole or as server-sent events, for as long as the client listens."""
 
 import asyncio
 import json
@@ -7,33 +7,39 @@ from collections.abc import AsyncIterator
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from runner.api import ApiError, Exchange
+from runner.api.bodies import Json
 from runner.generation import Piece
-from runner.server.errors import ApiError
-from runner.server.jobs import Job, JobQueue, Work
-from runner.server.replies import Reply
-from runner.server.requests import Request
+from runner.server.jobs import Job, JobQueue
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_ERROR_HEADERS = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
+
+
+def error_response(error: ApiError) -> JSONResponse:
+    return JSONResponse(error.body(), error.status, _ERROR_HEADERS.get(error.status))
 
 
 class Delivery(Response):
     """Starlette's own responses notice a hang-up only once they stream. This one also does while it waits."""
 
-    def __init__(self, queue: JobQueue, work: Work, request: Request, reply: Reply) -> None:
+    def __init__(self, queue: JobQueue, exchange: Exchange) -> None:
         super().__init__()
-        self._queue, self._job, self._request, self._reply = queue, Job(work), request, reply
+        self._queue, self._job, self._exchange = queue, Job(exchange.open), exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._cancel_on_hang_up(receive))
+        scope["record"].usage = self._exchange.usage
         try:
             self._queue.submit(self._job)
-            if self._request.stream:
-                await self._send_events(self._job.pieces(), send)
+            if self._exchange.streamed:
+                await self._send_events(self._job.pieces(), scope, send)
             else:
-                pieces = [piece async for piece in self._job.pieces()]
-                await JSONResponse(self._reply.whole(pieces))(scope, receive, send)
+                async for choice, piece in self._job.pieces():
+                    self._exchange.add(choice, piece)
+                await JSONResponse(self._exchange.whole())(scope, receive, send)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error_response(error)(scope, receive, send)
         finally:
             watcher.cancel()
             self._queue.cancel(self._job)
@@ -43,23 +49,23 @@ class Delivery(Response):
             pass
         self._queue.cancel(self._job)
 
-    async def _send_events(self, pieces: AsyncIterator[Piece], send: Send) -> None:
-        piece = await anext(pieces)  # until the first one, an error can still have a status of its own
+    async def _send_events(self, pieces: AsyncIterator[tuple[int, Piece]], scope: Scope, send: Send) -> None:
+        exchange = self._exchange
+        item: tuple[int, Piece] | None = await anext(pieces)  # until the first, an error can have a status of its own
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
-            while True:
-                chunks = self._reply.chunks(piece, self._request.include_usage)
-                if events := b"".join(_event(json.dumps(chunk)) for chunk in chunks):
+            while item:
+                if events := self._encoded(exchange.add(*item)):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
-                if piece.finish_reason:
-                    break
                 await asyncio.sleep(0)  # with pieces piled up, nothing else here lets the loop see a hang-up
-                piece = await anext(pieces)
-            last = "[DONE]"
+                item = await anext(pieces, None)
+            last = self._encoded(exchange.end()) + (b"" if exchange.named_events else b"data: [DONE]\n\n")
         except ApiError as error:
-            last = json.dumps(error.body())
-        await send({"type": "http.response.body", "body": _event(last)})
+            scope["record"].status = error.status
+            last = self._encoded(exchange.fail(error))
+        await send({"type": "http.response.body", "body": last})
 
-
-def _event(data: str) -> bytes:
-    return f"data: {data}\n\n".encode()
+    def _encoded(self, events: list[Json]) -> bytes:
+        named = self._exchange.named_events
+        lines = ((f"event: {event['type']}\n" if named else "") + f"data: {json.dumps(event)}\n\n" for event in events)
+        return "".join(lines).encode()

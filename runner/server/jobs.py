@@ -8,10 +8,12 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 
+from runner.api import ApiError, as_api_error
 from runner.generation import Piece
-from runner.server.errors import ApiError, as_api_error
+from runner.generation.interleaving import interleave
 
-Work = Callable[[Callable[[], bool]], Iterator[Piece]]  # from "is it cancelled?" to a generation
+Work = Callable[[Callable[[], bool]], Iterator[Iterator[Piece]]]  # from "is it cancelled?" to a stream for each choice
+_Output = tuple[int, Piece] | ApiError | None  # a piece with the index of its choice, or the end
 
 
 class Job:
@@ -21,33 +23,33 @@ class Job:
     def __init__(self, work: Work) -> None:
         self._work = work
         self._loop = asyncio.get_running_loop()
-        self._output: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+        self._output: asyncio.Queue[_Output] = asyncio.Queue()
         self._ended = threading.Event()
 
-    async def pieces(self) -> AsyncIterator[Piece]:
-        while True:
-            item = await self._output.get()
+    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+        while item := await self._output.get():
             if isinstance(item, ApiError):
                 # A copy: `item` and its traceback would keep each other, and the request, until a full collection.
                 raise ApiError(item.status, str(item), param=item.param, code=item.code)
             yield item
-            if item.finish_reason:
-                return
 
     def end(self, error: ApiError) -> None:
         """Stop the work at its next token or prefill chunk. A reader that is still there gets `error`."""
         self._ended.set()
         self._send(error)
 
-    def run(self) -> None:
+    def run(self, width: int) -> None:
+        """`width` of its choices are under way at once."""
         try:
-            for piece in self._work(self._ended.is_set):
-                if not self._ended.is_set():
-                    self._send(piece)
+            for item in interleave(self._work(self._ended.is_set), width):
+                if self._ended.is_set():
+                    return
+                self._send(item)
+            self._send(None)
         except Exception as error:  # whatever it was, the thread must live for the next job
             self._send(as_api_error(error))
 
-    def _send(self, item: Piece | ApiError) -> None:
+    def _send(self, item: _Output) -> None:
         self._loop.call_soon_threadsafe(self._output.put_nowait, item)
 
 
@@ -66,6 +68,12 @@ class JobQueue:
         """The jobs that are running or waiting."""
         with self._changed:
             return len(self._jobs) + len(self._running)
+
+    def running(self) -> int:
+        return len(self._running)
+
+    def waiting(self) -> int:
+        return len(self._jobs)
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -107,7 +115,7 @@ class JobQueue:
                 return False
             job = self._jobs.popleft()
             self._running.add(job)
-        job.run()
+        job.run(self._parallel)
         with self._changed:
             self._running.remove(job)
         return True

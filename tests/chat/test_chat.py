@@ -184,8 +184,9 @@ def test_the_oldest_whole_turns_go_and_the_system_prompt_stays(short_engine, tmp
         prompt = engine.tokenizer.decode(reply.prompt_ids)
         first = int(prompt.split("q")[1].split("a")[0])
         assert prompt == "s\nRules" + "".join(f"u\nq{n}a\nr{n}" for n in range(first, turn)) + f"u\nq{turn}a\n"
-        assert len(reply.prompt_ids) + 4 <= engine.context
-        assert bool(reply.notices) == bool(first) and (first < 2 or f"oldest {first} turns" in reply.notices[0])
+        assert len(reply.token_ids) == 4 or reply.finish_reason == "stop"
+        assert bool(reply.notices) == (first > 0 or len(reply.prompt_ids + reply.token_ids) > engine.context)
+        assert first < 2 or f"oldest {first} turns" in reply.notices[0]
         first_turns.append(first)
         messages.append(assistant(f"r{turn}"))
     assert 1 < len(set(first_turns)) < 12  # the cut moves seldom, so that most turns reuse the cache
@@ -238,8 +239,9 @@ def test_a_reply_with_reuse_equals_a_fresh_one(name, tmp_path):
         ([user(b"Hi")], {}, "holds a bytes"),
         ([user("Hi")] * 10_001, {}, "limit is 10,000"),
         ([assistant("") | {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], {}, "JSON object"),
-        ([assistant("") | {"tool_calls": [{"function": {"name": "f"}}]}], {}, "cannot show tool calls"),
-        ([user("Hi")], {"tools": [ADD]}, "no tool calls"),
+        ([user("Hi")], {"continue_final_message": True}, "last message to be text of the assistant"),
+        ([user("Hi")], {"reasoning_effort": "some"}, "minimal, low"),
+        ([user("Hi")], {"tools": [ADD], "tool_choice": {"type": "allowed_tools", "tools": [WEATHER]}}, "one of add"),
         ([user("Hi")], {"tools": [ADD, ADD]}, "two functions"),
         ([user("Hi")], {"tool_choice": "required"}, "no tools"),
         ([user("Hi")], {"tools": [ADD], "tool_choice": {"function": {"name": "sub"}}}, "one of add"),

@@ -1,18 +1,19 @@
 """`llama-main run` and `llama-main chat`."""
 
-import io
 import json
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from runner.chat import ChatTemplate
 from runner.chat.saved import load_chat, save_chat
-from runner.cli import main
+from runner.cli.chat_input import keys_held_back
 from runner.errors import InputError
 from tests.chat.support import HERMES, assistant, choose_with, model_folder, script, system, user
 from tests.support import PTE, ROOT, assert_refused
@@ -30,24 +31,6 @@ def tokenizer():
 @pytest.fixture
 def model(tmp_path):
     return model_folder(tmp_path / "a model é", HERMES)
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    """Runs a command in this process. Any notice about the runtime is left out of its stderr."""
-
-    def run(*args, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        try:
-            main(list(map(str, args)))
-            status = 0
-        except SystemExit as exit:
-            status = exit.code
-        out, err = capsys.readouterr()
-        err = "".join(line for line in err.splitlines(True) if "stock" not in line)
-        return subprocess.CompletedProcess(args, status, out, err)
-
-    return run
 
 
 @pytest.fixture
@@ -112,14 +95,89 @@ def test_chat_commands(cli, model, tokenizer, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     script(monkeypatch, tokenizer, f"A{END}B{END}C{END}")
     lines = ["one", "/save 'a b.json'", "/reset", '"""two', "/lines", '"""', "/save c.json", "/load a b.json"]
-    lines += ["x y " * 100, "/load absent", "/nonsense", "/usr/bin?", "/stats", "/help", "/save c2.json", "/exit", "no"]
+    lines += ["/usr/bin?", "/stats", "/help", "/save c2.json", "/exit", "no"]
     result = cli("chat", model, "--system", "S", stdin="\r\n".join(lines).encode("utf-8-sig"))
     assert result.returncode == 0 and result.stdout.startswith("A\nB\nC\nprompt ") and "/load FILE" in result.stdout
-    assert all(words in result.stderr for words in ("holds 128", "absent cannot be read", "no command /nonsense"))
     assert load_chat(tmp_path / "c.json") == [system("S"), user("two\n/lines"), assistant("B")]
     assert json.loads((tmp_path / "c2.json").read_bytes()) == [
         *(system("S"), user("one"), assistant("A"), user("/usr/bin?"), assistant("C"))
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("/load odl.json", "odl.json cannot be read"),
+        ("x y " * 100, "holds 128"),
+        ("/nonsense", "no command /nonsense"),
+        ("/set temperature hot", "temperature cannot be set"),
+        ("/set top-p 7", "from 0 to 1"),
+        ("/set regex (", "regex cannot be used"),
+        ("/set colour red", "no option named 'colour'"),
+    ],
+    ids=range(7),
+)
+def test_piped_chat_stops_at_a_line_that_fails(cli, model, monkeypatch, tmp_path, line, cause):
+    monkeypatch.chdir(tmp_path)
+    save_chat(tmp_path / "old.json", [user("Precious")])
+    assert_refused(cli("chat", model, stdin=f"\n{line}\nhi\n/save old.json\n".encode()), "line 2", cause)
+    assert load_chat(tmp_path / "old.json") == [user("Precious")]
+
+
+def test_system_and_set(cli, model, tmp_path):
+    lines = ["/system Be brief.", "/system", "/set regex a{3}", "one", '/set --regex="b{2}"', '"""/system Two', "lines"]
+    lines += ['"""', "/set parameter Temperature 0.5", "/set think off", "two", f"/save {tmp_path / 'a.json'}"]
+    lines += ["/set regex", "/set", '/system ""', "/system"]
+    result = cli("chat", model, stdin="\n".join(lines).encode())
+    assert result.stdout.startswith("Be brief.\naaa\nbb\n") and result.stdout.endswith("There is no system prompt.\n")
+    listed = dict(line.split(None, 1) for line in result.stdout.splitlines()[3:-1])
+    assert (listed["temperature"], listed["regex"], listed["think"]) == ("0.5", "not set", "off")
+    assert load_chat(tmp_path / "a.json")[:3] == [system("Two\nlines"), user("one"), assistant("aaa")]
+
+
+@pytest.mark.parametrize("command", [("run", "Hi"), ("run", "Hi", "--raw"), ("run", "Hi", "--json"), ("chat",)])
+def test_a_constrained_reply_that_is_cut_short_fails(cli, model, tmp_path, command):
+    (tmp_path / "s.json").write_text(json.dumps({"const": {"label": "positive"}}))
+    flags = ("--json-schema", tmp_path / "s.json", "--max-tokens", 3)
+    result = cli(command[0], model, *command[1:], *flags, stdin=b"Hi" if command == ("chat",) else b"")
+    assert_refused(result, "cut short", "JSON schema", "--max-tokens")
+
+
+@pytest.mark.parametrize("raw", [(), ("--raw",)])
+def test_a_huge_piped_input_is_refused_before_it_is_rendered(cli, model, monkeypatch, raw):
+    monkeypatch.setattr(ChatTemplate, "render", None)
+    assert_refused(cli("run", model, *raw, stdin=b"word " * 8_000_000), "piped input", "40,000,000 characters")
+
+
+def test_run_says_when_a_word_is_taken_as_the_prompt(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("runner.sources.DEFAULT_MODEL", str(model_folder(tmp_path / "smol", HERMES)))
+    said = cli("run", "smoll", "--max-tokens", 1).stderr
+    assert "named smoll, so it is taken as the prompt. Did you mean the folder smol?" in said
+    assert "taken as" not in cli("run", "Hi there", "--max-tokens", 1).stderr
+
+
+def test_run_says_when_it_waits_for_stdin(model):
+    command = [sys.executable, "-m", "runner", "run", model, "Hi", "--regex", "ok"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert select.select([process.stderr], [], [], 120)[0] and b"</dev/null" in process.stderr.readline()
+        assert process.communicate()[0] == b"ok\n"
+
+
+def test_escapes_in_names_and_errors_never_reach_the_terminal(cli, model, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages and raise_exception('\x1b]0;title\x07') }}")
+    assert_refused(cli("run", model, "Hi", "--chat-template", tmp_path / "t.jinja"), r"\x1b]0;title\x07")
+    assert_refused(cli("run", "\x1b[2J.pte", "Hi"), r"\x1b[2J.pte")
+    checkpoint = shutil.copytree(PTE / "hf-llama", tmp_path / "a\x1b[2J\nb")
+    assert cli("run", checkpoint, "Hi", "--max-tokens", 1).returncode == 0
+    assert r"a\x1b[2J\nb" in cli("cache", "list").stdout
+
+
+def test_saving_keeps_a_chats_permissions(tmp_path):
+    path = tmp_path / "private.json"
+    path.touch(0o600)
+    save_chat(path, [user("Hi")])
+    assert path.stat().st_mode & 0o777 == 0o600 and load_chat(path) == [user("Hi")]
 
 
 def test_ctrl_c_ends_only_the_reply(cli, model, tokenizer, monkeypatch):
@@ -158,7 +216,8 @@ def test_chat_on_a_terminal(model, tmp_path):
         try:
             type_after(b"/help", b"dropped\x03")
             type_after(b"\x1b[?2004l", b"ac\x1b[Db\x05\x1b\rd\r")  # Left, End and Alt-Enter
-            type_after(b"31337m", f"/save {tmp_path / 'saved.json'}\r".encode())
+            type_after(b"31337m", b"/load absent\r")  # on a terminal, a failure does not end the chat
+            type_after(b"cannot be read", f"/save {tmp_path / 'saved.json'}\r".encode())
             type_after(b"Saved", b"\x04")
             while process.poll() is None:
                 if select.select([ours], [], [], 0.05)[0]:
@@ -169,6 +228,17 @@ def test_chat_on_a_terminal(model, tmp_path):
     assert process.returncode == 0
     assert b"ok\\x1b[31337m" in seen and b"\x1b[31337m" not in seen
     assert load_chat(tmp_path / "saved.json")[0] == user("abc\nd")
+
+
+def test_keys_typed_during_a_reply_wait_for_the_next_prompt(monkeypatch):
+    ours, theirs = pty.openpty()
+    with open(ours, "r+b", buffering=0) as keyboard, open(theirs) as terminal:
+        monkeypatch.setattr(sys, "stdin", terminal)
+        with keys_held_back():
+            keyboard.write(b"early")
+            assert select.select([terminal], [], [], 60)[0] and os.read(theirs, 100) == b"early"
+        keyboard.write(b"!")
+        assert keyboard.read(100) == b"!"  # the first thing to be echoed
 
 
 def test_a_chat_saved_by_the_first_release_opens(cli, model, tmp_path):

@@ -5,7 +5,9 @@ import shutil
 import pytest
 
 from runner.chat import load_template, sandbox
+from runner.chat.calls import syntax_of
 from runner.chat.prompt import PromptEncoder
+from runner.chat.tools import check_tools
 from runner.errors import InputError, ModelError
 from tests.chat.support import assistant, system, tool, user
 from tests.support import PTE, SHARED, unpack_tokenizer
@@ -91,6 +93,22 @@ def test_text_and_ids_equal_transformers(family, tokenizer, tmp_path):
         assert encoder.encode(messages, tools, arguments) == (expected, tokenizer.encode(expected, False))
         compared += 1
     assert compared >= 24
+    for begun in ("one, two, three,", "a space ", ""):
+        messages = [user("Count."), assistant(begun)]
+        expected = oracle.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+        assert encoder.encode(messages, None, {}, continued=True).text == expected
+
+
+def test_every_template_takes_back_a_reply_with_two_calls(family):
+    calls = [
+        CALL | {"id": f"call_{city}", "function": {"name": "weather", "arguments": {"city": city}}} for city in "AB"
+    ]
+    results = [{"role": "tool", "tool_call_id": f"call_{city}", "content": f"sky of {city}"} for city in "BA"]
+    messages, template = [user("Weather?"), assistant("") | {"tool_calls": calls}, *results], load_template(family)
+    shown, tools = syntax_of(template.source(True)).show(messages, check_tools(TOOLS, None, True), template)
+    text = template.render(shown, tools=tools)
+    places = [text.index(part) for part in ("Zürich", '"city": "A"', "sky of A", '"city": "B"', "sky of B")]
+    assert places == sorted(places) if family.name == "llama3_2" else max(places[1::2]) < min(places[2::2])
 
 
 def test_the_end_of_turn_is_found(family, tokenizer):
@@ -129,6 +147,23 @@ def test_text_stays_text_through_filters(tmp_path):
     text, ids = PromptEncoder(template, tokenizer, 4096, "").encode(messages, None, arguments)
     assert text == template.render(messages, arguments=arguments)
     assert tokenizer.token_to_id("<|im_end|>") not in ids
+
+
+@pytest.mark.parametrize("text", ["\\ud840\\udc00 < b", "\\uD840\\uDC00\\ud840\\udc01 \U00020002 <"])
+def test_the_escape_of_a_stand_in_stays_as_it_was_typed(tmp_path, text):
+    source = "{% set m = messages[0].content %}{{ m }}{{ m | lower }}{{ m | tojson(ensure_ascii=true) }}"
+    (tmp_path / "chat_template.jinja").write_text(source)
+    prompt = PromptEncoder(load_template(tmp_path), Tokenizer.from_file(PTE), 4096, "").encode([user(text)], None, {})
+    assert prompt.text == text + text.lower() + json.dumps(text)
+
+
+@pytest.mark.parametrize("name", ["t.JSON", "config.txt"])
+def test_a_config_of_any_name_is_not_taken_for_jinja(tmp_path, name):
+    (tmp_path / name).write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}"}), "utf-8-sig")
+    assert load_template(tmp_path, tmp_path / name).render([user("Hi")]) == "Q: Hi"
+    (tmp_path / name).write_text('{"messages": [{"content": "{{ x }}"}]}')
+    with pytest.raises(ModelError, match='no "chat_template"'):
+        load_template(tmp_path, tmp_path / name)
 
 
 def says(word):
@@ -182,6 +217,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
+        ("chat_template.jinja", b"Pass your messages to this model.", "not a chat template"),
         ("chat_template.jinja", b"", "not a chat template"),
         ("chat_template.jinja", b"<!DOCTYPE html><title>404</title>", "not a chat template"),
         ("chat_template.jinja", "{{ messages }}".encode("utf-16"), "not UTF-8"),

@@ -71,7 +71,7 @@ def test_a_special_token_comes_only_where_the_grammar_names_it(model):
         ({"grammar": "start: missing"}, "grammar.*missing"),
         ({"grammar": "x" * 2_000_000}, "1,000,000 characters"),
         ({"json_schema": {"type": "nothing"}}, "JSON schema.*nothing"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"grammar": '# yes or no\nroot ::= "yes" | "no"'}, "GBNF.*gbnf_to_lark"),
         ({"json_schema": {"const": object()}}, "JSON schema"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "JSON schema"),
     ],

@@ -61,6 +61,21 @@ def test_presence_and_frequency_count_the_reply_alone():
     assert logits[0] == 3
 
 
+def test_a_window_limits_repetition_to_the_latest_tokens():
+    logits = np.array([4, 3, 2, 1], np.float32)
+    sampler = Sampler(Options(repetition_penalty=10, repetition_window=2), [0, 3, 1], 4)
+    assert [sampler.choose(logits) for _ in range(5)] == [0, 2, 1, 0, 2]
+
+
+def test_numpys_numbers_are_numbers():
+    numbers = {"max_tokens": np.uint8(250), "top_k": np.int8(3), "seed": np.uint8(255), "logprobs": np.int8(1)}
+    numbers |= {"temperature": np.float16(2), "ignore_eos": np.True_}
+    with load("kv-dynamic") as model:
+        result = model.generate([5] * 100, logit_bias={np.uint8(7): np.int8(-128)}, **numbers)
+        plain = {name: number.item() for name, number in numbers.items()}
+        assert result.token_ids == model.generate([5] * 100, logit_bias={7: -128}, **plain).token_ids
+
+
 def test_repetition_pushes_down_logits_of_either_sign():
     for logits in ([2, 1.5], [-1, -1.5]):
         assert Sampler(Options(repetition_penalty=2), [0], 2).choose(np.array(logits, np.float32)) == 1

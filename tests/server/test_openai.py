@@ -1,6 +1,7 @@
 """The official client against a real server process."""
 
 import json
+import re
 import signal
 
 import openai
@@ -10,10 +11,11 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import runner
-from tests.chat.support import ADD, HERMES, WEATHER, model_folder, user
+from tests.chat.support import ADD, HERMES, WEATHER, assistant, model_folder, user
 from tests.server.support import COMPLETIONS, receive, send, server_process
-from tests.support import assert_refused, llama_main
+from tests.support import PTE, assert_refused, llama_main
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, of /v1/completions
 REFUSING = "{% if messages[0].role == 'assistant' %}{{ raise_exception('The user goes first') }}{% endif %}"
 HI = {"model": "any", "messages": [user("Hi")], "max_tokens": 12}
 
@@ -126,7 +128,6 @@ def test_text_parts_and_template_arguments_reach_the_prompt(client, model):
         )
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions(client, model):
     expected = model.generate("Once", max_tokens=16)
     for prompt in ("Once", ["Once"], expected.prompt_ids):
@@ -135,6 +136,117 @@ def test_completions(client, model):
         assert len(reply.choices[0].logprobs.tokens) == reply.usage.completion_tokens == len(expected.token_ids)
     chunks = client.completions.create(model="any", prompt="Once", echo=True, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == "Once" + expected.text
+
+
+def test_several_choices(client):
+    sampled = HI | {"temperature": 2, "seed": 5}
+    alone = [client.chat.completions.create(**sampled | {"seed": seed}) for seed in (5, 6, 7)]
+    whole = ChatCompletion.model_validate(client.chat.completions.create(**sampled, n=3).to_dict())
+    with client.chat.completions.stream(**sampled, n=3) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    expected = [(index, each.choices[0].message.content) for index, each in enumerate(alone)]
+    assert len({text for _, text in expected}) == 3
+    for reply in (whole, streamed):
+        assert [(choice.index, choice.message.content) for choice in reply.choices] == expected
+    assert whole.usage.prompt_tokens == alone[0].usage.prompt_tokens
+    assert whole.usage.completion_tokens == sum(each.usage.completion_tokens for each in alone)
+
+
+def test_a_list_of_prompts(client, model):
+    expected = [model.generate(prompt, max_tokens=16).text for prompt in ("Once", "River") for _ in range(2)]
+    for prompts in (["Once", "River"], list(map(model.tokenizer.encode, ["Once", "River"]))):
+        reply = client.completions.create(model="any", prompt=prompts, n=2)
+        assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(expected))
+    with pytest.raises(openai.BadRequestError, match="holds 128"):
+        client.completions.create(model="any", prompt=["Once"] * 20 + ["\x01" * 200], stream=True)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt_as_transformers_does(client, model, max_tokens):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    prompt = "Once upon a time, é"
+    ids = model.tokenizer.encode(prompt)
+    expected = (
+        AutoModelForCausalLM.from_pretrained(PTE / "hf-llama")(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    )
+    reply = client.completions.create(model="any", prompt=prompt, echo=True, logprobs=1, max_tokens=max_tokens)
+    choice, scores = reply.choices[0], reply.choices[0].logprobs
+    assert choice.text.startswith(prompt) and len(scores.tokens) == reply.usage.total_tokens == len(ids) + max_tokens
+    assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+    own, best = expected[range(len(ids) - 1), ids[1:]].tolist(), expected.max(-1).values.tolist()
+    assert scores.token_logprobs[1 : len(ids)] == pytest.approx(own, abs=1e-3)
+    assert [max(top.values()) for top in scores.top_logprobs[1 : len(ids)]] == pytest.approx(best, abs=1e-3)
+    words = [(at, token) for at, token in zip(scores.text_offset, scores.tokens, strict=True) if token[0] not in "<b"]
+    assert len(words) > 3 and all(choice.text.startswith(token, at) for at, token in words[:-1])
+
+
+def test_allowed_tools(client):
+    only = {"mode": "required", "tools": [{"type": "function", "function": {"name": "w"}}]}
+    request = HI | {
+        "max_tokens": 90,
+        "tools": [WEATHER, ADD],
+        "temperature": 5,
+        "seed": 0,
+        "parallel_tool_calls": False,
+    }
+    names = [
+        {each.message.tool_calls[0].function.name for each in client.chat.completions.create(**request, **more).choices}
+        for more in (
+            {"n": 8, "tool_choice": {"type": "allowed_tools", "allowed_tools": only}},
+            {"n": 8, "tool_choice": "required"},
+        )
+    ]
+    assert names == [{"w"}, {"w", "add"}]
+
+
+def test_continue_final_message(client, model):
+    extra = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = both_ways(client, messages=[user("Hi"), assistant("one, two,")], extra_body=extra)
+    ids = model.tokenizer.encode("<|im_start|>u\nHi<|im_end|><|im_start|>a\none, two,", False)
+    expected = model.generate(ids, max_tokens=12)
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (expected.text, len(ids))
+
+
+def test_the_fingerprint_and_timings(client):
+    whole, chunks = both_ways(client), list(client.chat.completions.create(**HI, stream=True))
+    assert re.fullmatch("fp_[0-9a-f]{10}", whole.system_fingerprint)
+    assert {chunk.system_fingerprint for chunk in chunks} == {whole.system_fingerprint}
+    for timings in (whole.timings, chunks[-1].timings):
+        assert timings["prompt_n"] + timings["cache_n"] == whole.usage.prompt_tokens
+        assert timings["predicted_n"] == whole.usage.completion_tokens
+        assert timings["predicted_per_second"] == pytest.approx(11_000 / timings["predicted_ms"], rel=0.01)
+
+
+YES_OR_NO = {"enum": ["yes", "no"]}
+NEUTRAL = {"mirostat": 0, "mirostat_eta": 0.1, "tfs_z": 1, "typical_p": 1.0, "grammar": "", "stop": [""], "num_ctx": 9}
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ({"n_predict": 3, "repeat_penalty": 9}, {"max_tokens": 3, "repetition_penalty": 9}),
+        ({"max_tokens": -1, "top_k": -1, "temperature": 0, "repeat_last_n": -1, "seed": -1}, {}),
+        ({"num_predict": 20, "repeat_penalty": 0.1, "repeat_last_n": 0}, {"max_tokens": 20, "repetition_penalty": 1}),
+        ({"max_tokens": 3, "logit_bias": [[100, 100], [7, False]]}, {"max_tokens": 3, "logit_bias": {100: 100}}),
+        ({"max_tokens": 5, **NEUTRAL}, {"max_tokens": 5}),
+        ({"json_schema": YES_OR_NO}, {"json_schema": YES_OR_NO}),
+        ({"response_format": {"type": "json_schema", "schema": YES_OR_NO}}, {"json_schema": YES_OR_NO}),
+        ({"response_format": {"type": "json_object", "schema": YES_OR_NO}}, {"json_schema": YES_OR_NO}),
+    ],
+)
+def test_habitual_spellings(client, model, sent, meant):
+    reply = client.chat.completions.create(model="any", messages=[user("Hi")], extra_body=sent)
+    assert reply.choices[0].message.content == model.chat([user("Hi")], **meant).text
+
+
+def test_a_reply_that_breaks_its_schema_is_an_error(client):
+    twins = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    with pytest.raises(openai.UnprocessableEntityError, match="uniqueItems"):
+        client.chat.completions.create(**HI, extra_body={"json_schema": twins})
+    with pytest.raises(openai.APIError, match="uniqueItems"):
+        list(client.chat.completions.create(**HI, extra_body={"json_schema": twins}, stream=True))
 
 
 def test_models_and_the_key(client):
@@ -152,13 +264,16 @@ def test_models_and_the_key(client):
         ({"messages": [user("\x01" * 293)]}, "300 tokens .* 128"),
         ({"messages": [user("\x01" * 293), {"role": "assistant", "content": ""}, user("")]}, "308 tokens"),
         ({"messages": [{"role": "assistant", "content": "Hi"}]}, "The user goes first"),
-        ({"n": 2}, "n is supported only as 1"),
+        ({"n": 129}, "n is not valid.*128"),
+        ({"extra_body": {"repeat_penalty": "9"}}, "repeat_penalty must be a number, not text"),
+        ({"extra_body": {"response_format": {"type": "yaml"}}}, "response_format.type"),
+        ({"extra_body": {"add_generation_prompt": False}}, "continue_final_message"),
         ({"temperature": -1}, "temperature"),
         ({"max_completion_tokens": 0}, "max_tokens"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logit_bias": {"9999": 1}}, "9999"),
         ({"functions": [ADD["function"]]}, "functions is not supported"),
-        ({"extra_body": {"mirostat": 2}}, "mirostat is not supported"),
+        ({"extra_body": {"mirostat": 2}}, "mirostat is supported only as 0"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}}, "colour"),
     ],
 )
@@ -182,4 +297,5 @@ def test_a_signal_ends_the_work_and_then_the_server(folder, stop, status):
         assert receive(send(port, "/health"))[0] == 200
         process.send_signal(stop)
         assert {receive(connection)[0] for connection in connections} <= {200, 503}
-        assert (process.wait(60), process.stderr.read()) == (status, "")
+        assert process.wait(60) == status
+        assert all(re.match(r"llama-main: (GET|POST) /\S+ (200|503) ", line) for line in process.stderr)

@@ -141,7 +141,7 @@ def test_requests_leave_nothing_behind(engine):
     def blocks_after(count):
         for number in range(count):
             body = {"messages": [user(str(number % 10))], "max_tokens": 1, "stream": number % 2 == 0}
-            connection = send(port, CHAT, body | ({"n": 2} if number % 7 == 0 else {}))
+            connection = send(port, CHAT, body | ({"n": 0} if number % 7 == 0 else {}))
             connection.close() if number % 5 == 0 else receive(connection)
         wait_until(lambda: requests_in(port) == 0)
         gc.collect()

@@ -1,11 +1,9 @@
 """Errors in the shape of OpenAI's API."""
 
 import logging
-from typing import Any
+from typing import Any, NoReturn
 
-from starlette.responses import JSONResponse
-
-from runner.errors import ContextError, InputError, RunnerError
+from runner.errors import ContextError, InputError, ReplyError, RunnerError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -20,9 +18,10 @@ class ApiError(Exception):
         message = str(self).encode(errors="backslashreplace").decode()  # it may quote half a surrogate pair
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(self.status)
-        return JSONResponse(self.body(), self.status, headers)
+
+def refuse(name: str, why: str, code: str | None = None) -> NoReturn:
+    """A 400 that names the parameter."""
+    raise ApiError(400, f"{name} {why}.", param=name, code=code)
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -30,7 +29,9 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, InputError):
         return ApiError(400, str(error), code="context_length_exceeded" if isinstance(error, ContextError) else None)
+    if isinstance(error, ReplyError):  # not a 500, which clients would repeat to get the same reply
+        return ApiError(422, str(error), code="schema_violation")
     if isinstance(error, RunnerError):
         return ApiError(500, str(error))
     logging.getLogger(__name__).error("A request failed", exc_info=error)
-    return ApiError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+    return ApiError(500, f"The request failed with {type(error).__name__}. The log has the details.")

@@ -1,0 +1,25 @@
+"""OpenAI's requests and replies, with no HTTP in them: the server and `batch` both speak through this package."""
+
+from runner.api.chat import ChatExchange
+from runner.api.completions import CompletionExchange
+from runner.api.errors import ApiError, as_api_error
+from runner.api.exchange import Exchange, Usage
+from runner.api.responses import ResponseExchange
+from runner.api.served import ServedModel
+
+__all__ = [
+    "EXCHANGES",
+    "ApiError",
+    "ChatExchange",
+    "CompletionExchange",
+    "Exchange",
+    "ServedModel",
+    "Usage",
+    "as_api_error",
+]
+
+EXCHANGES: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/completions": CompletionExchange,
+    "/v1/responses": ResponseExchange,
+}

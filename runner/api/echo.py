@@ -1,0 +1,41 @@
+"""A prompt as the start of its own completion, with the log-probability of each of its tokens."""
+
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+from runner.chat.turn import Cancelled
+from runner.generation import Engine, Logprob, Piece
+from runner.generation.sampling import describe
+
+
+@dataclass(slots=True)
+class Echo(Piece):
+    """The whole prompt as one piece."""
+
+    # For each token, its id, where its text starts, and its score. Nothing predicts the first, so it has none.
+    tokens: tuple[tuple[int, int, Logprob | None], ...] = ()
+
+
+def echo_of(
+    engine: Engine, prompt: str | list[int], ids: list[int], alternatives: int | None, cancelled: Cancelled
+) -> Echo:
+    text = prompt if isinstance(prompt, str) else engine.tokenizer.decode(ids)
+    if alternatives is None:
+        return Echo(text, None)
+    decoder = engine.tokenizer.stream_decoder(skip_special_tokens=not isinstance(prompt, str))
+    spelt = list(map(decoder.push, ids))
+    added = max(0, ("".join(spelt) + decoder.flush()).rfind(text))  # a BOS is among the ids, but not in the text
+    starts = [min(max(0, start - added), len(text)) for start in accumulate(map(len, spelt), initial=0)]
+    scores = [None, *_scores(engine, ids, alternatives, cancelled)]
+    return Echo(text, None, tokens=tuple(zip(ids, starts, scores, strict=False)))
+
+
+def _scores(engine: Engine, ids: list[int], alternatives: int, cancelled: Cancelled) -> list[Logprob]:
+    vocab_size = min(engine.tokenizer.vocab_size, engine.session.vocab_size)
+    rows = chain.from_iterable(engine.session.all_logits(ids[:-1])) if len(ids) > 1 else ()
+    scores = []
+    for row, token in zip(rows, ids[1:], strict=True):
+        if cancelled and cancelled():
+            break
+        scores.append(describe(row, int(row.argmax()), token, alternatives, vocab_size))
+    return scores

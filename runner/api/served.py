@@ -1,0 +1,65 @@
+"""The model that answers requests, with what the command line has set for all of them."""
+
+import hashlib
+import logging
+import os
+import platform
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import metadata
+from typing import Any
+
+from runner.chat import Chat
+from runner.chat.turn import Turn
+from runner.generation import Engine, Options
+
+_CONSTRAINTS = ("json_schema", "regex", "grammar")
+_MAX_NAMED = 200  # unknown parameters; past that, a client is making them up
+_log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class ServedModel:
+    engine: Engine
+    chat: Chat
+    name: str
+    think: bool = True
+    system: str | None = None  # for a conversation that has none
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # options for a request that does not give them
+    _named: set[str] = field(default_factory=set, init=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with what could change a seeded reply: the file, the release, the runtime or the kind of machine."""
+        session = self.engine.session
+        parts: list[object] = [self.name, session.runtime.name, platform.machine()]
+        with suppress(OSError):
+            status = os.stat(session.program.path)
+            parts += [status.st_size, status.st_mtime_ns]
+        with suppress(metadata.PackageNotFoundError):
+            parts.append(metadata.version("llama-main"))
+        return "fp_" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """`given` over the defaults. None in it stands for "no limit"."""
+        constrained = any(name in given for name in _CONSTRAINTS)
+        defaults = {name: value for name, value in self.defaults.items() if not (constrained and name in _CONSTRAINTS)}
+        return self.engine.options(**defaults | dict(given))
+
+    def prepare(self, messages: list[Any], options: Options, settings: dict[str, Any]) -> Turn:
+        """`settings` are those of `Chat.prepare`. The client owns the history, so by default nothing is cut from it."""
+        roles = (message.get("role") for message in messages if isinstance(message, dict))
+        if self.system is not None and messages and not any(role in ("system", "developer") for role in roles):
+            messages = [{"role": "system", "content": self.system}, *messages]
+        settings = {"truncate": False} | settings
+        if not self.think and not settings.get("reasoning_effort"):
+            settings["chat_template_kwargs"] = {"enable_thinking": False} | settings.get("chat_template_kwargs", {})
+        return self.chat.prepare(messages, options, **settings)
+
+    def note_ignored(self, names: Iterable[str]) -> None:
+        for name in (name[:64] for name in names):
+            if name not in self._named and len(self._named) < _MAX_NAMED:
+                self._named.add(name)
+                _log.warning("The parameter %r is unknown, and is ignored.", name)

@@ -1,0 +1,80 @@
+"""Runs lines side by side on the scheduler, and gives their results in the order of the lines."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+
+from runner.api import ApiError, Exchange, ServedModel, as_api_error
+from runner.api.bodies import Json
+from runner.batch.lines import InputLine, exchange_of
+from runner.generation import Piece
+from runner.generation.interleaving import interleave
+
+_CUT_SHORT = "The reply reached its limit of tokens before it was whole, so it does not fit its constraint. Allow more."
+_CODES = {500: "server_error", 404: "invalid_url", 413: "line_too_large"}
+
+
+class _Entry:
+    """A line on its way to a result."""
+
+    def __init__(self, line: InputLine) -> None:
+        self.line = line
+        self.custom_id = line.custom_id({})
+        self.exchange: Exchange | None = None
+        self.error: ApiError | None = None
+        self.unfinished = 1  # streams, and one more until all of them have been opened
+
+    def streams(self, model: ServedModel, raw: bool) -> Iterator[Iterator[None]]:
+        """One for each choice. Reading them does the work. A fault anywhere becomes the line's error."""
+        try:
+            fields = self.line.read()
+            self.custom_id = self.line.custom_id(fields)
+            self.exchange = exchange_of(fields, model, raw)
+            for choice, pieces in enumerate(self.exchange.open(lambda: self.error is not None)):
+                self.unfinished += 1
+                yield self._follow(self.exchange, choice, pieces)
+        except Exception as error:
+            self.error = as_api_error(error)
+        self.unfinished -= 1
+        if self.exchange is None or self.error:
+            yield iter([None])  # so that a long run of bad lines is written as it is read
+
+    def _follow(self, exchange: Exchange, choice: int, pieces: Iterator[Piece]) -> Iterator[None]:
+        try:
+            for piece in pieces:
+                exchange.add(choice, piece)
+                if not piece.finish_reason:
+                    yield None
+        except Exception as error:
+            self.error = self.error or as_api_error(error)
+        self.unfinished -= 1
+        yield None
+
+    def result(self, settings: str) -> Json:
+        response, error = None, self.error
+        if self.exchange and not error:
+            body = self.exchange.whole()
+            response = {"status_code": 200, "request_id": body["id"], "body": body}
+            error = ApiError(422, _CUT_SHORT, code="incomplete") if self.exchange.cut_short else None
+        told = error and {
+            "code": error.code or _CODES.get(error.status, "invalid_request"),
+            "message": f"Line {self.line.number}: {error.body()['error']['message']}",
+        }
+        return {"id": self.line.result_id(settings), "custom_id": self.custom_id, "response": response, "error": told}
+
+
+def run_lines(lines: Iterable[InputLine], model: ServedModel, raw: bool, settings: str) -> Generator[Json, None, None]:
+    """Memory holds only the lines under way, and those that have ended while an earlier one is still being written."""
+    entries: deque[_Entry] = deque()
+
+    def streams() -> Iterator[Iterator[None]]:
+        for line in lines:
+            entries.append(entry := _Entry(line))
+            yield from entry.streams(model, raw)
+
+    def finished() -> Iterator[Json]:
+        while entries and not entries[0].unfinished:
+            yield entries.popleft().result(settings)
+
+    for _ in interleave(streams(), model.engine.parallel):
+        yield from finished()
+    yield from finished()

@@ -1,0 +1,90 @@
+"""The lines of a job's input, read one at a time, and the request that each makes."""
+
+import codecs
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, BinaryIO
+
+from runner.api import EXCHANGES, ApiError, ChatExchange, CompletionExchange, Exchange, ServedModel
+from runner.api.bodies import Json, parse_json
+from runner.errors import InputError
+
+MAX_LINE_BYTES = 16 << 20
+_ID_KEYS = ("custom_id", "id")
+
+
+@dataclass(frozen=True)
+class InputLine:
+    number: int  # in the file
+    place: int  # among the lines that are not blank, from 1
+    data: bytes  # cut short if it is over the limit
+
+    def result_id(self, settings: str) -> str:
+        """The same whenever this line is run with these settings, which is how a job recognises its own results."""
+        return "batch_req_" + hashlib.sha256(f"{settings} {self.place} ".encode() + self.data).hexdigest()[:24]
+
+    def read(self) -> Json:
+        if len(self.data) > MAX_LINE_BYTES:
+            raise ApiError(413, f"It is larger than {MAX_LINE_BYTES >> 20} MB, which is the limit. Shorten it.")
+        return parse_json(self.data, "It")
+
+    def custom_id(self, fields: Json) -> Any:
+        return next((fields[key] for key in _ID_KEYS if fields.get(key) is not None), f"request-{self.place}")
+
+
+def read_lines(file: BinaryIO, name: str) -> Iterator[InputLine]:
+    """Blank lines are passed over, as are the byte-order marks of files that were joined."""
+    places = count(1)
+    for number in count(1):
+        data = rest = file.readline(MAX_LINE_BYTES + 1)
+        if not data:
+            return
+        if number == 1:
+            _require_json_lines(data, name)
+        while rest and not rest.endswith(b"\n"):
+            rest = file.readline(1 << 20)
+        too_long = len(data.rstrip(b"\n")) > MAX_LINE_BYTES
+        if data := data if too_long else data.removeprefix(codecs.BOM_UTF8).strip():
+            yield InputLine(number, next(places), data)
+
+
+def _require_json_lines(first: bytes, name: str) -> None:
+    """A file of another kind would only give an error for each of its lines."""
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in first[:4]:
+        raise InputError(f"{name} is not UTF-8 text. Convert it to UTF-8.")
+    start = first.removeprefix(codecs.BOM_UTF8).strip()
+    if start in (b"[", b"{") or start.startswith(b"[{"):
+        raise InputError(f"{name} is one JSON value, not one on each line. Convert it, as `jq -c '.[]'` does a list.")
+
+
+def exchange_of(fields: Json, model: ServedModel, raw: bool) -> Exchange:
+    """A line of OpenAI's batch format, or a plain one: a request's body with an id beside it."""
+    if "body" in fields:
+        return _of_envelope(fields, model)
+    body = {key: value for key, value in fields.items() if key not in (*_ID_KEYS, "stream") and value is not None}
+    if ("messages" in body) == ("prompt" in body):
+        raise ApiError(400, 'It must have one of "prompt", "messages" and "body", as in {"prompt": "Hello"}.')
+    if "messages" in body:
+        return ChatExchange(model, body)
+    prompt = body.pop("prompt")
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise ApiError(400, '"prompt" must be some text.', param="prompt")
+    if not raw:
+        return ChatExchange(model, body | {"messages": [{"role": "user", "content": prompt}]})
+    body["prompt"] = f"{model.system}\n\n{prompt}" if model.system else prompt
+    return CompletionExchange(model, body, default_max_tokens=None)
+
+
+def _of_envelope(fields: Json, model: ServedModel) -> Exchange:
+    body = fields["body"]
+    if not isinstance(body, dict):
+        raise ApiError(400, '"body" must be a JSON object.', param="body")
+    if str(fields.get("method") or "POST").strip().upper() != "POST":
+        raise ApiError(400, '"method" must be "POST".', param="method")
+    implied = "/v1/responses" if "input" in body else "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+    route = "/v1/" + str(fields.get("url") or implied).strip().lower().strip("/").removeprefix("v1/")
+    if route not in EXCHANGES:
+        raise ApiError(404, f'"url" must be one of {", ".join(EXCHANGES)}.', param="url")
+    return EXCHANGES[route](model, body | {"stream": False})

@@ -1,0 +1,14 @@
+"""The syntaxes in which models call tools. To add one, write a `CallSyntax` in a file of its own and list it here."""
+
+from runner.chat.calls.hermes import HermesCalls
+from runner.chat.calls.llama3 import Llama3Calls
+from runner.chat.calls.prompted import PromptedCalls
+from runner.chat.calls.syntax import CallSyntax
+
+# The first that a template teaches is taken, and the last suits any.
+_SYNTAXES: tuple[type[CallSyntax], ...] = (HermesCalls, Llama3Calls, PromptedCalls)
+CALL_TAGS = tuple(dict.fromkeys(tag for syntax in _SYNTAXES for tag in syntax.tags))
+
+
+def syntax_of(template_source: str) -> type[CallSyntax]:
+    return next(syntax for syntax in _SYNTAXES if syntax.suits(template_source))

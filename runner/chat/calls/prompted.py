@@ -1,0 +1,69 @@
+"""Calls for a model whose template has none that we read. The prompt teaches it Hermes's, and they are constrained."""
+
+import json
+
+from runner.chat.calls.hermes import CLOSE, OPEN, HermesCalls, with_calls_in_content
+from runner.chat.calls.syntax import Shown
+from runner.chat.messages import Message
+from runner.chat.template import ChatTemplate
+from runner.chat.tools import Function, Toolset
+
+# With no example, SmolLM2-360M never calls. With one given as turns of the chat, it calls whatever it is asked.
+_LESSON = """\
+You can call these functions:
+<tools>
+{functions}
+</tools>
+
+Whenever one of them can help with a request, call it instead of answering yourself. Reply in exactly this form:
+{opening}
+{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
+{closing}
+Once you have its result, or if no function fits, answer in plain words.
+
+An example, with another function:
+User: What time is it in Lima?
+Assistant: {opening}
+{{"name": "get_time", "arguments": {{"place": "Lima"}}}}
+{closing}"""
+
+
+class PromptedCalls(HermesCalls):
+    always_constrained = True
+
+    @staticmethod
+    def suits(template_source: str) -> bool:
+        return True
+
+    @classmethod
+    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+        shown = _results_as_user_turns(list(map(with_calls_in_content, messages)))
+        if not toolset.allowed:
+            return shown, None
+        functions = "\n".join(map(_described, toolset.allowed.values()))
+        lesson, first = _LESSON.format(functions=functions, opening=OPEN, closing=CLOSE), shown[0]
+        if first["role"] == "system":
+            return [first | {"content": f"{first['content']}\n\n{lesson}"}, *shown[1:]], None
+        if template.shows_system_prompt:
+            return [{"role": "system", "content": lesson}, *shown], None
+        return [first | {"content": f"{lesson}\n\n{first['content']}"}, *shown[1:]], None
+
+
+def _described(function: Function) -> str:
+    told = {key: function[key] for key in ("name", "description", "parameters") if function.get(key)}
+    return json.dumps(told, ensure_ascii=False)
+
+
+def _results_as_user_turns(messages: list[Message]) -> list[Message]:
+    """Results, and a user's message beside them, make one turn: many templates insist that the two sides alternate."""
+    turns: list[Message] = []
+    previous = None
+    for message in messages:
+        role, turn = message["role"], message
+        if role == "tool":
+            turn = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        if {previous, role} in ({"tool"}, {"tool", "user"}):
+            turn = turn | {"content": f"{turns.pop()['content']}\n{turn['content']}"}
+        turns.append(turn)
+        previous = role
+    return turns

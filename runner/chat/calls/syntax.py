@@ -1,0 +1,78 @@
+"""What every syntax of tool calls provides, and the parts that they share."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from runner.chat.calls.lenient import may_become_calls, read_calls
+from runner.chat.messages import Message
+from runner.chat.template import ChatTemplate
+from runner.chat.tools import ToolCall, Toolset
+
+Found = tuple[str, list[ToolCall]]  # the text to show, and the calls taken out of it
+Shown = tuple[list[Message], list[dict[str, Any]] | None]  # the messages and tools for the template
+
+
+class CallSyntax(ABC):
+    """The class knows how calls are shown to a model and constrained. An instance finds them in one reply.
+
+    In every syntax, a reply that is nothing but calls is read as calls, even without its tags. What looks like a call
+    but is not one stays text. The result does not depend on how the text is cut up.
+    """
+
+    tags: tuple[str, ...] = ()  # what the model writes around a call, the opening one first
+    always_constrained = False
+
+    @staticmethod
+    @abstractmethod
+    def suits(template_source: str) -> bool:
+        """The template teaches its model this syntax."""
+
+    @classmethod
+    @abstractmethod
+    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+        """A conversation, put so that the template shows its tools, calls and results."""
+
+    @classmethod
+    @abstractmethod
+    def grammar(cls, toolset: Toolset, special_tokens: Mapping[str, int]) -> str:
+        """Lark rules for `calls`, and for `anything`: free text in which each call is valid."""
+
+    def __init__(self, toolset: Toolset) -> None:
+        self._toolset = toolset
+        self._start: str | None = ""  # the reply so far, while all of it may be calls
+
+    def push(self, text: str) -> Found:
+        if self._start is not None:
+            self._start += text
+            if may_become_calls(self._start, self._toolset):
+                return "", []
+            text, self._start = self._start, None
+        return self._scan(text, last=False)
+
+    def flush(self) -> Found:
+        held, self._start = self._start or "", None
+        calls = read_calls(held, self._toolset, tagged=False)
+        return ("", calls) if calls else self._scan(held, last=True)
+
+    def _scan(self, text: str, last: bool) -> Found:
+        """Take tagged calls out of the next text. Unless it is the `last`, some may be held back."""
+        return text, []
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    from runner.schemas.decoding import decodable
+
+    return f"%json {decodable(schema)}"
+
+
+def function_rules(toolset: Toolset, arguments_key: str) -> str:
+    """Lark rules for `function`: the JSON object of one call."""
+    # Each schema is a rule of its own, so that its "#/$defs/..." references still start from its root.
+    choices, rules = [], []
+    for index, name in enumerate(toolset.allowed):
+        opening = json.dumps(f'{{"name": "{name}", "{arguments_key}": ')
+        choices.append(f'{opening} arguments_{index} "}}"')
+        rules.append(f"arguments_{index}: {json_rule(toolset.schema(name))}\n")
+    return f"function: {' | '.join(choices)}\n{''.join(rules)}"

@@ -1,0 +1,176 @@
+"""`llama-main batch`: a file of prompts to a file of replies."""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+from runner.cli.interrupts import exit_on_interrupt
+from runner.cli.log import logging_to_stderr
+from runner.cli.options import model_options, open_model, parallel_option, sampling_options
+from runner.cli.output import notify
+from runner.cli.replies import check_raw, model_name, system_option, template_options
+from runner.errors import InputError, RunnerError
+
+if TYPE_CHECKING:
+    from runner.api import ServedModel
+    from runner.api.bodies import Json
+
+_REPORT_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
+_SPEED_ONLY = ("threads", "parallel", "speculate")  # a job may go on with other values of these
+
+
+@click.command("batch")
+@click.argument("model")
+@click.argument("source", metavar="IN.jsonl")
+@click.option("-o", "--output", metavar="OUT.jsonl", default="-", help="Where the results go.  [default: stdout]")
+@system_option
+@click.option("--raw", is_flag=True, help='Continue each "prompt" as it is, without the chat template.')
+@template_options
+@sampling_options
+@parallel_option
+@model_options
+def command(
+    model: str, source: str, output: str, sampling: dict[str, Any], loading: dict[str, Any], **flags: Any
+) -> None:
+    """Answer a file of prompts, several at once. If the job is stopped, the same command finishes it.
+
+    Each line of IN.jsonl has a "prompt" or "messages", and perhaps an "id" and parameters; or it is a line of OpenAI's
+    batch format. Flags apply to every line that does not say otherwise.
+
+    \b
+      llama-main batch HuggingFaceTB/SmolLM2-360M-Instruct reviews.jsonl -o labels.jsonl --system "Name the mood."
+    """
+    check_raw(**flags)
+    from runner.chat.sandbox import sandbox
+
+    if not flags["raw"]:
+        sandbox.start()  # first, so that it starts up beside the imports and the load
+    from runner.batch.job import run_lines
+    from runner.batch.lines import read_lines
+    from runner.batch.results import ResultFile, open_results
+
+    settings = _fingerprint(model, sampling | loading | flags)
+    with ExitStack() as stack:
+        file = stack.enter_context(_open_input(source, output))
+        name = "The piped input" if source == "-" else source
+        total = _count_lines(file, name)
+        lines = read_lines(file, name)
+        if (first := next(lines, None)) is None:
+            raise InputError(f'{name} is empty. Give one request on each line, such as {{"prompt": "Hello"}}.')
+        lines = chain([first], lines)
+        piped = nullcontext(ResultFile(sys.stdout.buffer, "The output", can_resume=False))
+        results = stack.enter_context(piped if output == "-" else open_results(Path(output)))
+        tally = _Tally(total)
+        for result in results.resume(lines, settings):
+            tally.count(result)
+        if (first := next(lines, None)) is not None:
+            served = _serve(stack, model, sampling, loading, flags)
+            stack.enter_context(exit_on_interrupt())
+            new = run_lines(chain([first], lines), served, flags["raw"] or served.chat.template is None, settings)
+            with logging_to_stderr(), closing(new):
+                for result in tally.watching(new):
+                    results.add(result)
+    tally.conclude()
+
+
+def _serve(
+    stack: ExitStack, model: str, sampling: dict[str, Any], loading: dict[str, Any], flags: dict[str, Any]
+) -> "ServedModel":
+    """Whatever is wrong with the flags or the model is said now, once, and not for each line."""
+    from runner.api import ServedModel
+    from runner.chat import Chat
+
+    engine = stack.enter_context(closing(open_model(model, loading)))
+    chat, options = Chat(engine, engine.folder, flags["chat_template"]), engine.options(**sampling)
+    if options.constrained:
+        engine.check_constraint(options)
+    if not flags["raw"] and chat.template is None:
+        notify("This model has no chat template, so it continues each prompt as it is. --raw hides this notice.")
+    elif not flags["raw"]:
+        chat.check_template()
+    think, system = not flags["no_think"], flags["system"]
+    return ServedModel(engine=engine, chat=chat, name=model_name(model), think=think, system=system, defaults=sampling)
+
+
+def _fingerprint(model: str, flags: dict[str, Any]) -> str:
+    """Of all that the command line says about the replies."""
+    given = {name: value for name, value in flags.items() if name not in _SPEED_ONLY and value not in (None, [])}
+    named = os.path.realpath(model) if os.path.exists(model) else model
+    return hashlib.sha256(json.dumps([named, sorted(given.items())]).encode()).hexdigest()
+
+
+def _open_input(source: str, output: str) -> Any:
+    if source == "-":
+        return nullcontext(sys.stdin.buffer)
+    try:
+        if os.path.isfile(output) and os.path.samefile(source, output):
+            raise InputError(f"{output} is the input too. Choose another name for the results.")
+        return open(source, "rb")
+    except OSError as error:
+        raise InputError(f"{source} cannot be read: {error.strerror}. Check the path.") from None
+
+
+def _count_lines(file: BinaryIO, name: str) -> int | None:
+    """None for a pipe, which can be read only once."""
+    from runner.batch.lines import read_lines
+
+    if not file.seekable():
+        return None
+    start = file.tell()
+    total = sum(1 for _ in read_lines(file, name))
+    file.seek(start)
+    return total
+
+
+class _Tally:
+    """Counts results, and tells the user."""
+
+    def __init__(self, total: int | None) -> None:
+        self._total, self._done, self._failed = total, 0, 0
+        self._first_error = ""
+        self._seconds: float | None = None
+
+    def count(self, result: "Json") -> None:
+        self._done += 1
+        if error := result.get("error"):
+            self._failed += 1
+            self._first_error = self._first_error or error["message"]
+
+    def watching(self, results: Iterator["Json"]) -> Iterator["Json"]:
+        if self._done:
+            notify(f"Going on after the {self._done:,} lines that are done.")
+        started = reported = time.monotonic()
+        with self._bar() if sys.stderr.isatty() else nullcontext() as bar:
+            for result in results:
+                yield result
+                self.count(result)
+                if bar is not None:
+                    bar.set_postfix_str(f"{self._failed:,} failed" if self._failed else "", refresh=False)
+                    bar.update()
+                elif time.monotonic() - reported > _REPORT_SECONDS:
+                    reported = time.monotonic()
+                    notify(f"{self._done:,}{f' of {self._total:,}' if self._total else ''} lines are done.")
+        self._seconds = time.monotonic() - started
+
+    def conclude(self) -> None:
+        if self._failed:
+            raise RunnerError(
+                f'{self._failed:,} of {self._done:,} lines failed, and their results have an "error". '
+                f"The first is: {self._first_error}"
+            )
+        when = "were already done" if self._seconds is None else f"are done, after {self._seconds:,.1f} s"
+        notify(f"All {self._done:,} lines {when}.")
+
+    def _bar(self) -> Any:
+        from tqdm import tqdm
+
+        return tqdm(total=self._total, initial=self._done, unit="line", leave=False, file=sys.stderr)

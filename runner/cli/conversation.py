@@ -1,0 +1,170 @@
+"""The state of `llama-main chat`, and the commands that change it."""
+
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from runner.chat import Chat, ChatResult
+from runner.chat.reply import collect_reply
+from runner.chat.saved import load_chat, save_chat
+from runner.cli.chat_input import keys_held_back
+from runner.cli.options import SAMPLING_FLAGS, given_sampling
+from runner.cli.output import notify, report_ending, write
+from runner.cli.replies import answer_writer, show, template_arguments
+from runner.errors import InputError
+from runner.generation import Engine
+
+_HELP = '''\
+/system TEXT     Set the system prompt. Alone it shows it, and /system "" removes it
+/set NAME VALUE  Set an option, as in /set temperature 0.7. Without a value it is reset; alone it lists them
+/reset           Forget the conversation, but keep the system prompt
+/save FILE       Write the conversation as a JSON list of messages
+/load FILE       Go on with a saved conversation
+/stats           Show the last reply's tokens and speed
+/help            Show this
+/exit            Leave, as Ctrl-D does
+
+Ctrl-C ends a reply. For several lines, paste them, press Alt-Enter, or put them between """ and """.
+To send text that looks like a command, start it with a space.
+'''
+_THINK = click.Option(["--think"], type=bool)
+_SETTABLE = {str(flag.name): flag for flag in (*SAMPLING_FLAGS, _THINK) if flag.name != "logprobs"}
+
+
+class Conversation:
+    """A message or a command that fails leaves it as it was."""
+
+    def __init__(self, engine: Engine, chat: Chat, sampling: dict[str, Any], think: bool, system: str | None) -> None:
+        self._engine, self._chat, self._think = engine, chat, think
+        self._sampling, self._options = sampling, engine.options(**sampling)
+        self._messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
+        self._last: ChatResult | None = None
+
+    def answer(self, text: str) -> None:
+        asked = [*self._messages, {"role": "user", "content": text}]
+        told = self._last.notices if self._last else ()  # the same turns are left out for a while, and once is enough
+        with _catching_ctrl_c() as interrupted, keys_held_back():
+            turn = self._chat.prepare(asked, self._options, chat_template_kwargs=template_arguments(not self._think))
+            with closing(turn.stream(interrupted.is_set)) as pieces:
+                writer = answer_writer(markdown=sys.stdout.isatty() and not self._options.constrained)
+                reply = collect_reply(turn.prompt_ids, show(pieces, writer, told))
+        self._last = reply
+        report_ending(self._engine, self._options, reply.finish_reason, reply.stats)
+        if sys.stdout.isatty():
+            write("\n")
+        if reply.text or reply.finish_reason != "cancelled":
+            self._messages = [*asked, reply.message]
+
+    def obey(self, name: str, argument: str) -> None:
+        match name:
+            case "help" | "?":
+                write(_HELP)
+            case "system":
+                self._system(argument)
+            case "set":
+                self._set(argument)
+            case "reset" | "clear":
+                self._messages, self._last = self._messages[: self._has_system], None
+                notify("The conversation is forgotten.")
+            case "save":
+                save_chat(_path(name, argument), self._messages)
+                notify(f"Saved {len(self._messages):,} messages to {argument}.")
+            case "load":
+                self._messages, self._last = load_chat(_path(name, argument)), None
+                notify(f"Loaded {len(self._messages):,} messages from {argument}.")
+            case "stats":
+                write(self._describe_last())
+            case _:
+                raise InputError(f"There is no command /{name}. Type /help for the list.")
+
+    @property
+    def _has_system(self) -> bool:
+        return bool(self._messages) and self._messages[0]["role"] == "system"
+
+    def _system(self, argument: str) -> None:
+        if not argument:
+            write(f"{self._messages[0]['content']}\n" if self._has_system else "There is no system prompt.\n")
+            return
+        text = _unquoted(argument)
+        self._messages[: self._has_system] = [{"role": "system", "content": text}] if text else []
+        notify("The system prompt is set." if text else "The system prompt is removed.")
+
+    def _set(self, argument: str) -> None:
+        found = re.fullmatch(r"(?:parameter\s+)?-*([^\s=]*)[\s=]*(.*)", argument, re.DOTALL)  # ollama says "parameter"
+        assert found
+        name, text = found[1].lower().replace("-", "_"), found[2]
+        if not name:
+            write("".join(f"{name:<20}{self._value_of(name)}\n" for name in _SETTABLE))
+            return
+        if name == "system":
+            self._system(text)
+            return
+        if name not in _SETTABLE:
+            raise InputError(f"There is no option named {found[1]!r}. Type /set for the list.")
+        value = _parsed(_SETTABLE[name], _unquoted(text)) if text else None
+        if name == "think":
+            self._think = value is not False
+        else:
+            sampling = {key: old for key, old in self._sampling.items() if key != name} | given_sampling({name: value})
+            options = self._engine.options(**sampling)
+            if options.constrained:
+                self._engine.check_constraint(options)
+            self._sampling, self._options = sampling, options
+        notify(f"{name} is now {self._value_of(name)}.")
+
+    def _value_of(self, name: str) -> str:
+        value = self._think if name == "think" else getattr(self._options, name)
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        return "not set" if value in (None, (), {}) else f"{list(value) if name == 'stop' else value!r:.80}"
+
+    def _describe_last(self) -> str:
+        if self._last is None:
+            return "There is no reply yet.\n"
+        stats, context = self._last.stats, self._engine.context
+        return (
+            f"prompt   {stats.prompt_tokens:,} tokens, {stats.reused_tokens:,} of them reused; "
+            f"first token after {stats.prefill_ms:,.0f} ms\n"
+            f"reply    {stats.generated_tokens:,} tokens at {stats.decode_tokens_per_second:,.1f} tokens/s\n"
+            f"context  {min(context, stats.prompt_tokens + stats.generated_tokens):,} of {context:,} tokens\n"
+        )
+
+
+def _parsed(flag: click.Option, text: str) -> Any:
+    """As the flag of that name reads it."""
+    try:
+        value = flag.type.convert(text, None, None)
+    except click.BadParameter as error:
+        raise InputError(f"{flag.name} cannot be set: {error.message}") from None
+    return (value,) if flag.multiple else value
+
+
+def _unquoted(argument: str) -> str:
+    found = re.fullmatch(r'''("""|["'])((?:(?!\1).)*)\1''', argument, re.DOTALL)
+    return found[2] if found else argument
+
+
+def _path(command: str, argument: str) -> Path:
+    name = _unquoted(argument)
+    if not name or "\0" in name:
+        raise InputError(f"/{command} needs a file's name, as in /{command} chat.json.")
+    return Path(os.path.expanduser(os.fsdecode(name.encode(errors="surrogateescape"))))  # UTF-8 under any locale
+
+
+@contextmanager
+def _catching_ctrl_c() -> Iterator[threading.Event]:
+    """The loop then stops between two model calls, with its cache whole, rather than inside one."""
+    pressed = threading.Event()
+    previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, previous)
