@@ -10,6 +10,8 @@ namespace llama_main {
 namespace {
 
 constexpr float kLowest = -__FLT_MAX__;  // a top score that masked keys can be subtracted from
+constexpr float kLog2E = 1.44269504f;    // scores are kept times this, so that a weight is a power of 2
+constexpr int kSpanPages = kSpanTokens / kPageTokens;
 constexpr int kProductRows = kRegisters == 32 ? 6 : 3, kProductVectors = 4;
 
 // ---- The product
@@ -23,8 +25,8 @@ struct BlockProduct {
   Range terms;
   float* out;
   size_t out_stride;
-  bool from_zero;        // out has nothing yet
-  const uint8_t* ahead;  // a block of the same shape to fetch meanwhile
+  bool from_zero;               // out has nothing yet
+  const uint8_t* const* ahead;  // kSpanPages places to fetch from meanwhile, as much in all as `block` has
 };
 
 template <Element E, int Rows, int Vectors> INLINE void multiply_patch(const BlockProduct& p, int row, int column) {
@@ -37,9 +39,10 @@ template <Element E, int Rows, int Vectors> INLINE void multiply_patch(const Blo
   const size_t step = p.block_stride * kBytes;
   size_t at = p.terms.begin * step + column * kBytes;
   for (int i = p.terms.begin; i < p.terms.end; i++, at += step) {
-    if (p.ahead)
-      UNROLL for (size_t line = 0; line < Vectors * W * kBytes; line += 64)
-          __builtin_prefetch(p.ahead + at + line, 0, 2);
+    if (p.ahead) {
+      const uint8_t* ahead = p.ahead[unsigned(i) % kSpanPages] + unsigned(i) / kSpanPages * step + column * kBytes;
+      UNROLL for (size_t line = 0; line < Vectors * W * kBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    }
     F32 factors[Rows];
     UNROLL for (int r = 0; r < Rows; r++) factors[r] = splat(scalars[r * p.scalar_stride + i]);
     UNROLL for (int v = 0; v < Vectors; v++) {
@@ -72,13 +75,27 @@ template <int Size, class Body> INLINE void for_each_part(Range keys, Body body)
     body(intersect({start, start + Size}, keys));
 }
 
-// The block of a tile's keys that is `pages` after its first, if it has one.
-INLINE const uint8_t* key_block(const AttentionTile* tile, int pages) {
-  if (!tile || !tile->attention->key.pages) return nullptr;
-  const int position = (tile->keys.begin / kPageTokens + pages) * kPageTokens;
-  return position < tile->keys.end ? block_of(tile->attention->key, position, tile->kv_head, tile->attention->dim)
-                                   : nullptr;
-}
+// A span's blocks, to be fetched during the products with another span's. Each product fetches a share of every block,
+// because a core reads faster from several places at once.
+class Upcoming {
+ public:
+  Upcoming() = default;
+  Upcoming(const Heads& cache, Range keys, int head, int dim) {
+    if (!cache.pages || keys.begin >= keys.end) return;
+    share_ = block_scales_at(cache.element, dim) / kSpanPages;
+    for (int page = 0; page < kSpanPages; page++)
+      places_[page] = block_of(cache, min(keys.begin + page * kPageTokens, keys.end - 1), head, dim) - share_;
+  }
+
+  const uint8_t* const* next_share() {
+    for (const uint8_t*& place : places_) place += share_;
+    return share_ ? places_ : nullptr;
+  }
+
+ private:
+  const uint8_t* places_[kSpanPages] = {};
+  size_t share_ = 0;
+};
 
 class Attender {
  public:
@@ -102,21 +119,23 @@ class Attender {
   }
 
   void read_queries() {
-    for (int row = 0; row < rows_; row++)
-      read_row(a_.query, token_of(row), head_of(row), a_.dim, queries_ + row * width_);
+    for (int row = 0; row < rows_; row++) {
+      float* query = queries_ + row * width_;
+      read_row(a_.query, token_of(row), head_of(row), a_.dim, query);
+      for (int d = 0; d < a_.dim; d += W) store(query + d, load(query + d) * (a_.scale * kLog2E));
+    }
   }
 
   // Leaves what the keys of one span give in `partials`, or by default in scratch memory, and returns where.
   // While it reads the keys it fetches their values, and while it reads those it fetches the keys of `next`.
   const float* attend_span(Range keys, const AttentionTile* next, float* partials) {
     if (!partials) partials = latest_;
-    for_each_part<kPageTokens>(keys, [&](Range page) { score(page); });
+    Upcoming values(a_.value, keys, kv_head_, a_.dim), next_keys;
+    if (next) next_keys = {next->attention->key, next->keys, next->kv_head, next->attention->dim};
+    for_each_part<kPageTokens>(keys, [&](Range page) { score(page, values.next_share()); });
     for (int row = 0; row < rows_; row++) weigh(row, keys, partials + row * partial_ + width_);
-    int done = 0;
-    for_each_part<kPageTokens>(keys, [&](Range page) {
-      add_values(page, done == 0, key_block(next, done), partials);
-      done++;
-    });
+    for_each_part<kPageTokens>(
+        keys, [&](Range page) { add_values(page, page.begin == keys.begin, next_keys.next_share(), partials); });
     return partials;
   }
 
@@ -126,7 +145,7 @@ class Attender {
       float* so_far = joined_ + row * partial_;
       const float* added = partials + row * partial_;
       const float top = max(so_far[width_], added[width_]);
-      const F32 fades = exp(lane_numbers() == 0 ? splat(so_far[width_] - top) : splat(added[width_] - top));
+      const F32 fades = exp2_below_one(lane_numbers() == 0 ? splat(so_far[width_] - top) : splat(added[width_] - top));
       for (int d = 0; d < a_.dim; d += W)
         store(so_far + d, fma(load(added + d), splat(fades[1]), load(so_far + d) * fades[0]));
       so_far[width_] = top, so_far[width_ + 1] = so_far[width_ + 1] * fades[0] + added[width_ + 1] * fades[1];
@@ -164,11 +183,11 @@ class Attender {
     multiply_rows<Element::kFloat>(p, rows, columns);
   }
 
-  void score(Range page) const {
+  void score(Range page, const uint8_t* const* ahead) const {
     const int start = page.begin / kPageTokens * kPageTokens;
     if (!a_.key.pages) gather_keys(a_.key, page, kv_head_, a_.dim, staged_, staged_ + kPageTokens * width_);
-    const BlockProduct product{queries_,    width_, block(a_.key, start),  kPageTokens, {0, a_.dim}, scores_at(start),
-                               kSpanTokens, true,   block(a_.value, start)};
+    const BlockProduct product{
+        queries_, width_, block(a_.key, start), kPageTokens, {0, a_.dim}, scores_at(start), kSpanTokens, true, ahead};
     constexpr int kPatch = kProductVectors * W;
     multiply(product, a_.key,
              {(page.begin - start) / kPatch * kPatch, (page.end - start + kPatch - 1) / kPatch * kPatch});
@@ -176,34 +195,44 @@ class Attender {
 
   // Turns one query's scores into weights, and leaves the top score and the total weight in `summary`.
   void weigh(int row, Range keys, float* summary) const {
-    const int token = token_of(row);
-    const Range seen = intersect(a_.visible[token], keys);
     float* scores = scores_ + row * kSpanTokens - keys.begin / kSpanTokens * kSpanTokens;  // by position
+    const Range whole{keys.begin / W * W, (keys.end + W - 1) / W * W};
+    scale_by_position(a_.key, whole, scores);
+    hide_unseen(token_of(row), keys, whole, scores);
     F32 peak = splat(kLowest), weight{};
-    for_each_part<kPageTokens>(keys, [&](Range page) ALWAYS_INLINE {
-      const float* scales = scales_of(a_.key, page.begin, kv_head_, a_.dim);
-      for (int at = page.begin / W * W; at < page.end; at += W) {
-        F32 v = load(scores + at) * a_.scale;
-        if (scales) v *= load(scales + at % kPageTokens);
-        if (a_.mask) v += load_part(a_.mask + token * a_.mask_stride + at, (keys.end - at) * sizeof(float));
-        if (at < seen.begin || at + W > seen.end)
-          v = ((lane_numbers() + at >= seen.begin) & (lane_numbers() + at < seen.end)) ? v : splat(-kInfinity);
-        store(scores + at, v), peak = max(peak, v);
-      }
-    });
+    UNROLL for (int at = whole.begin; at < whole.end; at += W) peak = max(peak, load(scores + at));
     const float top = largest(peak);
-    for_each_part<kPageTokens>(keys, [&](Range page) ALWAYS_INLINE {
-      const float* scales = scales_of(a_.value, page.begin, kv_head_, a_.dim);
-      for (int at = page.begin / W * W; at < page.end; at += W) {
-        const F32 v = exp(load(scores + at) - top);
-        store(scores + at, scales ? v * load(scales + at % kPageTokens) : v), weight += v;
-      }
-    });
+    for (int at = whole.begin; at < whole.end; at += W) {
+      const F32 v = exp2_below_one(load(scores + at) - top);
+      store(scores + at, v), weight += v;
+    }
+    scale_by_position(a_.value, whole, scores);
     summary[0] = top, summary[1] = total(weight);
   }
 
+  // An int8 block's scales are applied to the scores and the weights, which are far fewer than its elements.
+  INLINE void scale_by_position(const Heads& cache, Range whole, float* scores) const {
+    if (!cache.pages || cache.element != Element::kInt8) return;
+    for_each_part<kPageTokens>(whole, [&](Range page) {
+      const float* scales = scales_of(cache, page.begin, kv_head_, a_.dim);
+      for (int at = page.begin; at < page.end; at += W)
+        store(scores + at, load(scores + at) * load(scales + at % kPageTokens));
+    });
+  }
+
+  INLINE void hide_unseen(int token, Range keys, Range whole, float* scores) const {
+    const Range seen = intersect(a_.visible[token], keys);
+    if (!a_.mask && seen.begin == whole.begin && seen.end == whole.end) return;
+    for (int at = whole.begin; at < whole.end; at += W) {
+      F32 v = load(scores + at);
+      if (a_.mask) v += load_part(a_.mask + token * a_.mask_stride + at, (keys.end - at) * sizeof(float)) * kLog2E;
+      const I32 position = lane_numbers() + at;
+      store(scores + at, ((position >= seen.begin) & (position < seen.end)) ? v : splat(-kInfinity));
+    }
+  }
+
   // Only positions that have been written are read: zero times whatever the rest of a page holds might be NaN.
-  void add_values(Range page, bool first, const uint8_t* ahead, float* partials) const {
+  void add_values(Range page, bool first, const uint8_t* const* ahead, float* partials) const {
     const int start = page.begin / kPageTokens * kPageTokens;
     if (!a_.value.pages) gather_values(a_.value, page, kv_head_, a_.dim, staged_);
     const Range terms{page.begin - start, page.end - start};

@@ -80,9 +80,8 @@ INLINE uint8_t* block_of(const Heads& cache, int position, int head, int dim) {
   return cache.pages[position / kPageTokens] + cache.page_offset + head * block_bytes(cache.element, dim);
 }
 
-// Null unless the cache is int8 pages.
+// Of an int8 block.
 INLINE float* scales_of(const Heads& cache, int position, int head, int dim) {
-  if (!cache.pages || cache.element != Element::kInt8) return nullptr;
   return reinterpret_cast<float*>(block_of(cache, position, head, dim) + block_scales_at(Element::kInt8, dim));
 }
 

@@ -69,7 +69,7 @@ struct Activations {
   int tokens, tile;
 };
 
-constexpr size_t matrix_scratch_bytes(int columns) { return size_t(columns) * 3 * kMaxLanes; }
+constexpr size_t matrix_scratch_bytes(int columns) { return size_t(columns) * 3 * kMaxLanes + 1024; }
 
 // ---- Attention
 

@@ -5,7 +5,7 @@
 // bound by arithmetic, so their weights are first unpacked into a panel. The arithmetic is the same.
 #pragma once
 
-#include "integer_dot.h"
+#include "one_token.h"
 
 namespace llama_main {
 namespace {
@@ -215,6 +215,7 @@ template <int Bits> void multiply_many(const Matrix m, Range rows, const Activat
 }
 
 void multiply(const Matrix& m, Range rows, const Activations& x, float* out, void* scratch) {
+  if (x.tokens == 1 && m.bits == 4 && m.group == kUnit) return multiply_one(m, rows, x, out, scratch);
   if (x.tokens <= kFewTokens) return (m.bits == 4 ? multiply_few<4> : multiply_few<8>)(m, rows, x, out, scratch);
   (m.bits == 4 ? multiply_many<4> : multiply_many<8>)(m, rows, x, out, scratch);
 }

@@ -99,6 +99,18 @@ INLINE F32 fma(F32 a, F32 b, F32 c) {
 #endif
 }
 
+// Four floats, whatever W is. They round as F32 does.
+typedef float Quad __attribute__((vector_size(16)));
+INLINE Quad quad_fma(Quad a, Quad b, Quad c) {
+#if defined(SIMD_AVX512) || defined(SIMD_AVX2)
+  return _mm_fmadd_ps(a, b, c);
+#elif defined(SIMD_NEON)
+  return fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // Lane i of the result is lane Pick::at(i) of a followed by b.
 template <class Pick, class V, int... Lane> INLINE V shuffle(V a, V b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
@@ -161,14 +173,19 @@ template <int Run, int Side> struct Zip {
   }
 };
 
+// Within each four lanes, out[j] gets lane j of each of the four v.
+INLINE void transpose_quarters(const I32* v, I32* out) {
+  const I32 a = shuffle<Zip<1, 0>>(v[0], v[1]), b = shuffle<Zip<1, 0>>(v[2], v[3]);
+  const I32 c = shuffle<Zip<1, 1>>(v[0], v[1]), d = shuffle<Zip<1, 1>>(v[2], v[3]);
+  out[0] = shuffle<Zip<2, 0>>(a, b), out[1] = shuffle<Zip<2, 1>>(a, b);
+  out[2] = shuffle<Zip<2, 0>>(c, d), out[3] = shuffle<Zip<2, 1>>(c, d);
+}
+
 // Sixteen bytes of each row. words[j] gets the j-th four bytes of every row.
 INLINE void transpose(Rows rows, size_t offset, I32* words) {
   I32 v[4];
   UNROLL for (int i = 0; i < 4; i++) v[i] = load_quarters(rows, i, offset);
-  const I32 a = shuffle<Zip<1, 0>>(v[0], v[1]), b = shuffle<Zip<1, 0>>(v[2], v[3]);
-  const I32 c = shuffle<Zip<1, 1>>(v[0], v[1]), d = shuffle<Zip<1, 1>>(v[2], v[3]);
-  words[0] = shuffle<Zip<2, 0>>(a, b), words[1] = shuffle<Zip<2, 1>>(a, b);
-  words[2] = shuffle<Zip<2, 0>>(c, d), words[3] = shuffle<Zip<2, 1>>(c, d);
+  transpose_quarters(v, words);
 }
 
 struct Identity {
@@ -180,7 +197,7 @@ INLINE I32 lane_numbers() { return Identity::of(std::make_integer_sequence<int, 
 constexpr float kRounder = 0x1.8p23f;
 INLINE I32 round_to_int(F32 x) { return (I32)((U32)(x + kRounder) - (U32)splat(kRounder)); }
 
-// Within 2 ulp. Exactly 0 below -87, so that a masked key has no weight at all.
+// Within 2 ulp. Exactly 0 below -87.
 INLINE F32 exp(F32 x) {
   const F32 bounded = min(splat(88.f), max(splat(-87.f), x));  // in this order, NaN stays NaN
   const I32 power = round_to_int(bounded * 1.44269504f);
@@ -189,6 +206,15 @@ INLINE F32 exp(F32 x) {
   constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
   UNROLL for (float term : kTerms) series = fma(series, r, splat(term));
   return x < -87.f ? F32{} : series * (F32)((U32)(power + 127) << 23);
+}
+
+// 2 to the power of x, for x up to 0, within 2e-7. Exactly 0 below -64: what is left could only make slow subnormals.
+INLINE F32 exp2_below_one(F32 x) {
+  const F32 shifted = x + kRounder, r = x - (shifted - kRounder);
+  F32 series = splat(0.00132647271f);
+  constexpr float kTerms[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.f};
+  UNROLL for (float term : kTerms) series = fma(series, r, splat(term));
+  return x < -64.f ? F32{} : series * (F32)(((U32)shifted << 23) + (U32)splat(1));
 }
 
 INLINE F32 from_bfloat16(NarrowU16 bits) { return (F32)(__builtin_convertvector(bits, U32) << 16); }
