@@ -49,8 +49,9 @@ class Header:
         return json.dumps(asdict(self), separators=(",", ":")).encode() + b"\n"
 
     def usable(self, ids: list[int]) -> int:
+        """How many of `ids` the state can give, if that is enough to read it for."""
         length = common_length(self.tokens, ids)
-        return length if length >= self.shortest else 0
+        return length if length >= self.shortest and _worthwhile(length, len(self.tokens)) else 0
 
 
 def _worthwhile(gain: int, length: int) -> bool:
@@ -70,7 +71,7 @@ class SavedPrompts:
         if len(ids) - beyond < MIN_TOKENS:
             return None
         found = [(header.usable(ids), path, header) for path, header in self._headers()]
-        for length, path, header in sorted(found, reverse=True):
+        for length, path, header in sorted(found, key=lambda each: each[0], reverse=True):
             fits = self._stepper.sequence_bytes(len(header.tokens)) <= self._memory_budget
             if fits and _worthwhile(length - beyond, len(header.tokens)) and (state := self._read(path, header)):
                 state.truncate(length)

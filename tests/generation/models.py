@@ -1,6 +1,7 @@
 """The tiny models, each with what an independent implementation says that it should generate."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -31,6 +32,9 @@ HANDMADE = {
 }
 LOSSY = [name for name, fixture in EXPORTED["fixtures"].items() if fixture["lossy"]]
 EXACT = [name for name in [*EXPORTED["fixtures"], *HANDMADE] if name not in (*LOSSY, "optimum-gemma3-plain")]
+TEXT = random.Random(0).choices(range(8, 512), k=900)
+# A random model does not quote its prompt, but one held to a pattern does, and now and then departs from it.
+REPEATS = "(one two three four (five|six|seven) ){40}"
 
 both_runtimes = pytest.mark.parametrize("runtime", ["native", "stock"])
 
@@ -61,3 +65,22 @@ def assert_continues(model, prompt, **options):
     result = model.generate(prompt["ids"], max_tokens=len(expected), ignore_eos=True, **options)
     assert result.token_ids == expected
     return result
+
+
+def open_model(checkpoint, **settings):
+    return runner.load(checkpoint, **{"quant": "q4", "runtime": "native", "threads": 2} | settings)
+
+
+def record_steps(model, monkeypatch):
+    """For each step, how many tokens each of its sequences is fed."""
+    stepper, steps = model._engine.session.stepper, []
+    step = stepper.step
+
+    def recorded(feeds, interruptible):
+        logits = step(feeds, interruptible)
+        if logits is not None:
+            steps.append([len(feed.tokens) for feed in feeds])
+        return logits
+
+    monkeypatch.setattr(stepper, "step", recorded)
+    return steps

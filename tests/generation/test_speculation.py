@@ -4,11 +4,8 @@ import pytest
 
 import runner
 from runner.generation.speculation import Lookup, Odds
-from tests.generation.models import load, prompts
+from tests.generation.models import REPEATS, load, prompts
 from tests.support import PTE
-
-# A random model does not quote its prompt, but one held to a pattern does, and now and then departs from it.
-REPEATS = "(one two three four (five|six|seven) ){40}"
 
 
 def load_ours(quant, kernels):
