@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from runner.chat.calls import CallSyntax, syntax_of
-from runner.chat.calls.syntax import json_rule
+from runner.chat.calls.constraints import constrain_calls, instead_of_repeating
 from runner.chat.history import drop_oldest_turns
 from runner.chat.messages import Message, check_messages, plain_data
 from runner.chat.prompt import Prompt, PromptEncoder
 from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN, check_effort, reasoning_budget
 from runner.chat.reply import ChatPiece, ChatResult
 from runner.chat.template import ChatTemplate, load_template
-from runner.chat.tools import Toolset, check_tools
+from runner.chat.tools import Toolset, answered_calls, check_tools
 from runner.chat.turn import Cancelled, Turn
 from runner.errors import ContextError, InputError
 from runner.generation import Engine, Options
@@ -66,9 +66,7 @@ class Chat:
         if continue_final_message:
             _check_unfinished(conversation[-1])
         answer_schema = options.json_schema if toolset.allowed else None
-        if toolset.allowed:
-            options = self._constrain_calls(options, toolset, syntax)
-            toolset = replace(toolset, constrained=options.constrained)
+        options, second_try, toolset = self._hold_to_tools(options, toolset, syntax, conversation)
         arguments = _template_arguments(chat_template_kwargs, reasoning_effort, options)
 
         def encode(kept: list[Message]) -> Prompt:
@@ -90,6 +88,7 @@ class Chat:
             engine=self._engine,
             prompt_ids=prompt.ids,
             options=options,
+            second_try=second_try,
             end_of_turn=None if options.ignore_eos else self._encoder.end_of_turn,
             toolset=toolset,
             syntax=syntax,
@@ -158,19 +157,18 @@ class Chat:
             return prompt
         return Prompt(prompt.text + added, prompt.ids + self._engine.tokenizer.encode_parts([(added, True)]))
 
-    def _constrain_calls(self, options: Options, toolset: Toolset, syntax: type[CallSyntax]) -> Options:
-        if options.regex is not None or options.grammar is not None:
-            raise InputError("tools cannot be used together with a regex or a grammar. Choose one.")
-        if toolset.required:
-            start = "calls"
-        elif options.json_schema is not None:
-            start = f"calls | answer\nanswer: {json_rule(options.json_schema)}"
-        elif toolset.strict or syntax.always_constrained:
-            start = "anything"
-        else:
-            return options
-        rules = syntax.grammar(toolset, self._engine.tokenizer.special_tokens)
-        return replace(options, json_schema=None, grammar=f"start: {start}\n{rules}")
+    def _hold_to_tools(
+        self, options: Options, toolset: Toolset, syntax: type[CallSyntax], messages: list[Message]
+    ) -> tuple[Options, Options | None, Toolset]:
+        """The options of the reply and of any second try, and the toolset with what they enforce."""
+        if not toolset.allowed:
+            return options, None, toolset
+        special = self._engine.tokenizer.special_tokens
+        held = constrain_calls(options, toolset, syntax, special)
+        answered = answered_calls(messages) if syntax.untrained else frozenset()
+        second_try = instead_of_repeating(options, replace(toolset, answered=answered), syntax, special)
+        toolset = replace(toolset, constrained=held.constrained, answered=answered if second_try else frozenset())
+        return held, second_try, toolset
 
 
 def _template_arguments(given: Mapping[str, Any] | None, effort: str | None, options: Options) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Sorts a reply's text into reasoning, answer and tool calls as it streams, and checks what was held to a schema."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.chat.calls import CallSyntax
 from runner.chat.reasoning import ReasoningParser, split_before
 from runner.chat.reply import ChatPiece
-from runner.chat.tools import ToolCall, Toolset
+from runner.chat.tools import ToolCall, Toolset, call_key
 from runner.errors import ReplyError
 from runner.generation import Piece
 
@@ -33,7 +34,12 @@ class ReplySorter:
         self.notices = list(notices)
         self._doubtful = ""  # reasoning from a call's opening tag on
         self._answer = ""
-        self._called = False
+        self._called = self._repeated = False
+
+    @property
+    def only_repeated(self) -> bool:
+        """All that the model wrote were calls that have been answered already, and they were dropped."""
+        return self._repeated and not (self._called or self._answer.strip())
 
     def sort(self, piece: Piece) -> ChatPiece:
         finish = piece.finish_reason
@@ -79,6 +85,8 @@ class ReplySorter:
         return text + last_text, calls + last_calls
 
     def _accepted(self, calls: list[ToolCall]) -> list[ToolCall]:
+        new = [call for call in calls if _key(call) not in self._toolset.answered]
+        calls, self._repeated = new, self._repeated or len(new) < len(calls)
         if not self._toolset.parallel:  # calls past the first are dropped
             calls = [] if self._called else calls[:1]
         if self._toolset.constrained:
@@ -89,7 +97,7 @@ class ReplySorter:
         return calls
 
     def _check_end(self, last: Piece) -> None:
-        if self._called or last.finish_reason == "cancelled":
+        if self._called or self.only_repeated or last.finish_reason == "cancelled":
             return
         if self._thoughts and self._thoughts.only_reasoned and last.stats:
             used_all = _ALL_REASONING.format(tokens=last.stats.generated_tokens)
@@ -100,6 +108,10 @@ class ReplySorter:
             raise ReplyError("The reply ended before its tool call was whole. Leave out any stop string that cuts it.")
         if self._answer_schema is not None:
             _require_valid(self._answer, self._answer_schema, "The reply")
+
+
+def _key(call: ToolCall) -> tuple[str, str]:
+    return call_key(call["function"]["name"], json.loads(call["function"]["arguments"]))
 
 
 def _require_valid(text: str, schema: Mapping[str, Any], name: str) -> None:

@@ -1,11 +1,13 @@
 """The tools of a request, checked, and what `tool_choice` lets the reply do with them."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
-from runner.chat.messages import plain_data
+from runner.chat.messages import Message, plain_data
 from runner.errors import InputError
 from runner.schemas.reading import Schema, read_schema
 
@@ -25,6 +27,7 @@ class Toolset:
     required: bool
     parallel: bool
     constrained: bool = False  # a grammar holds the calls to their schemas
+    answered: frozenset[tuple[str, str]] = frozenset()  # the `call_key` of each call that is not to be made again
 
     @property
     def strict(self) -> bool:
@@ -35,6 +38,17 @@ class Toolset:
         """Of a function's arguments."""
         parameters = self.allowed[name].get("parameters") or _NO_PARAMETERS
         return read_schema({"type": "object", **parameters}, f"The schema of the tool {name}")
+
+
+def call_key(name: str, arguments: dict[str, Any]) -> tuple[str, str]:
+    return name, json.dumps(arguments, sort_keys=True)
+
+
+def answered_calls(messages: list[Message]) -> frozenset[tuple[str, str]]:
+    """The calls since the user last spoke, if the conversation ends with a result."""
+    recent = takewhile(lambda message: message["role"] != "user", reversed(messages))
+    calls = [call for message in recent for call in message.get("tool_calls", ())]
+    return frozenset(call_key(**call["function"]) for call in calls if messages[-1]["role"] == "tool")
 
 
 def check_tools(tools: Any, choice: Any, parallel: bool) -> Toolset:

@@ -1,7 +1,8 @@
 """One reply, checked and encoded, and ready to run on the generate loop.
 
-Most replies are one run of the model. Another follows when the reasoning has to give way to the answer, or when the
-reply fills the context and older turns can make room. It finds what came before in the cache.
+Most replies are one run of the model. Another follows when the reasoning has to give way to the answer, when the
+reply fills the context and older turns can make room, or when it only repeats a call. It finds what came before in the
+cache.
 """
 
 from collections.abc import Callable, Generator, Mapping
@@ -29,6 +30,7 @@ class Turn:
     engine: Engine
     prompt_ids: list[int]
     options: Options
+    second_try: Options | None  # if the reply only repeats calls that were answered
     end_of_turn: str | None  # the template's marker
     toolset: Toolset
     syntax: type[CallSyntax]
@@ -52,22 +54,12 @@ class _Runs:
     """The runs of the model that make one reply."""
 
     def __init__(self, turn: Turn, cancelled: Cancelled) -> None:
-        self._turn, self._cancelled, options = turn, cancelled, turn.options
+        self._turn, self._cancelled = turn, cancelled
         self._prompt = turn.prompt_ids
-        self._written: list[int] = []
         self._stats: Stats | None = None
         marker_id = turn.engine.tokenizer.added_tokens.get(turn.end_of_turn or "")
         self._stop_ids = () if marker_id is None else (marker_id,)
-        # A template that was made for another vocabulary spells its marker out.
-        spelt_marker = turn.end_of_turn if marker_id is None and not options.constrained else None
-        reasons_first = turn.starts_in_reasoning and options.constrained  # freely: only the answer is constrained
-        self._stops = ReplyStops(options.stop, spelt_marker, self._thoughts(), turn.reasoning_tokens, reasons_first)
-        self._sorter = ReplySorter(self._thoughts(), turn.syntax, turn.toolset, turn.answer_schema, turn.notices)
-        if reasons_first:
-            turn.engine.check_constraint(options)  # now, rather than after the reasoning
-        self.run = self._start(
-            replace(options, json_schema=None, regex=None, grammar=None) if reasons_first else options
-        )
+        self._begin(turn.options, turn.toolset, turn.notices)
 
     def pieces(self) -> Generator[ChatPiece, None, None]:
         while True:
@@ -78,17 +70,45 @@ class _Runs:
                     if piece.finish_reason:
                         break
                     yield self._sorter.sort(piece)
-            piece = self._end_run(piece)
-            yield self._sorter.sort(piece)
-            if piece.finish_reason:
+            last = self._sorter.sort(self._end_run(piece))
+            if last.finish_reason == "stop" and self._sorter.only_repeated:
+                last = self._try_again(last)
+            yield last
+            if last.finish_reason:
                 return
+
+    def _begin(self, options: Options, toolset: Toolset, notices: tuple[str, ...]) -> None:
+        """Start the reply from its first token."""
+        turn, self._options = self._turn, options
+        self._written: list[int] = []
+        # A template that was made for another vocabulary spells its marker out.
+        spelt_marker = None if self._stop_ids or options.constrained else turn.end_of_turn
+        reasons_first = turn.starts_in_reasoning and options.constrained  # freely: only the answer is constrained
+        self._stops = ReplyStops(options.stop, spelt_marker, self._thoughts(), turn.reasoning_tokens, reasons_first)
+        self._sorter = ReplySorter(self._thoughts(), turn.syntax, toolset, turn.answer_schema, notices)
+        if reasons_first:
+            turn.engine.check_constraint(options)  # now, rather than after the reasoning
+            options = replace(options, json_schema=None, regex=None, grammar=None)
+        self.run = self._start(options)
+
+    def _try_again(self, last: ChatPiece) -> ChatPiece:
+        assert self._turn.second_try
+        if self._tokens_left == 0:
+            return replace(last, finish_reason="length")
+        self._begin(self._turn.second_try, replace(self._turn.toolset, answered=frozenset()), ())
+        return replace(last, finish_reason=None, stats=None)
+
+    @property
+    def _tokens_left(self) -> int | None:
+        limit = self._turn.options.max_tokens
+        return limit - self._stats.generated_tokens if limit and self._stats else limit
 
     def _thoughts(self) -> ReasoningParser | None:
         return ReasoningParser(self._turn.starts_in_reasoning) if self._turn.may_reason else None
 
     def _start(self, options: Options) -> Stream[Piece] | Relay[Piece]:
-        ids, engine = self._prompt + self._written, self._turn.engine
-        return engine.stream(
+        ids, options = self._prompt + self._written, replace(options, max_tokens=self._tokens_left)
+        return self._turn.engine.stream(
             ids, options, extra_stop_ids=self._stop_ids, cancelled=self._cancelled, stop_strings=self._stops
         )
 
@@ -98,11 +118,9 @@ class _Runs:
         self._stats = last.stats if self._stats is None else _joined(self._stats, last.stats)
         if last.finish_reason == "stop" and self._stops.owes_answer:
             last = replace(last, text=last.text + self._close_reasoning(), finish_reason="length")
-        options = self._turn.options
-        left = options.max_tokens and options.max_tokens - self._stats.generated_tokens
-        if last.finish_reason != "length" or left == 0 or not self._has_room():
+        if last.finish_reason != "length" or self._tokens_left == 0 or not self._has_room():
             return replace(last, stats=self._stats)
-        self.run = self._start(replace(options, max_tokens=left))
+        self.run = self._start(self._options)
         # Half a character was flushed as U+FFFD, and the next run gives the whole of it.
         return replace(last, text=last.text.rstrip("\ufffd"), finish_reason=None, stats=None)
 

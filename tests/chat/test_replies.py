@@ -140,9 +140,25 @@ def test_a_template_without_tools_is_shown_them_with_calls_and_results(engine, a
     prompt = engine.tokenizer.decode(second.prompt_ids)
     assert second.text == "Wet." and prompt.startswith("user\n" if refusal else "system\n")
     assert json.dumps(WEATHER["function"]) in prompt
-    assert f"Hiassistant\n{OSLO}user\n<tool_response>\nrain\n</tool_response>\n<tool_response>\nwind" in prompt
+    assert f"Hiassistant\n{OSLO}user\nThe result is: rain\nThe result is: wind\n\nUse it" in prompt
     with pytest.raises(AssertionError, match="forbids R"):
         answer(OSLO.replace("Oslo", "Rome"), **settings)
+
+
+def test_an_untrained_model_that_repeats_an_answered_call_is_asked_again(answer):
+    settings = {"template": NO_TOOLS, "tools": [WEATHER, ADD]}
+    messages = [user("Hi"), answer(OSLO, END, **settings).message, {"role": "tool", "content": "rain"}]
+    reply = answer(OSLO, END, "Wet.", END, messages=messages, **settings)
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == ("Wet.", [], "stop")
+    with pytest.raises(AssertionError, match="forbids <"):
+        answer(OSLO, END, OSLO, messages=messages, **settings)
+    add = '<tool_call>\n{"name": "add", "arguments": {"n": 1}}\n</tool_call>'
+    (call,) = answer(OSLO, END, add, END, messages=messages, tool_choice="required", **settings).tool_calls
+    assert call["function"]["name"] == "add"
+    # Other arguments, a new question and a model that was trained for tools may all call it again.
+    assert answer(OSLO.replace("Oslo", "Nice"), END, messages=messages, **settings).tool_calls
+    assert answer(OSLO, END, messages=[*messages, user("And now?")], **settings).tool_calls
+    assert answer(OSLO, END, messages=messages, tools=[WEATHER]).tool_calls
 
 
 @pytest.mark.parametrize("settings", [{"tool_choice": "required"}, {"tool_choice": "auto"}])

@@ -26,10 +26,12 @@ User: What time is it in Lima?
 Assistant: {opening}
 {{"name": "get_time", "arguments": {{"place": "Lima"}}}}
 {closing}"""
+# Given a bare result, it says that it has no way to look such things up.
+_AFTER_RESULTS = "Use it to answer my request in your own words."
 
 
 class PromptedCalls(HermesCalls):
-    always_constrained = True
+    untrained = True
 
     @staticmethod
     def suits(template_source: str) -> bool:
@@ -57,13 +59,13 @@ def _described(function: Function) -> str:
 def _results_as_user_turns(messages: list[Message]) -> list[Message]:
     """Results, and a user's message beside them, make one turn: many templates insist that the two sides alternate."""
     turns: list[Message] = []
-    previous = None
-    for message in messages:
-        role, turn = message["role"], message
-        if role == "tool":
-            turn = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if {previous, role} in ({"tool"}, {"tool", "user"}):
+    roles = [None, *(message["role"] for message in messages), None]
+    for previous, message, following in zip(roles, messages, roles[2:], strict=False):
+        turn = message
+        if message["role"] == "tool":
+            advice = "" if following in ("tool", "user") else f"\n\n{_AFTER_RESULTS}"
+            turn = {"role": "user", "content": f"The result is: {message['content']}{advice}"}
+        if {previous, message["role"]} in ({"tool"}, {"tool", "user"}):
             turn = turn | {"content": f"{turns.pop()['content']}\n{turn['content']}"}
         turns.append(turn)
-        previous = role
     return turns

@@ -22,7 +22,8 @@ class CallSyntax(ABC):
     """
 
     tags: tuple[str, ...] = ()  # what the model writes around a call, the opening one first
-    always_constrained = False
+    # The model only has the prompt to go by. Its calls are always constrained, and it may not repeat an answered one.
+    untrained = False
 
     @staticmethod
     @abstractmethod
