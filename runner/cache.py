@@ -25,6 +25,7 @@ _SECTIONS = {
     "names": rf"\.json({_TEMPORARY})?",
     "packed": rf"-[0-9a-f]{{16}}\.packed|{_TEMPORARY}",
     "prompts": rf"-[0-9a-f]{{16}}\.prompt|{_TEMPORARY}",
+    "timings": rf"\.json({_TEMPORARY})?",
     "tokenizers": rf"-\w+-v\d+(\.tokenizer|{_TEMPORARY})",
 }
 _DEFAULT_LIMIT = "20G"

@@ -16,6 +16,7 @@ from runner.generation.context import checked_context
 from runner.generation.interleaving import read_all
 from runner.runtime import prefers_native
 from runner.sources import ModelFiles, Progress, resolve, resolve_tokenizer
+from runner.tuning import settle_kernels
 from tokenizer import Tokenizer
 
 _Path = str | PathLike[str]
@@ -151,6 +152,7 @@ def load(
     kv: str | None = None,
     parallel: int | None = None,
     prompt_cache: bool = False,
+    draft: _Path | None = None,
 ) -> Model:
     """Load a .pte, a folder or a Hub name. A Hugging Face checkpoint is exported once, into the cache.
 
@@ -169,6 +171,7 @@ def load(
         kv=kv,
         parallel=parallel,
         prompt_cache=prompt_cache,
+        draft=draft,
     )
     return Model(engine, chat_template)
 
@@ -196,6 +199,8 @@ def open_engine(
     context: int | None = None,
     runtime: str = "auto",
     prompt_cache: bool = False,
+    draft: _Path | None = None,
+    threads: int | None = None,
     progress: Progress | None = None,
     **settings: Any,
 ) -> Engine:
@@ -203,11 +208,13 @@ def open_engine(
     files = find_model(name_or_path, revision, quant, context, runtime, progress)
     if not isinstance(tokenizer, Tokenizer):
         tokenizer = files.folder if tokenizer is None else resolve_tokenizer(tokenizer)
+    settle_kernels(runtime, threads)
     engine = Engine.open(
         files.program,
         tokenizer,
         data_paths=data_paths or files.data_paths,
         runtime=runtime,
+        threads=threads,
         context=context,
         trained_context=files.from_checkpoint,
         save_prompts_as=(files.source or path.realpath(files.program)) if prompt_cache else None,
@@ -222,4 +229,19 @@ def open_engine(
             f"Use --context {longest} or less."
         )
     engine.notices += files.notices
+    if draft is not None:
+        add_draft(engine, draft, threads, progress)
     return engine
+
+
+def add_draft(engine: Engine, name_or_path: _Path, threads: int | None, progress: Progress | None = None) -> None:
+    """A checkpoint is exported at 4 bits, since a draft's speed counts for more than its fidelity.
+
+    If the draft cannot be used, the engine is closed.
+    """
+    try:
+        files = resolve(name_or_path, quant="q4", progress=progress)
+        engine.use_draft(Engine.open(files.program, files.folder, data_paths=files.data_paths, threads=threads))
+    except BaseException:
+        engine.close()
+        raise

@@ -14,6 +14,7 @@ from runner.cli.options import model_options, open_model
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
 from runner.model import find_model
+from runner.runtime.native import kernel_choice
 from runner.validation.bench import Machine, Timing, peak_memory, run_tests, step_bytes
 
 
@@ -63,6 +64,7 @@ def command(
             "runtime": engine.session.runtime.name,
             "context": engine.context,
             "kv": engine.session.stepper.kv,
+            "kernels": asdict(kernel_choice()) if engine.session.runtime.name == "native" else None,
             "load_ms": round(load_ms, 1),
             "peak_memory_bytes": peak_memory(),
             "step_bytes": weights or None,
@@ -84,6 +86,8 @@ def _table(report: dict[str, Any]) -> str:
     rows.append(("load", f"{report['load_ms']:8,.0f} ms"))
     if report["peak_memory_bytes"]:
         rows.append(("peak memory", f"{report['peak_memory_bytes'] / 1e6:8,.0f} MB"))
+    if choice := report["kernels"]:
+        rows.append(("matrices", f"{'our kernels' if choice['own'] else 'XNNPACK'}: {choice['reason']}"))
     kernels = f" ({report['instruction_set']})" if report["runtime"] == "native" else ""
     cache = f"{report['kv']} cache, " if report["kv"] else ""
     rounds = len(report["tests"][0]["samples"])

@@ -14,6 +14,7 @@ from runner.cli.inputs import argument_text
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import (
     CONTEXT_FLAG,
+    DRAFT_FLAG,
     KV_FLAG,
     RUNTIME_FLAG,
     SAMPLING_FLAGS,
@@ -25,6 +26,7 @@ from runner.cli.output import notify, report_ending, write, write_json
 from runner.errors import InputError
 from runner.files import read_text
 from runner.generation import Engine, Options, Piece, Stats, collect
+from runner.tuning import settle_kernels
 
 _UNSET = -1
 _SAMPLING_DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9}  # llama_main's, whatever the model's own are
@@ -57,6 +59,7 @@ _FLAGS = [
     RUNTIME_FLAG,
     CONTEXT_FLAG,
     KV_FLAG,
+    DRAFT_FLAG,
     *SAMPLING_FLAGS,
 ]
 
@@ -65,7 +68,7 @@ def run(args: Sequence[str]) -> None:
     given = gflags.parse(args, _FLAGS)
     own = {name: given.pop(name, default) for name, (_, default, _) in _OWN_FLAGS.items()}
     loading = {name: given.pop(name) for name in ("runtime", "context", "kv") if name in given}
-    flags = SimpleNamespace(**own, loading=loading)
+    flags = SimpleNamespace(**own, loading=loading, draft=given.pop("draft", None))
     if any(own[name] for name in _HELP):
         write(_help())
     elif flags.version:
@@ -96,14 +99,20 @@ def _generate(flags: SimpleNamespace, sampling: dict[str, Any]) -> None:
         raise InputError(f"{flags.prompt_file or 'The prompt'} is empty. Give some text to continue.")
     explain_crashes(flags.model_path)
     load_start = _now()
+    threads = flags.cpu_threads if flags.cpu_threads > 0 else None
+    settle_kernels(flags.loading.get("runtime", "auto"), threads)
     engine = Engine.open(
         flags.model_path,
         flags.tokenizer_path or None,
         data_paths=[*split_paths(flags.data_paths), *filter(None, [flags.data_path])],
         method=flags.method_name,
-        threads=flags.cpu_threads if flags.cpu_threads > 0 else None,
+        threads=threads,
         **flags.loading,
     )
+    if flags.draft is not None:
+        from runner.model import add_draft
+
+        add_draft(engine, flags.draft, threads)
     load_end = _now()
     ids = _prompt_ids(engine, prompt, flags)
     encoding_ms = _now() - load_end

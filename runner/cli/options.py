@@ -50,6 +50,7 @@ KV_FLAG = _flag(
     None,
     "The type of the KV cache.  [default: fp16 for a quantized model, else fp32]",
 )
+DRAFT_FLAG = _flag("--draft", str, "MODEL", "A small model of the same vocabulary, to guess ahead; same text, sooner.")
 _MODEL_FLAGS = [
     _flag("--revision", str, "REV", "A branch, tag or commit on the Hub."),
     _flag("--quant", click.Choice(QUANTS), None, "The quantization, if the model is exported now."),
@@ -90,7 +91,7 @@ def given_sampling(values: dict[str, Any]) -> dict[str, Any]:
 
 def model_options(command: _Command) -> _Command:
     """Adds the flags for loading a model. The command gets them as one argument, `loading`, for `open_model`."""
-    return _gather(command, [*_MODEL_FLAGS, KV_FLAG], "loading", dict)
+    return _gather(command, [*_MODEL_FLAGS, KV_FLAG, DRAFT_FLAG], "loading", dict)
 
 
 def file_options(command: _Command) -> _Command:

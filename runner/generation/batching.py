@@ -32,7 +32,7 @@ class Batcher:
         parts = self._plan_prompts(prompts, min(room, SMALL_CHUNK if replies else self._prompt_rows)) if prompts else []
         room -= sum(part.size for part in parts)
         for task in replies:
-            parts.append(Part(task, 1, task.guess(room)))
+            parts.append(Part(task, 1, task.guess(room, len(replies) + len(prompts))))
             room -= len(parts[-1].guess)
         return parts
 

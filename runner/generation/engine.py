@@ -14,6 +14,7 @@ import numpy as np
 
 from runner.cache import tokenizers_dir
 from runner.errors import ContextError, InputError, ModelError, RunnerError
+from runner.generation.draft import DraftModel
 from runner.generation.options import Options, merge_options, read_defaults
 from runner.generation.reply import Reply
 from runner.generation.results import Piece, Relay, held_to_schema
@@ -60,6 +61,7 @@ class Engine:
         self.context, self.parallel = session.context, session.parallel
         with tokenizer_errors(ModelError):  # these read the config files
             self.stop_ids = tokenizer.stop_ids.union(declared_stop_ids(session.program))
+        self._draft: DraftModel | None = None
         self.notices = list(session.notices)  # for the user, once
         if is_too_small(tokenizer, session.vocab_size):
             self.notices.append(
@@ -85,8 +87,14 @@ class Engine:
             session.close()
             raise
 
+    def use_draft(self, draft: "Engine") -> None:
+        """Let a smaller model guess for this one, which takes it over. One that does not match is refused."""
+        self._draft = DraftModel.of(draft.session, draft.tokenizer, self.session, self.tokenizer)
+
     def close(self) -> None:
         self.session.close()
+        if self._draft:
+            self._draft.stepper.runtime.close()
 
     @property
     def bos_id(self) -> int | None:
@@ -141,6 +149,7 @@ class Engine:
             cancelled=cancelled,
             keep_special=keep_special,
             stop_strings=stop_strings or StopStrings(options.stop),
+            draft=self._draft,
         )
         pieces = self.session.scheduler.submit(reply)
         return pieces if options.json_schema is None else held_to_schema(pieces, options.json_schema)

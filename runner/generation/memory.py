@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from runner.generation.odds import LONGEST_GUESS
 from runner.generation.prefixes import PrefixCache
-from runner.generation.speculation import LONGEST_GUESS
 from runner.generation.task import Task
 from runner.sequences import Feed, Stepper, common_length
 from runner.sequences.saved import SavedPrompts

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from runner.generation.draft import DraftModel
 from runner.generation.options import Options
 from runner.generation.results import Logprob, Piece, Stats
 from runner.generation.sampling import Sampler, describe
@@ -32,6 +33,7 @@ class Reply(Task[Piece]):
         cancelled: Callable[[], bool] | None,
         keep_special: bool,
         stop_strings: StopStrings,
+        draft: DraftModel | None,
     ) -> None:
         super().__init__(list(prompt_ids), len(prompt_ids) - 1, options.reuse_prefix)
         self._options, self._cancelled = options, cancelled
@@ -41,7 +43,7 @@ class Reply(Task[Piece]):
         self._vocab_size = min(tokenizer.vocab_size, session.vocab_size)
         self._sampler = Sampler(options, prompt_ids, self._vocab_size)
         self._takes_best = self._sampler.is_argmax and constraint is None
-        self._speculator = Speculator() if options.speculate and session.stepper.can_speculate else None
+        self._speculator = Speculator(draft) if options.speculate and session.stepper.can_speculate else None
         self._decoder = tokenizer.stream_decoder(prompt_ids, skip_special_tokens=not keep_special)
         self._stop_strings = stop_strings
         self._unspelt = {} if keep_special else {token: text for text, token in tokenizer.special_tokens.items()}
@@ -53,8 +55,10 @@ class Reply(Task[Piece]):
         if self._cancelled and self._cancelled():
             self._emit("", None, None, "cancelled")
 
-    def guess(self, limit: int) -> list[int]:
-        return self._speculator.guess(min(limit, self._end - len(self.ids) - 1)) if self._speculator else []
+    def guess(self, limit: int, replies: int) -> list[int]:
+        if not (self._speculator and self.answered):
+            return []
+        return self._speculator.guess(self.ids, min(limit, self._end - len(self.ids) - 1), replies)
 
     def take(self, logits: np.ndarray, guess: list[int]) -> None:
         """Every token is chosen from exact logits. A guess only means that the next row is already there."""

@@ -1,10 +1,15 @@
-"""Prompt lookup: guess that a reply goes on as the same words went on before, and check the guess in one call."""
+"""Guesses how a reply goes on, so that one call can check several tokens.
 
-from collections.abc import Sequence
+Prompt lookup guesses that the same words follow as followed them before. A draft model guesses where that has little.
+"""
 
-LONGEST_GUESS = 7  # with the token before it, the longest call that streams the weights as a single step does
+from runner.generation.draft import Drafter, DraftModel
+from runner.generation.odds import LONGEST_GUESS, Odds, row_cost
+
 _KEY = 3  # tokens that must repeat before a guess is considered
 _LONGEST_MATCH = 12
+_PRIORS = (0.35, 0.55, 0.75, 0.9)  # by the length of the match: a short one is a toss of a coin
+_GOOD_LOOKUP = 4  # tokens; a guess this long costs nothing to make, and a draft could hardly do better
 
 
 class Lookup:
@@ -37,56 +42,35 @@ def _match_length(ids: list[int], place: int) -> int:
 class Speculator:
     """Guesses for one reply, as far as that has been paying."""
 
-    def __init__(self) -> None:
-        self._lookup = Lookup()
-        self._odds = Odds()
-        self._guess: list[int] = []
+    def __init__(self, draft: DraftModel | None) -> None:
+        self._lookup, self._odds = Lookup(), Odds(_PRIORS)
+        self._found: list[int] = []
         self._matched = 0
+        self._drafter = draft and Drafter(draft)
 
     def observe(self, ids: list[int]) -> None:
-        """Called with each new token at the end of `ids`."""
-        self._odds.observe(ids[-1])
-        self._guess, self._matched = self._lookup.guess(ids, LONGEST_GUESS)
-        self._odds.expect(self._guess[:1], self._matched)
+        """Called with each new token at the end of `ids`. Every lookup is scored, so learning costs no model time."""
+        if self._found:
+            self._odds.observe(_band(self._matched), self._found[0] == ids[-1])
+        self._found, self._matched = self._lookup.guess(ids, LONGEST_GUESS)
+        if self._drafter:
+            self._drafter.observe(ids[-1])
 
-    def guess(self, limit: int) -> list[int]:
-        return self._guess[: min(limit, self._odds.worthwhile(self._matched))]
+    def guess(self, ids: list[int], limit: int, replies: int) -> list[int]:
+        """`replies` is how many share the step."""
+        found = self._found[: min(limit, self._worthwhile(row_cost(replies)))]
+        if self._drafter and len(found) < _GOOD_LOOKUP:
+            return self._drafter.guess(ids, limit, replies) or found
+        return found
 
-
-class Odds:
-    """How often guesses come true in this reply, by the length of their match.
-
-    Every step's guess is scored whether or not it was checked, so learning costs no model time.
-    """
-
-    _ROW_COST = 0.3  # of one more token in a call, in single steps: 0.2 to 0.4 by the CPU and the threads
-    _MEMORY = 0.9
-
-    def __init__(self) -> None:
-        # Before any evidence: a short match is a coin's toss, and a long one is likely to go on.
-        self._right = {band: 3 * prior for band, prior in enumerate((0.35, 0.55, 0.75, 0.9))}
-        self._seen = dict.fromkeys(self._right, 3.0)
-        self._expected: tuple[int, int] | None = None
-
-    def expect(self, guess: Sequence[int], matched: int) -> None:
-        self._expected = (guess[0], _band(matched)) if guess else None
-
-    def observe(self, token: int) -> None:
-        if self._expected:
-            guess, band = self._expected
-            self._right[band] = self._MEMORY * self._right[band] + (guess == token)
-            self._seen[band] = self._MEMORY * self._seen[band] + 1
-
-    def worthwhile(self, matched: int) -> int:
+    def _worthwhile(self, cost: float) -> int:
         """How many tokens to guess: each while the chance that it and all before it are right beats its cost."""
-        chance, count = 1.0, 0
-        while matched and count < LONGEST_GUESS:
-            band = _band(matched + count)
-            chance *= self._right[band] / self._seen[band]
-            if chance <= self._ROW_COST:
-                break
-            count += 1
-        return count
+        chance = 1.0
+        for count in range(len(self._found)):
+            chance *= self._odds.chance(_band(self._matched + count))
+            if chance <= cost:
+                return count
+        return len(self._found)
 
 
 def _band(matched: int) -> int:

@@ -55,8 +55,8 @@ class Task(ABC, Generic[Output]):
     def take(self, logits: np.ndarray, guess: list[int]) -> None:
         """Use the rows from `wanted` on, and move that forward. The last rows are those after each guessed token."""
 
-    def guess(self, limit: int) -> list[int]:
-        """Tokens that are likely to follow `ids`, to be checked in the same step."""
+    def guess(self, limit: int, replies: int) -> list[int]:
+        """Tokens that are likely to follow `ids`, to be checked in a step that so many replies share."""
         return []
 
     def poll(self) -> None:

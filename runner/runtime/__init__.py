@@ -3,13 +3,14 @@
 from runner.runtime.choice import open_runtime, prefers_native, refuse_other_backends
 from runner.runtime.interface import Runtime, widen
 from runner.runtime.machine import default_threads
-from runner.runtime.native import instruction_set, read_bandwidth, report_crashes
+from runner.runtime.native import instruction_set, peak_products, read_bandwidth, report_crashes
 
 __all__ = [
     "Runtime",
     "default_threads",
     "instruction_set",
     "open_runtime",
+    "peak_products",
     "prefers_native",
     "read_bandwidth",
     "refuse_other_backends",

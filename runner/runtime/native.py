@@ -19,13 +19,14 @@ from runner.errors import InputError
 from runner.program.caches import Cache
 from runner.program.format import LayerState
 from runner.runtime.interface import Request
+from runner.runtime.kernels import KernelChoice, choose_kernels
 from runner.runtime.machine import default_threads
 
 # In dependency order. The host has no search path of its own, because the wheel may be anywhere.
 _LIBRARIES = ("", "_threadpool", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized")
 _EXECUTORCH = "1.5.1"
 _HOST = "runner.runtime._host"
-_INSTRUCTION_SETS = ("avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")
+_INSTRUCTION_SETS = ("avx512vnni", "avx512", "avxvnni", "avx2", "i8mm", "neon", "portable")
 
 
 @functools.cache
@@ -68,6 +69,20 @@ def instruction_set() -> str:
     return next(name for name in _host().instruction_sets() if name in allowed)
 
 
+def kernel_choice() -> KernelChoice:
+    return choose_kernels(instruction_set())
+
+
+def kernel_identity() -> list[object]:
+    """Differs between two builds of the host, two kinds of CPU, and two variants of the kernels."""
+    return [cache.signature(Path(str(_host().__file__))), _EXECUTORCH, _host().instruction_sets(), instruction_set()]
+
+
+def peak_products(threads: int | None = None) -> float | None:
+    """How many billion int8 multiply-adds these threads can do in a second. None without the native host."""
+    return None if unavailable() else _configured(threads or default_threads()).peak_products()
+
+
 def read_bandwidth(threads: int | None = None) -> float | None:
     """How fast these threads read memory that no cache holds, in GB/s. None without the native host."""
     return None if unavailable() else _configured(threads or default_threads()).read_bandwidth()
@@ -91,14 +106,6 @@ def _configured(threads: int) -> ModuleType:
     return host
 
 
-def _own_kernels() -> bool:
-    """Whether XNNPACK's graphs run on our kernels. On Arm, where it has KleidiAI, ours were never timed."""
-    choice = os.environ.get("LLAMA_MAIN_KERNELS") or ("own" if instruction_set().startswith("avx") else "xnnpack")
-    if choice not in ("own", "xnnpack"):
-        raise InputError(f"LLAMA_MAIN_KERNELS is {choice!r}. Unset it, or choose own or xnnpack.")
-    return choice == "own"
-
-
 def _packed_weights(files: list[Path], method: str) -> AbstractContextManager[bytes]:
     from runner.runtime.packed import packed_weights
 
@@ -112,7 +119,7 @@ class NativeRuntime:
     def __init__(self, request: Request) -> None:
         self._request = request
         program, methods = request.program, list(request.methods)
-        files, own = [program.path, *request.data_paths], _own_kernels()
+        files, own = [program.path, *request.data_paths], kernel_choice().own
         names = sorted({at for name in methods for at in program.methods[name].backend_name_offsets()}) if own else []
         try:
             host = _configured(request.threads)
@@ -127,8 +134,7 @@ class NativeRuntime:
 
     def arithmetic(self) -> list[object]:
         """All that decides the bits of a result, besides the model's own files."""
-        build = cache.signature(Path(str(_host().__file__)))
-        return [build, _EXECUTORCH, _host().instruction_sets(), instruction_set(), self.delegate_counts()]
+        return [*kernel_identity(), self.delegate_counts()]
 
     def delegate_counts(self) -> tuple[int, int]:
         """How many of the loaded delegates run on our kernels, and how many our backend passed on to XNNPACK."""

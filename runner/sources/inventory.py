@@ -12,11 +12,13 @@ from runner.sequences.saved import Header
 from runner.sources.manifest import Manifest
 from runner.sources.store import PROGRAM
 
+_KINDS = {"tokenizers": "tokenizer", "packed": "packed weights", "timings": "kernel timing"}  # of no one model
+
 
 @dataclass(frozen=True)
 class Item:
     entry: cache.Entry
-    kind: str  # export, unfinished, damaged, prompt, tokenizer, packed weights, or name: the commit of a Hub name
+    kind: str  # export, unfinished, damaged, prompt, one of _KINDS, or name: the commit of a Hub name
     model: str | None = None
     quant: str | None = None
     context: int | None = None  # the most that an export holds, or the tokens of a prompt
@@ -36,10 +38,8 @@ def items() -> list[Item]:
 def _identify(entry: cache.Entry) -> Item:
     if entry.unfinished:
         return Item(entry, "unfinished")
-    if entry.section == "tokenizers":
-        return Item(entry, "tokenizer")
-    if entry.section == "packed":
-        return Item(entry, "packed weights")
+    if entry.section in _KINDS:
+        return Item(entry, _KINDS[entry.section])
     if entry.section == "prompts":
         with suppress(OSError, ValueError), entry.path.open("rb") as file:
             header = Header.read(file)

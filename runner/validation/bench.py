@@ -13,7 +13,7 @@ from pathlib import Path
 
 from runner.errors import InputError
 from runner.generation import Engine, Options, Stats
-from runner.runtime import default_threads, instruction_set, read_bandwidth
+from runner.runtime import default_threads, instruction_set, peak_products, read_bandwidth
 from runner.sources import Progress
 
 PROMPT_TOKENS, NEW_TOKENS, SHORT_PROMPT_TOKENS = 512, 128, 8
@@ -143,8 +143,11 @@ class Machine:
     instruction_set: str  # of the native kernels, or "none"
     threads: int
     read_gb_per_second: float | None
+    peak_billion_products: float | None = None  # int8 multiply-adds a second
 
     @classmethod
     def measure(cls, threads: int | None) -> "Machine":
         """Ask for the peak memory before this, which reads through a large buffer."""
-        return cls(cpu_name(), instruction_set(), threads or default_threads(), read_bandwidth(threads))
+        return cls(
+            cpu_name(), instruction_set(), threads or default_threads(), read_bandwidth(threads), peak_products(threads)
+        )

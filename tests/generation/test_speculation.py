@@ -3,7 +3,7 @@ import random
 import pytest
 
 import runner
-from runner.generation.speculation import Lookup, Odds
+from runner.generation.speculation import Lookup, Speculator
 from tests.generation.models import REPEATS, load, prompts
 from tests.support import PTE
 
@@ -61,11 +61,15 @@ def test_the_longest_match_gives_the_guess():
     assert Lookup().guess([1, 2, 3, 4], 5) == ([], 0)
 
 
-def test_guessing_stops_where_it_fails_and_grows_where_it_pays():
-    generator = random.Random(0)
-    for chance, expected in ((0.05, 0), (1, 7)):
-        odds = Odds()
-        for _ in range(30):
-            odds.expect([1], 12)
-            odds.observe(1 if generator.random() < chance else 2)
-        assert odds.worthwhile(12) == expected
+def guess_after(chance, replies):
+    """For a text with a period of 20, once long matches have gone on with this chance."""
+    generator, speculator, ids = random.Random(0), Speculator(None), [*range(20)] * 3
+    for _ in range(30):
+        speculator._odds.observe(3, generator.random() < chance)
+    speculator.observe(ids)
+    return speculator.guess(ids, 99, replies)
+
+
+def test_guessing_stops_where_it_fails_and_is_warier_beside_other_replies():
+    assert guess_after(0.05, replies=1) == [] and guess_after(1, replies=1) == [*range(7)]
+    assert len(guess_after(0.8, replies=8)) < len(guess_after(0.8, replies=1))

@@ -43,4 +43,4 @@ def test_neon_under_emulation(tmp_path):
         pytest.skip("g++-aarch64-linux-gnu and qemu-user are not installed")
     target = ["SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", "CXX_COMPILER=aarch64-linux-gnu-g++"]
     program = build(tmp_path, "-O2 -static", *(f"-DCMAKE_{setting}" for setting in target))
-    assert variants_that_pass("qemu-aarch64", "-cpu", "max", program) == ["neon", "portable", "wide"]
+    assert variants_that_pass("qemu-aarch64", "-cpu", "max", program) == ["i8mm", "neon", "portable", "wide"]

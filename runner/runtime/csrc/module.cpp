@@ -9,8 +9,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "compute/bandwidth.h"
 #include "compute/dispatch.h"
+#include "compute/peaks.h"
 #include "compute/pool.h"
 #include "host/host.h"
 #include "host/log.h"
@@ -146,9 +146,9 @@ void configure(size_t instruction_set, int threads) {
   set_thread_count(threads);
 }
 
-double measure_bandwidth() {
+template <double (*Measure)()> double locked() {
   const std::lock_guard lock(native_lock());
-  return read_bandwidth();
+  return Measure();
 }
 
 }  // namespace
@@ -187,6 +187,7 @@ NB_MODULE(_host, m) {
   m.def("operators", operators);
   m.def("instruction_sets", instruction_sets);
   m.def("configure", configure, WithoutGil());
-  m.def("read_bandwidth", measure_bandwidth, WithoutGil());
+  m.def("read_bandwidth", locked<read_bandwidth>, WithoutGil());
+  m.def("peak_products", locked<peak_products>, WithoutGil());
   m.def("report_crashes", [](const nb::bytes& line) { report_crashes({line.c_str(), line.size()}); });
 }

@@ -76,7 +76,9 @@ void test_matrices() {
   std::vector<float> x = normal(64);
   std::vector<uint8_t> levels(64);
   x[40] = NAN;
-  expect(std::isnan(kernels().quantize(x.data(), 64, 4, 1, levels.data()).scale), "quantizing keeps a NaN");
+  TokenScale token;
+  kernels().quantize(x.data(), 64, 4, {levels.data(), &token, 1, 1}, 0);
+  expect(std::isnan(token.scale), "quantizing keeps a NaN");
 }
 
 // ---- Attention

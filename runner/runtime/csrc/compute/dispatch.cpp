@@ -2,15 +2,34 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace llama_main {
 namespace variants {
-extern const Kernels portable, avx2, avxvnni, avx512, avx512vnni, neon;
+extern const Kernels portable, avx2, avxvnni, avx512, avx512vnni, neon, i8mm;
 }
+
+#ifdef HAVE_I8MM
+static bool has_i8mm() {
+#if defined(__APPLE__)
+  int answer = 0;
+  size_t size = sizeof answer;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &answer, &size, nullptr, 0) == 0 && answer;
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP2) & 1 << 13;  // HWCAP2_I8MM, which older headers lack
+#else
+  return false;
+#endif
+}
+#endif
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
+#ifdef HAVE_I8MM
+  if (has_i8mm()) found.push_back(&variants::i8mm);
+#endif
 #if defined(__x86_64__)
   __builtin_cpu_init();
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

@@ -14,13 +14,11 @@ Activations quantize(const float* x, int tokens, int columns, int bits) {
   const int tile = tokens <= kFewTokens ? tokens : kernels().tile_tokens;
   uint8_t* data = buffers[bits == 8][0].reserve<uint8_t>(size_t(tokens + tile - 1) / tile * tile * columns);
   TokenScale* scales = buffers[bits == 8][1].reserve<TokenScale>(tokens);
+  const Activations quantized{data, scales, tokens, tile};
   parallel_ranges(tokens, columns, [&](size_t begin, size_t end) {
-    for (size_t t = begin; t < end; t++) {
-      uint8_t* out = data + t / tile * tile * columns + t % tile * kUnit;
-      scales[t] = kernels().quantize(x + t * columns, columns, bits, tile, out);
-    }
+    for (size_t t = begin; t < end; t++) kernels().quantize(x + t * columns, columns, bits, quantized, t);
   });
-  return {data, scales, tokens, tile};
+  return quantized;
 }
 
 // A multiple of the threads. Few tokens stream best in long runs; many need short tasks to end together.
@@ -67,8 +65,8 @@ void multiply_first_time(Weights& weights, Range rows, const Activations& x, flo
   Matrix bare = weights.matrix;
   bare.bias = nullptr;
   if (bare.bits == 8) bare.scales = nullptr;
-  const std::vector<uint8_t> ones(bare.columns, 1);
-  const TokenScale unscaled{1, 0};
+  std::vector<uint8_t> ones(bare.columns, 1);
+  TokenScale unscaled{1, 0};
   for (int begin = rows.begin; begin < rows.end; begin += kRowStep) {
     const Range part{begin, std::min(begin + kRowStep, rows.end)};
     multiply(bare, part, {ones.data(), &unscaled, 1, 1}, weights.sums.data(), scratch);

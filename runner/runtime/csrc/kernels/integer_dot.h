@@ -77,6 +77,23 @@ INLINE I32 finish4(I32 sum) { return sum; }
 
 #endif
 
+// dot4 or dot8 with the `word`-th four activations at x in every lane.
+template <int Bits> INLINE I32 dot_word(I32 sum, const uint8_t* x, int word, I8 w) {
+#if defined(SIMD_NEON) && defined(__ARM_FEATURE_DOTPROD)
+  // The instruction can pick a word from a register, so one load serves four.
+  const int8x16_t words = load<int8x16_t>(x + word / 4 * 16);
+  switch (word % 4) {
+    case 0: return (I32)vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)w, words, 0);
+    case 1: return (I32)vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)w, words, 1);
+    case 2: return (I32)vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)w, words, 2);
+    default: return (I32)vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)w, words, 3);
+  }
+#else
+  const U8 repeated = (U8)(I32{} + load<int32_t>(x + 4 * word));
+  return Bits == 4 ? dot4(sum, repeated, w) : dot8(sum, repeated, w);
+#endif
+}
+
 // The low byte of each lane, which must hold 0 to 255, over four vectors.
 INLINE U8 pack_bytes(const I32* v) {
 #if defined(X86)

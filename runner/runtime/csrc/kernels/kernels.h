@@ -62,10 +62,10 @@ struct TokenScale {
 };
 
 // 8-bit activations, in tiles of the tokens that are multiplied together: [tiles, columns / kUnit, tile, kUnit].
-// For a 4-bit matrix the even columns fill the first half of each unit.
+// For a 4-bit matrix the even columns fill the first half of each unit. See also paired_tokens.h.
 struct Activations {
-  const uint8_t* data;
-  const TokenScale* scales;
+  uint8_t* data;
+  TokenScale* scales;
   int tokens, tile;
 };
 
@@ -140,13 +140,15 @@ struct Kernels {
   void (*elementwise)(Op op, size_t count, const float* a, size_t a_step, const float* b, size_t b_step, float* out);
   float (*dot)(const float* a, const float* b, size_t count);
   float (*sum)(const float* a, size_t count);
+  // Multiplies int8s that are in registers, as fast as this CPU can, and returns how many products that was.
+  double (*spin_products)(int rounds);
   // out = x * rsqrt(sum(x * x * share) + epsilon) * weight
   void (*rms_norm)(const float* x, const float* share, float epsilon, const float* weight, size_t count, float* out);
   // out = x * cos + (x with its halves exchanged) * sin, for each of `heads` rows of x
   void (*rotate)(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, float* out);
 
-  // One token, as XNNPACK quantizes it, for a matrix of `bits`. Its units go `tile` units apart.
-  TokenScale (*quantize)(const float* x, int columns, int bits, int tile, uint8_t* out);
+  // Quantizes x as XNNPACK does, into the place of `token`, for a matrix of `bits`.
+  void (*quantize)(const float* x, int columns, int bits, const Activations& into, int token);
   // Fills those columns of out, which is [tokens, matrix.rows].
   void (*multiply)(const Matrix& matrix, Range rows, const Activations& x, float* out, void* scratch);
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "one_token.h"
+#include "paired_tokens.h"
 
 namespace llama_main {
 namespace {
@@ -86,37 +87,41 @@ struct RowTerms {
 
 // ---- The arithmetic
 
-INLINE U8 repeat_word(const uint8_t* from) { return (U8)(I32{} + load<int32_t>(from)); }
-
-// Multiplies `Blocks` blocks by `Tokens` tokens, and calls write(token, block, the results).
+// The dot products of `Blocks` blocks with `Tokens` tokens. 4-bit units are added to `totals`, each times its scale.
+// An 8-bit row has one scale, so its whole sum goes to `sums`.
 // weights_of(unit, spare) gives a unit as [kUnitWords, Blocks] vectors, and `scales` is [units, Blocks].
-template <int Bits, int Blocks, int Tokens, class WeightsOf, class Write>
-INLINE void multiply_tile(const Activations x, int units, const F32* scales, const RowTerms* terms,
-                          WeightsOf weights_of, Write write) {
-  F32 totals[Tokens][Blocks];  // 4 bits: the units so far, each times its scale
-  I32 sums[Tokens][Blocks];    // 8 bits: the whole row, which has one scale
-  UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int b = 0; b < Blocks; b++) {
-    totals[t][b] = terms[b].sum * (-x.scales[t].zero_point * kNibbleScale);
-    sums[t][b] = I32{};
-  }
+template <int Bits, int Blocks, int Tokens, class WeightsOf>
+INLINE void add_units(const Activations x, int units, const F32* scales, WeightsOf weights_of, F32 (*totals)[Blocks],
+                      I32 (*sums)[Blocks]) {
   const uint8_t* words = x.data;
   for (int unit = 0; unit < units; unit++, words += x.tile * kUnit) {
     I8 spare[kUnitWords];
     const I8* w = weights_of(unit, spare);
     I32 unit_sums[Tokens][Blocks] = {};
-    UNROLL for (int j = 0; j < kUnitWords; j++) UNROLL for (int t = 0; t < Tokens; t++) {
-      const U8 word = repeat_word(words + t * kUnit + 4 * j);
-      UNROLL for (int b = 0; b < Blocks; b++) {
-        if constexpr (Bits == 4)
-          unit_sums[t][b] = dot4(unit_sums[t][b], word, w[j * Blocks + b]);
-        else
-          sums[t][b] = dot8(sums[t][b], word, w[j * Blocks + b]);
-      }
+    UNROLL for (int j = 0; j < kUnitWords; j++) UNROLL for (int t = 0; t < Tokens; t++)
+        UNROLL for (int b = 0; b < Blocks; b++) {
+      I32& sum = Bits == 4 ? unit_sums[t][b] : sums[t][b];
+      sum = dot_word<Bits>(sum, words + t * kUnit, j, w[j * Blocks + b]);
     }
     if constexpr (Bits == 4)
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int b = 0; b < Blocks; b++) totals[t][b] =
           fma(to_float(finish4(unit_sums[t][b])), scales[unit * Blocks + b], totals[t][b]);
   }
+}
+
+// Multiplies `Blocks` blocks by the first `Tokens` tokens of x, and calls write(token, block, the results).
+template <int Bits, int Blocks, int Tokens, class WeightsOf, class Write>
+INLINE void multiply_tile(const Activations x, int units, const F32* scales, const RowTerms* terms,
+                          WeightsOf weights_of, Write write) {
+  constexpr int Pairs = (Tokens + 1) / 2;
+  F32 totals[2 * Pairs][Blocks] = {};
+  I32 sums[2 * Pairs][Blocks] = {};
+  UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int b = 0; b < Blocks; b++) totals[t][b] =
+      terms[b].sum * (-x.scales[t].zero_point * kNibbleScale);
+  if constexpr (kPairsTokens && Blocks == 2)
+    add_paired_units<Bits, Pairs>(x, units, scales, weights_of, totals, sums);
+  else
+    add_units<Bits, Blocks, Tokens>(x, units, scales, weights_of, totals, sums);
   UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int b = 0; b < Blocks; b++) {
     const I32 offset = __builtin_convertvector(terms[b].sum, I32) * x.scales[t].zero_point;
     const F32 total = Bits == 4 ? totals[t][b] : to_float(sums[t][b] - offset);
@@ -173,8 +178,10 @@ template <int Bits> void fill_panel(const Matrix m, int first, Panel& panel) {
     const Block block{first + b * W, kRunRows};
     panel.terms[b] = RowTerms::of(m, block);
     if (Bits == 4) unpack_scales<2>(block.in(m.scales, row_scale_bytes(m)), units, panel.scales + b);
-    for (int unit = 0; unit < units; unit++)
+    for (int unit = 0; unit < units; unit++) {
       unpack_unit<Bits, 2>(block.in(m.data, row_bytes(m)), unit, to + 2 * kUnitWords * unit + b);
+      if (kPairsTokens) pair_rows(to + 2 * kUnitWords * unit + b, 2);
+    }
   }
 }
 
@@ -212,6 +219,21 @@ template <int Bits> void multiply_many(const Matrix m, Range rows, const Activat
                            out + size_t(token) * m.rows + first, m.rows);
     }
   }
+}
+
+double spin_products(int rounds) {
+  constexpr int kChains = 12;  // enough to hide the instruction's latency
+  I32 sums[kChains] = {};
+  I8 w = I8{} + 1;
+  for (int round = 0; round < rounds; round++) UNROLL for (I32& sum : sums) {
+      hide(w);  // or the compiler would multiply only once
+      if constexpr (kPairsTokens)
+        sum = dot_pairs(sum, w, w);
+      else
+        sum = dot4(sum, (U8)w, w);
+    }
+  UNROLL for (I32& sum : sums) hide(sum);
+  return double(rounds) * kChains * sizeof w * (kPairsTokens ? 2 : 1);
 }
 
 void multiply(const Matrix& m, Range rows, const Activations& x, float* out, void* scratch) {

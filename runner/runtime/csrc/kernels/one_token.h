@@ -58,7 +58,7 @@ void multiply_one(const Matrix m, Range rows, const Activations x, float* out, v
   for (int row = rows.begin; row < rows.begin + run; row++) {
     unpack_four_scales(packed + row * scale_bytes, run * scale_bytes, packed + m.rows * scale_bytes, units, scales);
     Quad total = of_rows(m.sums, row) * (-x.scales->zero_point * kNibbleScale);
-    auto add_units = [&](int first, int count) ALWAYS_INLINE {
+    auto add_vector = [&](int first, int count) ALWAYS_INLINE {
       I32 sums[4];
       UNROLL for (int r = 0; r < 4; r++) {
         const uint8_t* w = m.data + (row + r * run) * bytes + 16 * first;
@@ -75,8 +75,8 @@ void multiply_one(const Matrix m, Range rows, const Activations x, float* out, v
           quad_fma(quads[i], scale[i * kVectorUnits], total);
     };
     int unit = 0;
-    for (; unit + kVectorUnits <= units; unit += kVectorUnits) add_units(unit, kVectorUnits);
-    if (unit < units) add_units(unit, units - unit);
+    for (; unit + kVectorUnits <= units; unit += kVectorUnits) add_vector(unit, kVectorUnits);
+    if (unit < units) add_vector(unit, units - unit);
     total = total * (1 / kNibbleScale) * x.scales->scale + (m.bias ? of_rows(m.bias, row) : Quad{});
     UNROLL for (int r = 0; r < 4; r++) out[row + r * run] = total[r];
   }

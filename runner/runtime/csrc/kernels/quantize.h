@@ -1,7 +1,7 @@
 // Rounds a token's activations to 8 bits with one scale and zero point, exactly as XNNPACK does.
 #pragma once
 
-#include "integer_dot.h"
+#include "paired_tokens.h"
 
 namespace llama_main {
 namespace {
@@ -25,7 +25,18 @@ template <int Side> struct Alternate {
   static constexpr int at(int lane) { return 2 * lane + Side; }
 };
 
-TokenScale quantize(const float* x, int columns, int bits, int tile, uint8_t* out) {
+// Puts sixteen bytes into a token's unit, as its first or second half.
+INLINE void store_half_unit(uint8_t* unit, int half, const void* from, bool paired) {
+  if (!paired) return void(std::memcpy(unit + 16 * half, from, 16));
+  UNROLL for (int i = 0; i < 2; i++)
+      std::memcpy(unit + 32 * half + 16 * i, static_cast<const uint8_t*>(from) + 8 * i, 8);
+}
+
+void quantize(const float* x, int columns, int bits, const Activations& into, int index) {
+  const int tile = into.tile, slot = index % tile;
+  const bool paired = kPairsTokens && into.tokens > kFewTokens;
+  uint8_t* out =
+      into.data + size_t(index - slot) * columns + (paired ? slot / 2 * 2 * kUnit + slot % 2 * 8 : slot * kUnit);
   float multiplier;
   const TokenScale token = choose_scale(x, columns, multiplier);
   const F32 lowest = splat(-128.f - token.zero_point), highest = splat(127.f - token.zero_point);
@@ -40,15 +51,12 @@ TokenScale quantize(const float* x, int columns, int bits, int tile, uint8_t* ou
     UNROLL for (int done = 0; done < 8 * W; done += kUnit) {
       if (at + done >= columns) break;
       uint8_t* unit = out + size_t(at + done) * tile;
-      if (bits == 8) {
-        std::memcpy(unit, reinterpret_cast<const uint8_t*>(in_order) + done, kUnit);
-      } else {
-        std::memcpy(unit, reinterpret_cast<const uint8_t*>(&even) + done / 2, kUnit / 2);
-        std::memcpy(unit + kUnit / 2, reinterpret_cast<const uint8_t*>(&odd) + done / 2, kUnit / 2);
-      }
+      auto bytes = [](const U8* vectors) { return reinterpret_cast<const uint8_t*>(vectors); };
+      store_half_unit(unit, 0, bits == 8 ? bytes(in_order) + done : bytes(&even) + done / 2, paired);
+      store_half_unit(unit, 1, bits == 8 ? bytes(in_order) + done + 16 : bytes(&odd) + done / 2, paired);
     }
   }
-  return {token.scale, shift};
+  into.scales[index] = {token.scale, shift};
 }
 
 }  // namespace

@@ -83,6 +83,17 @@ template <class V> INLINE void store_part(void* to, V v, size_t bytes) {
   std::memcpy(to, &copy, bytes);
 }
 
+// The compiler must compute v, and may assume nothing of it afterwards.
+template <class V> INLINE void hide(V& v) {
+#if defined(SIMD_AVX512) || defined(SIMD_AVX2)
+  asm volatile("" : "+v"(v));
+#elif defined(SIMD_NEON)
+  asm volatile("" : "+w"(v));
+#else
+  asm volatile("" : "+m"(v));
+#endif
+}
+
 INLINE F32 splat(float x) { return x - F32{}; }
 INLINE F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
 

@@ -11,7 +11,7 @@ namespace llama_main::variants {
 
 extern const Kernels VARIANT;
 const Kernels VARIANT = {
-    NAME_OF(VARIANT), W,        kPanelTokens, elementwise, dot,          sum,         rms_norm,
+    NAME_OF(VARIANT), W,        kPanelTokens, elementwise, dot,          sum,         spin_products, rms_norm,
     rotate,           quantize, multiply,     store_keys,  store_values, attend_tile, join_spans,
 };
 

@@ -1,0 +1,94 @@
+"""Times our kernels against XNNPACK's, once, on a machine where no published figure says which is faster."""
+
+import json
+import math
+import struct
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from runner import cache
+from runner.errors import RunnerError
+from runner.exporter import export_checkpoint
+from runner.files import read_object
+from runner.generation import Session
+from runner.program import Program, read_program
+from runner.runtime import native, prefers_native
+from runner.runtime.kernels import time_ratios
+from runner.sequences import Feed
+from runner.sources import disk
+
+_WIDTH, _MLP_WIDTH, _VOCABULARY = 512, 1024, 256
+_CALLS = (32, *[1] * 8)  # tokens: four of prompt for each of reply
+_ROUNDS = 4
+_WARM_UP_SECONDS = 0.01  # outlasts the spinning of the other side's threads
+
+
+def settle_kernels(runtime: str, threads: int | None) -> None:
+    """Call it before a model is loaded on `runtime`. With nowhere to write its trial model, it leaves XNNPACK be."""
+    if not prefers_native(runtime) or native.unavailable() or native.kernel_choice().settled:
+        return
+    path = cache.cache_dir() / "timings" / f"{cache.key_of(native.kernel_identity())}.json"
+    with suppress(OSError):
+        if (ratio := _kept_ratio(path)) is None:
+            ratio = _measure_ratio(threads)
+            with suppress(OSError):
+                disk.write(path, json.dumps({"ratio": ratio}))
+        time_ratios[native.instruction_set()] = ratio
+
+
+def _kept_ratio(path: Path) -> float | None:
+    with suppress(RunnerError):
+        ratio = read_object(path).get("ratio")
+        return ratio if type(ratio) is float and ratio > 0 else None
+    return None
+
+
+def _measure_ratio(threads: int | None) -> float:
+    """Our time over XNNPACK's. They take turns, and the best round of each counts, since noise only ever adds."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="llama-main-") as folder, ExitStack() as stack:
+        _write_checkpoint(Path(folder))
+        program = read_program(export_checkpoint(Path(folder), Path(folder, "export"), quant="q4", context=64))
+        sessions = [stack.enter_context(closing(_open(program, own, threads))) for own in (True, False)]
+        ours, theirs = zip(*[list(map(_seconds, sessions)) for _ in range(_ROUNDS)], strict=True)
+    return min(ours) / min(theirs)
+
+
+def _open(program: Program, own: bool, threads: int | None) -> Session:
+    time_ratios[native.instruction_set()] = 0 if own else math.inf
+    try:
+        return Session(program, runtime="native", threads=threads)
+    finally:
+        time_ratios.pop(native.instruction_set(), None)
+
+
+def _seconds(session: Session) -> float:
+    stepper, warm = session.stepper, perf_counter() + _WARM_UP_SECONDS
+    while perf_counter() < warm:
+        stepper.step([Feed(stepper.new_state(), [0], 1)])
+    state, started = stepper.new_state(), perf_counter()
+    for count in _CALLS:
+        stepper.step([Feed(state, [0] * count, 1)])
+    return perf_counter() - started
+
+
+def _write_checkpoint(folder: Path) -> None:
+    """One Llama layer with random weights."""
+    sizes = {"hidden_size": _WIDTH, "intermediate_size": _MLP_WIDTH, "vocab_size": _VOCABULARY}
+    config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 8, "tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config | sizes))
+    shapes = {"embed_tokens": (_VOCABULARY, _WIDTH), "norm": (_WIDTH,), "layers.0.mlp.down_proj": (_WIDTH, _MLP_WIDTH)}
+    shapes |= {f"layers.0.mlp.{name}_proj": (_MLP_WIDTH, _WIDTH) for name in ("gate", "up")}
+    shapes |= {f"layers.0.self_attn.{name}_proj": (_WIDTH, _WIDTH) for name in "qkvo"}
+    shapes |= {f"layers.0.{name}_layernorm": (_WIDTH,) for name in ("input", "post_attention")}
+    generator, header, data = np.random.default_rng(0), {}, bytearray()
+    for name, shape in shapes.items():
+        start = len(data)
+        data += ((generator.random(shape, np.float32) - 0.5) / 8).tobytes()
+        header[f"model.{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, len(data)]}
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
