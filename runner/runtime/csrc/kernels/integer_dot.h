@@ -1,7 +1,7 @@
 // The one part that differs by CPU: each 32-bit lane gains the dot product of four activations and four weights.
 //
 //   dot8(sum, x, w)   any signed weights
-//   dot4(sum, x, w)   low_nibbles() or high_nibbles(), at most eight times, and then finish4(sum)
+//   dot4(sum, x, w)   low_nibbles() or high_nibbles(), at most eight times between start4() and finish4(sum)
 //
 // An activation is stored as its int8 value + kActivationOffset.
 #pragma once
@@ -76,6 +76,14 @@ INLINE I32 dot4(I32 sum, U8 x, I8 w) { return dot8(sum, x, w); }
 INLINE I32 finish4(I32 sum) { return sum; }
 
 #endif
+
+INLINE I32 start4() {
+  I32 zero{};
+#if defined(SIMD_AVX512) && defined(__AVX512VNNI__)
+  asm volatile("vpxord %x0, %x0, %x0" : "=v"(zero));  // this is free, while GCC would copy a register of zeros
+#endif
+  return zero;
+}
 
 // dot4 or dot8 with the `word`-th four activations at x in every lane.
 template <int Bits> INLINE I32 dot_word(I32 sum, const uint8_t* x, int word, I8 w) {

@@ -11,8 +11,8 @@
 namespace llama_main {
 namespace {
 
-constexpr int kPanelTokens = kRegisters == 32 ? 6 : 4;
-constexpr int kUnitWords = kUnit / 4;  // a word is the four bytes of one lane
+constexpr int kPanelTokens = kRegisters == 16 ? 4 : W == 16 ? 8 : 6;  // as measured, or on Arm by llvm-mca
+constexpr int kUnitWords = kUnit / 4;                                 // a word is the four bytes of one lane
 constexpr size_t kLine = 64;
 
 INLINE size_t row_bytes(const Matrix& m) { return size_t(m.columns) * m.bits / 8; }
@@ -97,7 +97,8 @@ INLINE void add_units(const Activations x, int units, const F32* scales, Weights
   for (int unit = 0; unit < units; unit++, words += x.tile * kUnit) {
     I8 spare[kUnitWords];
     const I8* w = weights_of(unit, spare);
-    I32 unit_sums[Tokens][Blocks] = {};
+    I32 unit_sums[Tokens][Blocks];
+    if constexpr (Bits == 4) UNROLL for (auto& token : unit_sums) UNROLL for (I32& sum : token) sum = start4();
     UNROLL for (int j = 0; j < kUnitWords; j++) UNROLL for (int t = 0; t < Tokens; t++)
         UNROLL for (int b = 0; b < Blocks; b++) {
       I32& sum = Bits == 4 ? unit_sums[t][b] : sums[t][b];
