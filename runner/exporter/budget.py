@@ -6,8 +6,8 @@ from typing import Any
 from runner.errors import ModelError
 from runner.exporter.architectures import describe, text_settings
 from runner.exporter.export import fit_context
-from runner.exporter.graph import CHUNK
 from runner.exporter.memory import CacheChoice, Footprint
+from runner.exporter.methods import CHUNK
 from runner.exporter.precision import choose_kinds, choose_quant
 from runner.exporter.recipe import Recipe
 from runner.sizes import spell_bytes
@@ -24,12 +24,12 @@ class Budget:
     def settle(self, recipe: Recipe, config: dict[str, Any], name: str) -> Recipe:
         """The recipe with a cache that fits, or a ModelError that says what would."""
         settings = text_settings(config, name)
-        model, vocab_size = describe(settings), settings.count("vocab_size")
+        model = replace(describe(settings), vocab_size=settings.count("vocab_size"))
 
         def footprint(quant: str) -> Footprint:
-            return Footprint.of(model, vocab_size, choose_kinds(model, vocab_size, model.tied, quant, recipe.calibrate))
+            return Footprint.of(model, choose_kinds(model, quant, recipe.calibrate))
 
-        quant = choose_quant(model, vocab_size, model.tied, recipe)
+        quant = choose_quant(model, recipe)
         asked, context = footprint(quant), self.context and fit_context(model, self.context, name)
         if choice := asked.choose(self.limit, context, self.kv):
             return replace(recipe, quant=quant, context=choice.context, kv=choice.kv)

@@ -1,4 +1,4 @@
-"""Run the fp32 model over a short text, one layer at a time, to see what each matrix is multiplied by."""
+"""Run the fp32 model over a short text, one block at a time, to see what each matrix is multiplied by."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,9 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from runner.errors import ModelError
-from runner.exporter.checkpoint import EMBEDDING, Checkpoint
-from runner.exporter.layers import Decoder, read_vectors
-from runner.exporter.tensors import read_all, row_blocks
+from runner.exporter.blocks.attention import Attention
+from runner.exporter.blocks.block import Block
+from runner.exporter.checkpoint import Checkpoint
+from runner.exporter.ops import Lookback, Ops
+from runner.exporter.parameters import Linear, Table, Vector
+from runner.exporter.rope import Rope
+from runner.exporter.tensors import row_blocks
 from tokenizer import Tokenizer
 
 TEXT = Path(__file__).with_name("calibration.txt")
@@ -18,6 +22,13 @@ MATMUL_BLOCK = 2**21  # weights
 OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add,
     "Multiply": np.multiply,
+    "Div": np.divide,
+    "Maximum": np.maximum,
+    "Negate": np.negative,
+    "Abs": np.abs,
+    "Floor": np.floor,
+    "Exp": np.exp,
+    "Log": np.log,
     "Square": np.square,
     "Sigmoid": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
     "ReciprocalSquareRoot": lambda x: 1 / np.sqrt(x),
@@ -37,75 +48,122 @@ def sample_tokens(tokenizer: Tokenizer | None, vocab_size: int, whole: bool) -> 
     return np.minimum(np.array(sequences), vocab_size - 1)
 
 
-class Calibration(Decoder[np.ndarray]):
+class Calibration(Ops[np.ndarray]):
     def __init__(self, checkpoint: Checkpoint, tokens: np.ndarray) -> None:
-        super().__init__(checkpoint.model)
-        self._checkpoint = checkpoint
-        self._vectors = read_vectors(checkpoint)
-        self._inputs: dict[str, np.ndarray] = {}
-        table = checkpoint.weight(EMBEDDING)
-        rows = np.concatenate([table.read(token, token + 1) for token in tokens.ravel().tolist()])
-        self._x = self.scale_embedding(rows.reshape(*tokens.shape, -1))
+        self._checkpoint, self._tokens, model = checkpoint, tokens, checkpoint.model
+        self._vectors = checkpoint.vectors()
+        self._positions = np.arange(tokens.shape[1])
+        self._inputs: dict[Linear, np.ndarray] = {}
+        self._looked_up: dict[Table, np.ndarray] = {}
+        # The keys and values that later layers read again.
+        self._shared: dict[str, Sequence[np.ndarray]] = {
+            block.lookback.cache: () for block in model.blocks() if isinstance(block, Attention) and not block.key
+        }
+        self._x = model.embed(self)
 
-    def run_layer(self, index: int) -> dict[str, np.ndarray]:
-        """Advance through the next layer. Returns the [tokens, columns] input of each of its matrices."""
-        layer, self._inputs = self.model.layers[index], {}
+    def run(self, block: Block, layer: int) -> dict[Linear, np.ndarray]:
+        """Advance through the next block. Returns the [tokens, columns] input of each of its matrices."""
+        self._inputs = {}
         with np.errstate(all="ignore"):
-            q, k, v = self._before_attention_at(index, np.arange(self._x.shape[1]))
-            attended = np.stack([self._attend(*sequence, layer.window) for sequence in zip(q, k, v, strict=True)])
-            self._x = self.after_attention(self._x, attended, index)
-            if not np.isfinite(self.mean_square(self._x)).all():
+            self._x = block.forward(self, self._x)
+            if not np.isfinite(self.mean_square(self._x, 0)).all():
                 raise ModelError(
-                    f"{self._checkpoint.config.name}: the activations overflow in layer {index}. "
+                    f"{self._checkpoint.config.name}: the activations overflow in layer {layer}. "
                     "Use an undamaged checkpoint."
                 )
         return self._inputs
 
-    def queries_and_keys(self, index: int, context: int) -> list[np.ndarray]:
-        """The next layer's, as [tokens, heads, head_dim], rotated as if the tokens lay anywhere in the context."""
-        positions = np.random.default_rng(0).integers(context, size=[self._x.shape[1]])
+    def queries_and_keys(self, block: Attention, context: int) -> list[np.ndarray]:
+        """The next block's, as [tokens, heads, head_dim], rotated as if the tokens lay anywhere in the context."""
+        in_order = self._positions
+        self._positions = np.random.default_rng(0).integers(context, size=in_order.shape)
         with np.errstate(all="ignore"):
-            return [np.concatenate(part) for part in self._before_attention_at(index, positions)[:2]]
+            q, (k, _), _ = block.project(self, self.norm(self._x, block.norm))
+        self._positions = in_order
+        return [np.concatenate(q), np.concatenate(k)]
 
-    def _before_attention_at(self, index: int, positions: np.ndarray) -> list[np.ndarray]:
-        rope = self.model.layers[index].rope
-        return self.before_attention(self._x, index, rope.tables(positions, self.model.head_dim) if rope else ())
-
-    def head_input(self) -> np.ndarray:
-        return self.final_norm(self._x).reshape(-1, self.model.width)
-
-    def _attend(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, window: int | None) -> np.ndarray:
-        model, length = self.model, len(q)
-        q, k, v = (part.swapaxes(0, 1).reshape(model.kv_heads, -1, length, model.head_dim) for part in (q, k, v))
-        scores = q @ k.swapaxes(2, 3) * (model.attention_scale or model.head_dim**-0.5)
-        distance = np.subtract.outer(np.arange(length), np.arange(length))
-        scores = np.where((distance >= 0) & (distance < (window or length)), scores, -np.inf)
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        attended = weights @ v / weights.sum(axis=-1, keepdims=True)
-        return attended.reshape(model.heads, length, model.head_dim).swapaxes(0, 1)
+    def head_input(self) -> dict[Linear, np.ndarray]:
+        model = self._checkpoint.model
+        return {model.head: self.norm(self._x, model.final_norm).reshape(-1, model.width)}
 
     def op(self, name: str, *inputs: np.ndarray) -> np.ndarray:
         return OPERATIONS[name](*inputs)
 
-    def vector(self, name: str) -> np.ndarray:
-        return self._vectors[name]
+    def vector(self, vector: Vector) -> np.ndarray:
+        return self._vectors[vector]
 
-    def project(self, x: np.ndarray, modules: Sequence[str]) -> list[np.ndarray]:
+    def number(self, value: float) -> np.ndarray:
+        return np.array([value], np.float32)
+
+    def look_up(self, table: Table) -> np.ndarray:
+        if table not in self._looked_up:
+            tensor = self._checkpoint.weight(table)
+            rows = np.concatenate([tensor.read(token, token + 1) for token in self._tokens.ravel().tolist()])
+            self._looked_up[table] = rows.reshape(*self._tokens.shape, -1)
+        return self._looked_up[table]
+
+    def positions(self) -> np.ndarray:
+        return self._positions.astype(np.float32).reshape(1, -1, 1, 1)
+
+    def rotations(self, rope: Rope) -> list[np.ndarray]:
+        return rope.tables(self._positions)
+
+    def project(self, x: np.ndarray, *matrices: Linear) -> list[np.ndarray]:
         rows, results = x.reshape(-1, x.shape[-1]), []
-        for module in modules:
-            self._inputs[module] = rows
-            weight, bias = self._checkpoint.weight(module), self._checkpoint.tensors.get(f"{module}.bias")
+        for matrix in matrices:
+            self._inputs[matrix] = rows
+            weight, bias = self._checkpoint.weight(matrix), self._checkpoint.bias(matrix)
             result = np.hstack([rows @ weight.read(*block).T for block in row_blocks(weight, MATMUL_BLOCK)])
-            if bias:
-                result += read_all(bias)
+            if bias is not None:
+                result += bias
             results.append(result.reshape(*x.shape[:-1], -1))
         return results
 
-    def mean_square(self, x: np.ndarray) -> np.ndarray:
-        return np.square(x).mean(axis=-1, keepdims=True) + self.model.norm_eps
+    def mean_square(self, x: np.ndarray, eps: float) -> np.ndarray:
+        return np.square(x).mean(axis=-1, keepdims=True) + eps
 
     def reshape(self, x: np.ndarray, axes: int, tail: list[int]) -> np.ndarray:
         return x.reshape(*x.shape[:-axes], *tail)
 
-    def rearrange(self, x: np.ndarray, ranges: list[tuple[int, int]]) -> np.ndarray:
+    def rearrange(self, x: np.ndarray, ranges: Sequence[tuple[int, int]]) -> np.ndarray:
         return np.concatenate([x[..., start:stop] for start, stop in ranges], axis=-1)
+
+    def attend(self, q: np.ndarray, new: Sequence[np.ndarray], lookback: Lookback) -> np.ndarray:
+        keys, values = new or self._shared[lookback.cache]
+        if lookback.cache in self._shared:
+            self._shared[lookback.cache] = keys, values
+        return np.stack([_attend(*sequence, lookback) for sequence in zip(q, keys, values, strict=True)])
+
+    def convolve(self, x: np.ndarray, taps: Vector, first_channel: int = 0) -> np.ndarray:
+        weights = self._vectors[taps][:, first_channel : first_channel + x.shape[-1]]
+        padded = np.pad(x, [(0, 0), (len(weights) - 1, 0), (0, 0)])
+        return np.sum([padded[:, tap : tap + x.shape[1]] * row for tap, row in enumerate(weights)], axis=0)
+
+    def delta_rule(
+        self, q: np.ndarray, k: np.ndarray, v: np.ndarray, decay: np.ndarray, beta: np.ndarray
+    ) -> np.ndarray:
+        return np.stack([_delta_rule(*sequence) for sequence in zip(q, k, v, decay, beta, strict=True)])
+
+
+def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, lookback: Lookback) -> np.ndarray:
+    (length, heads, head_dim), kv_heads = q.shape, k.shape[1]
+    q, k, v = (part.swapaxes(0, 1).reshape(kv_heads, -1, length, head_dim) for part in (q, k, v))
+    scores = q @ k.swapaxes(2, 3) * (lookback.scale or head_dim**-0.5)
+    distance = np.subtract.outer(np.arange(length), np.arange(length))
+    scores = np.where((distance >= 0) & (distance < (lookback.window or length)), scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    attended = weights @ v / weights.sum(axis=-1, keepdims=True)
+    return attended.reshape(heads, length, head_dim).swapaxes(0, 1)
+
+
+def _delta_rule(q: np.ndarray, k: np.ndarray, v: np.ndarray, decay: np.ndarray, beta: np.ndarray) -> np.ndarray:
+    """One sequence, with all of its tokens' corrections found at once: they solve a triangular system."""
+    q, k, v = (part.swapaxes(0, 1) for part in (q, k, v))
+    total = np.cumsum(np.log(np.maximum(decay.T, 1e-30), dtype=np.float64), axis=1)
+    # How much of token j's correction is left at token i.
+    left = np.tril(np.exp(np.clip(total[:, :, None] - total[:, None], -40, 0))).astype(np.float32)
+    recalled = np.tril(left * (k @ k.swapaxes(1, 2)), -1) * beta.T[:, :, None]
+    corrections = v * beta.T[:, :, None]
+    for token in range(1, len(decay)):
+        corrections[:, token] -= (recalled[:, token, None, :token] @ corrections[:, :token])[:, 0]
+    return (left * (q @ k.swapaxes(1, 2)) @ corrections).swapaxes(0, 1)

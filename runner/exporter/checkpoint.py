@@ -1,60 +1,56 @@
-"""A checkpoint's tensors under Llama's names, checked against what its architecture needs."""
+"""A checkpoint's tensors, checked against what its architecture needs."""
 
-import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from runner.errors import ModelError
 from runner.exporter.adapter import Adapter
-from runner.exporter.architectures import ATTENTION, MLP, Architecture, describe, text_settings
+from runner.exporter.architectures import describe, text_settings
+from runner.exporter.decoder import EMBEDDING, HEAD, Architecture
+from runner.exporter.parameters import Linear, Shapes, Table, Vector
 from runner.exporter.settings import Settings
-from runner.exporter.tensors import Rows, Tensor, read_folder, require_floats, row_blocks
+from runner.exporter.tensors import Rows, Scaled, Tensor, read_all, read_folder, require_floats, row_blocks
 from runner.files import read_object
 
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm"
-FUSED = {"self_attn.qkv_proj": ATTENTION[:3], "mlp.gate_up_proj": MLP[:2]}
-UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.inv_freq")
+# What sees or hears, Qwen3.5's extra head that predicts several tokens, and a buffer that old versions saved.
+_OTHER_MODULES = "vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|mtp"
+UNUSED = re.compile(rf"(model\.)?({_OTHER_MODULES})\..*|.*\.rotary_emb\.inv_freq")
 MULTIMODAL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     config: Settings
-    model: Architecture
+    model: Architecture  # whose vocabulary and tie follow the tensors, whatever the config says
     tensors: dict[str, Tensor]
-    tied: bool  # by the tensors' contents, whatever the config says
 
-    def weight(self, module: str) -> Tensor:
-        return self.tensors[f"{module}.weight"]
+    def weight(self, matrix: Linear | Table) -> Tensor:
+        return self._view(matrix, "weight") if isinstance(matrix, Linear) else self.tensors[f"{matrix.name}.weight"]
 
-    @property
-    def vocab_size(self) -> int:
-        return self.weight(EMBEDDING).shape[0]
+    def bias(self, matrix: Linear | Table) -> np.ndarray | None:
+        return read_all(self._view(matrix, "bias")) if isinstance(matrix, Linear) and matrix.bias else None
 
-    @property
-    def parameters(self) -> int:
-        return count_parameters(self.model, self.vocab_size, self.tied)
+    def vectors(self) -> dict[Vector, np.ndarray]:
+        return {vector: self._read(vector) for vector in self.model.parameters if isinstance(vector, Vector)}
 
+    def _read(self, vector: Vector) -> np.ndarray:
+        stored = read_all(self.tensors[vector.name]) if vector.learned else np.ones(vector.shape, np.float32)
+        with np.errstate(over="ignore"):
+            values = (vector.convert(stored) + vector.offset) * np.float32(vector.scale)
+        if not np.isfinite(values).all():
+            raise ModelError(f"{self.config.name}: tensor {vector.name!r} overflows. Use an undamaged checkpoint.")
+        return values
 
-def layer_prefix(index: int) -> str:
-    return f"model.layers.{index}."
-
-
-def weight_shapes(model: Architecture, vocab_size: int) -> Shapes:
-    """The shape of each module that has a matrix."""
-    layer = _matrix_shapes(model)
-    layers = {layer_prefix(i) + name: shape for i in range(len(model.layers)) for name, shape in layer.items()}
-    return layers | dict.fromkeys((EMBEDDING, HEAD), (vocab_size, model.width))
-
-
-def count_parameters(model: Architecture, vocab_size: int, tied: bool) -> int:
-    return sum(map(math.prod, expected_shapes(model, vocab_size).values())) - tied * vocab_size * model.width
+    def _view(self, matrix: Linear, kind: str) -> Tensor:
+        part = matrix.part
+        tensor = self.tensors[f"{part.module if part else matrix.name}.{kind}"]
+        if part:
+            tensor = Rows(tensor, part.first, part.run, part.stride, (matrix.rows, *tensor.shape[1:]))
+        return tensor if matrix.scale == 1 else Scaled(tensor, matrix.scale)
 
 
 def open_checkpoint(folder: Path, adapter_folder: Path | None = None) -> Checkpoint:
@@ -77,39 +73,15 @@ def open_checkpoint(folder: Path, adapter_folder: Path | None = None) -> Checkpo
 
     # A fine-tune may resize the vocabulary and leave vocab_size as it was, so the tensor decides.
     rows = tensors[embedding].shape[:1] if embedding in tensors else ()
-    _check(adapter_folder or folder, tensors, expected_shapes(model, max((1, *rows))))
-    if model.fused:
-        _split_fused(model, tensors)
-    return Checkpoint(config, model, tensors, _equal(tensors[embedding], tensors[head]))
+    model = replace(model, vocab_size=max((1, *rows)))
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in model.unused}
+    _check(adapter_folder or folder, tensors, model.stored())
+    _check_tables(folder, model)
+    return Checkpoint(config, replace(model, tied=_equal(tensors[embedding], tensors[head])), tensors)
 
 
 def _rename(name: str) -> str | None:
     return None if UNUSED.fullmatch(name) else MULTIMODAL_PREFIX.sub("", name)
-
-
-def _matrix_shapes(model: Architecture) -> Shapes:
-    width, inner, q, kv = model.width, model.mlp_width, model.heads * model.head_dim, model.kv_heads * model.head_dim
-    shapes = [(q, width), (kv, width), (kv, width), (width, q), (inner, width), (inner, width), (width, inner)]
-    return dict(zip(ATTENTION + MLP, shapes, strict=True))
-
-
-def expected_shapes(model: Architecture, vocab_size: int) -> Shapes:
-    modules = _matrix_shapes(model)
-    biases = {f"{name}.bias": modules[name][:1] for name in model.biased}
-    if model.fused:
-        for name, parts in FUSED.items():
-            modules[name] = (sum(modules.pop(part)[0] for part in parts), model.width)
-    norms = ["input_layernorm", "post_attention_layernorm"]
-    norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"] * model.output_norms
-    modules |= dict.fromkeys(norms, (model.width,))
-    modules |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"] * model.qk_norm, (model.head_dim,))
-    layer = {f"{name}.weight": shape for name, shape in modules.items()} | biases
-    return {
-        f"{EMBEDDING}.weight": (vocab_size, model.width),
-        **{layer_prefix(i) + name: shape for i in range(len(model.layers)) for name, shape in layer.items()},
-        f"{FINAL_NORM}.weight": (model.width,),
-        f"{HEAD}.weight": (vocab_size, model.width),
-    }
 
 
 def _check(folder: Path, tensors: dict[str, Tensor], expected: Shapes) -> None:
@@ -129,14 +101,14 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(map(repr, found[:3])) + more
 
 
-def _split_fused(model: Architecture, tensors: dict[str, Tensor]) -> None:
-    shapes = _matrix_shapes(model)
-    for prefix in map(layer_prefix, range(len(model.layers))):
-        for name, parts in FUSED.items():
-            whole, first = tensors.pop(f"{prefix}{name}.weight"), 0
-            for part in parts:
-                tensors[f"{prefix}{part}.weight"] = Rows(whole, first, shapes[part])
-                first += shapes[part][0]
+def _check_tables(folder: Path, model: Architecture) -> None:
+    """The stock lookup does not check its ids."""
+    for table in model.matrices:
+        if isinstance(table, Table) and table.rows < model.vocab_size:
+            raise ModelError(
+                f"{folder}: {table.name} has {table.rows:,} rows, but the vocabulary has {model.vocab_size:,} tokens. "
+                "Resize it too, and save the model again."
+            )
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

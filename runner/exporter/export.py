@@ -7,19 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.errors import ModelError
-from runner.exporter.architectures import Architecture
 from runner.exporter.calibration import Calibration, sample_tokens
 from runner.exporter.checkpoint import Checkpoint, open_checkpoint
 from runner.exporter.companions import copy_companions
 from runner.exporter.container import Container
-from runner.exporter.graph import CHUNK, build_methods
+from runner.exporter.decoder import Architecture
 from runner.exporter.memory import Footprint
+from runner.exporter.methods import CHUNK, record_methods
 from runner.exporter.plan import metadata_plan
 from runner.exporter.precision import choose_kinds, choose_quant
 from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
 from runner.exporter.stock_cache import cache_slots
 from runner.exporter.weights import WeightWriter
-from runner.program.format import RING_METADATA
+from runner.program.format import RING_METADATA, LayerState
 from tokenizer import Tokenizer, TokenizerError
 
 MAX_THREADS = 8  # past this the interpreter's lock is the limit
@@ -62,22 +62,23 @@ def _write(
     progress: Callable[[int, int], None] | None,
 ) -> None:
     model, context, chunk = checkpoint.model, recipe.context, min(CHUNK, recipe.context)
-    quant = choose_quant(model, checkpoint.vocab_size, checkpoint.tied, recipe)
-    kinds = choose_kinds(model, checkpoint.vocab_size, checkpoint.tied, quant, recipe.calibrate)
-    footprint = Footprint.of(model, checkpoint.vocab_size, kinds)
-    shortest_cache = min(cache_slots(layer.window, context, chunk) for layer in model.layers)
+    quant = choose_quant(model, recipe)
+    kinds = choose_kinds(model, quant, recipe.calibrate)
+    footprint = Footprint.of(model, kinds)
+    windows = (layer.window for layer in footprint.declaration.layers if isinstance(layer, LayerState))
+    shortest_cache = min((cache_slots(window, context, chunk) for window in windows), default=context)
     tokenizer, stop_ids = copy_companions(folders, checkpoint.config, path.parent)
     if recipe.calibrate and not tokenizer:
         raise ModelError(f"{folders[0]} has no tokenizer to read the calibration text with. Add its tokenizer.json.")
     calibration = None
     if (quant, recipe.kv) != ("fp32", "fp32"):
-        calibration = Calibration(checkpoint, sample_tokens(tokenizer, checkpoint.vocab_size, recipe.calibrate))
+        calibration = Calibration(checkpoint, sample_tokens(tokenizer, model.vocab_size, recipe.calibrate))
     metadata = {
         "get_max_seq_len": chunk,
         "get_max_context_len": context,
         "get_bos_id": _bos_ids(checkpoint, tokenizer),
         "get_eos_ids": stop_ids,
-        "get_vocab_size": checkpoint.vocab_size,
+        "get_vocab_size": model.vocab_size,
         "get_n_layers": len(model.layers),
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
@@ -90,13 +91,20 @@ def _write(
         "get_llama_main_quant": quant + "-calibrated" * recipe.calibrate,
     }
     with path.open("xb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
-        layer_bytes = 16384 if recipe.kv == "q8" else 8192
-        container = Container(file, program_bytes=32768 + layer_bytes * len(model.layers) + 64 * len(stop_ids))
+        container = Container(file, _program_bytes(model, recipe) + 64 * len(stop_ids))
         writer = WeightWriter(checkpoint, recipe, kinds, container, pool, progress)
         weights = writer.write(calibration)
-        plans = build_methods(model, weights, container, context)
+        methods = record_methods(model, weights, container, context)
+        constant_segment, segments = weights.constants.close(), dict[str, int]()
+        plans = [method.finish(segments) for method in methods]
         plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
-        container.finish(plans, weights.constant_segment, weights.constant_offsets)
+        container.finish(plans, constant_segment, weights.constants.offsets)
+
+
+def _program_bytes(model: Architecture, recipe: Recipe) -> int:
+    """Room for the program, which is written last but lies first."""
+    for_each_state = 16384 if recipe.kv == "q8" else 8192
+    return 32768 + for_each_state * len(model.state()) + 512 * len(model.parameters)
 
 
 def _bos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:

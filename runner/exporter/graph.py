@@ -1,171 +1,192 @@
-"""The methods that run the model. Each is an embedding, then delegates with an attention call between each two."""
+"""Records a model's operations as a method: delegates, with an operator between them wherever state is kept."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from runner.exporter.architectures import Architecture
-from runner.exporter.checkpoint import EMBEDDING, HEAD
+import numpy as np
+
 from runner.exporter.container import Container
-from runner.exporter.flatbuffer import Table, program_schema
+from runner.exporter.decoder import Architecture
+from runner.exporter.flatbuffer import Table as FlatTable
+from runner.exporter.flatbuffer import program_schema
+from runner.exporter.ops import Lookback, Ops
+from runner.exporter.parameters import Linear, Table, Vector
 from runner.exporter.plan import Plan
 from runner.exporter.rope import Rope
-from runner.exporter.stock_cache import StockCache
 from runner.exporter.weights import Weights
-from runner.exporter.xnnpack import Delegate, serialize_graph
-from runner.program.format import BATCH_METHOD
-
-CHUNK = 256  # the most tokens in one call
+from runner.exporter.xnnpack import Delegate, Value, serialize_graph
 
 
-def build_methods(model: Architecture, weights: Weights, container: Container, context: int) -> list[Table]:
-    blobs: dict[str, int] = {}
-    return [
-        _StockMethod("forward", model, weights, container, blobs, context, last_only=True).build(),
-        _StockMethod("forward_all", model, weights, container, blobs, context, last_only=False).build(),
-        _BatchMethod(model, weights, container, blobs).build(),
-    ]
+@dataclass(eq=False)
+class Traced:
+    """A result. One that a delegate computes gets a tensor only when something outside that delegate needs it."""
+
+    tensor: int | None = None
+    source: tuple[Delegate, Value] | None = None
+    per_token: bool = True
 
 
-class _Method(ABC):
-    """What the methods share. They differ in where positions come from, and in who keeps the keys and values."""
+class Graph(Ops[Traced]):
+    """What the methods share. They differ in where positions come from, and in who keeps the state."""
 
     inputs: list[int]
-    positions: int  # fp32 [1, tokens, 1, 1]
+    position_tensor: int  # fp32 [1, tokens, 1, 1]
 
-    def __init__(
-        self, name: str, model: Architecture, weights: Weights, container: Container, blobs: dict[str, int], chunk: int
-    ) -> None:
+    def __init__(self, name: str, model: Architecture, weights: Weights, container: Container, chunk: int) -> None:
         self.plan, self.model, self.weights, self.container = Plan(name), model, weights, container
-        self.chunk = chunk
-        self.blobs = blobs  # the segment of each graph written so far, so that the methods share equal ones
-        self.tokens = self.plan.tensor([1, chunk], "LONG")
+        self.chunk, self.tokens = chunk, self.plan.tensor([1, chunk], "LONG")
+        self._delegates: list[Delegate] = []
+        self._open = Delegate(self.plan, container)
+        self._states_left = len(model.state())
+        self._narrowed: dict[int, int] = {}
+        self._looked_up: dict[Table, Traced] = {}
+        self._rotations: dict[Rope, list[Traced]] = {}
 
     @abstractmethod
-    def _attend(self, q: int, k: int, v: int, index: int, out: int) -> None: ...
+    def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None: ...
+
+    @abstractmethod
+    def _convolve(self, x: Traced, taps: np.ndarray) -> Traced: ...
+
+    @abstractmethod
+    def _delta_rule(self, operands: Sequence[Traced]) -> Traced: ...
 
     @abstractmethod
     def _wanted_rows(self, tensor: int) -> int:
         """The tokens that get logits."""
 
-    def build(self) -> Table:
-        plan, model = self.plan, self.model
-        # Every layer reuses these. A delegate reads the residual from one tensor and writes it to the other.
-        residual, spare = (plan.tensor([1, self.chunk, model.width]) for _ in range(2))
-        q, k, v, attended = (
-            plan.tensor([1, self.chunk, heads, model.head_dim])
-            for heads in (model.heads, model.kv_heads, model.kv_heads, model.heads)
-        )
-        tables: dict[Rope | None, list[int]] = {None: []}
-        tables |= {rope: self._rotations(rope) for rope in self.weights.ropes}
+    def record(self) -> None:
+        """This adds to the constant segment."""
+        x = self.model.embed(self)
+        for block in self.model.blocks():
+            x = block.forward(self, x)
+        logits = self._inside(self.model.logits(self, x))
+        self._logits = self.plan.tensor(logits.shape, dynamic=len(logits.shape) == 3)
+        self._open.output(logits, self._logits)
+        self._end_delegate()
 
-        delegate = self._delegate()
-        x = delegate.scale_embedding(delegate.input(self._embed(residual)))
-        for index, layer in enumerate(model.layers):
-            residual, spare = spare, residual
-            delegate.output(x, residual)
-            results = delegate.before_attention(x, index, [delegate.input(table) for table in tables[layer.rope]])
-            for value, tensor in zip(results, (q, k, v), strict=True):
-                delegate.output(value, tensor)
-            self._call(delegate)
-            self._attend(q, k, v, index, attended)
-            if index == len(model.layers) - 1:
-                residual, attended = self._wanted_rows(residual), self._wanted_rows(attended)
-            delegate = self._delegate()
-            x = delegate.after_attention(delegate.input(residual), delegate.input(attended), index)
+    def finish(self, segments: dict[str, int]) -> FlatTable:
+        """Write the delegates. `segments` has each graph written so far, so that the methods share equal ones."""
+        for delegate in self._delegates:
+            graph = delegate.graph()
+            key = repr(graph)
+            if key not in segments:
+                segments[key] = self.container.segment(self.container.write([serialize_graph(graph)]))
+            self.plan.add_delegate(segments[key])
+        return self.plan.finish(self.inputs, [self._logits])
 
-        logits = plan.tensor([*x.shape[:-1], self.weights.matrices[HEAD].shape[0]], dynamic=len(x.shape) == 3)
-        delegate.output(delegate.logits(x), logits)
-        self._call(delegate)
-        return plan.finish(self.inputs, [logits])
+    def op(self, name: str, *inputs: Traced) -> Traced:
+        return self._result(self._open.op(name, *map(self._inside, inputs)))
 
-    def _rotations(self, rope: Rope) -> list[int]:
-        """cos and sin for this call's tokens. Tables of every position would take memory, and save no time."""
-        plan, constants = self.plan, self.weights.ropes[rope]
+    def vector(self, vector: Vector) -> Traced:
+        return self._constant(self.weights.vectors[vector])
+
+    def number(self, value: float) -> Traced:
+        return self._constant(np.array([value]))
+
+    def look_up(self, table: Table) -> Traced:
+        if table not in self._looked_up:
+            self._looked_up[table] = Traced(self._call_embedding(table))
+        return self._looked_up[table]
+
+    def positions(self) -> Traced:
+        return Traced(self.position_tensor)
+
+    def rotations(self, rope: Rope) -> list[Traced]:
+        """For this call's tokens. Tables of every position would take memory, and save no time."""
 
         def call(operator: str, *args: int) -> int:
-            return plan.call(f"aten::{operator}.out", *args, plan.tensor([1, self.chunk, 1, self.model.head_dim]))
+            return self.plan.call(
+                f"aten::{operator}.out", *args, self.plan.temporary([1, self.chunk, 1, rope.head_dim])
+            )
 
-        angles = call("mul", self.positions, plan.constant(constants.rates))
-        tables = [call("cos", angles), call("sin", angles)]
-        if rope.amplitude == 1:
-            return tables
-        return [call("mul", table, plan.constant(constants.amplitudes)) for table in tables]
+        if rope not in self._rotations:
+            angles = call("mul", self.position_tensor, self._tensor(self._constant(rope.rates())))
+            tables = [call("cos", angles), call("sin", angles)]
+            if rope.amplitude != 1:
+                tables = [call("mul", table, self._tensor(self._constant(rope.amplitudes()))) for table in tables]
+            self._rotations[rope] = [Traced(table) for table in tables]
+        return self._rotations[rope]
 
-    def _delegate(self) -> Delegate:
-        return Delegate(self.model, self.weights, self.plan, self.container)
+    def project(self, x: Traced, *matrices: Linear) -> list[Traced]:
+        results = self._open.project(self._inside(x), [self.weights.matrices[matrix.name] for matrix in matrices])
+        return [self._result(result) for result in results]
 
-    def _call(self, delegate: Delegate) -> None:
-        graph = delegate.graph()
-        key = repr(graph)
-        if key not in self.blobs:
-            self.blobs[key] = self.container.segment(self.container.write([serialize_graph(graph)]))
-        self.plan.delegate(self.blobs[key], delegate.args)
+    def mean_square(self, x: Traced, eps: float) -> Traced:
+        # The schema has no mean along the last axis, but a matrix of one row computes it.
+        squares = self._inside(self.op("Square", x))
+        return self._result(self._open.project(squares, [self.weights.averager(squares.shape[-1], eps)])[0])
 
-    def _embed(self, out: int) -> int:
-        plan, kind = self.plan, self.weights.matrices[EMBEDDING].kind
-        table = [plan.constant(constant) for constant in self.weights.embedding]
+    def reshape(self, x: Traced, axes: int, tail: list[int]) -> Traced:
+        return self._result(self._open.reshape(self._inside(x), axes, tail))
+
+    def rearrange(self, x: Traced, ranges: Sequence[tuple[int, int]]) -> Traced:
+        return self._result(self._open.rearrange(self._inside(x), ranges))
+
+    def attend(self, q: Traced, new: Sequence[Traced], lookback: Lookback) -> Traced:
+        query = self._tensor(q)
+        out = self.plan.temporary(self.plan.shape(query))
+        self._attend(query, [self._tensor(each) for each in new], lookback, out)
+        return self._after_state(Traced(out))
+
+    def convolve(self, x: Traced, taps: Vector, first_channel: int = 0) -> Traced:
+        channels = self.plan.shape(self._tensor(x))[-1]
+        weights = self.weights.vectors[taps][:, first_channel : first_channel + channels]
+        return self._after_state(self._convolve(x, weights))
+
+    def delta_rule(self, q: Traced, k: Traced, v: Traced, decay: Traced, beta: Traced) -> Traced:
+        return self._after_state(self._delta_rule([q, k, v, decay, beta]))
+
+    def _after_state(self, result: Traced) -> Traced:
+        """After the last state no token sees another, so `_inside` then takes only the rows that get logits."""
+        if self._states_left == 1:
+            self._tensor(result)
+        self._states_left -= 1
+        return result
+
+    def _result(self, value: Value) -> Traced:
+        return Traced(source=(self._open, value))
+
+    def _constant(self, array: np.ndarray) -> Traced:
+        # A delegate's input, not its constant: the runtime frees those while Multiply still points to them.
+        return Traced(self.plan.constant(self.weights.constants.add(array)), per_token=False)
+
+    def _inside(self, x: Traced) -> Value:
+        """x as a value of the delegate that is being recorded."""
+        if x.source and x.source[0] is self._open:
+            return x.source[1]
+        tensor = self._tensor(x)
+        if x.per_token and not self._states_left:
+            if tensor not in self._narrowed:
+                self._narrowed[tensor] = self._wanted_rows(tensor)
+            tensor = self._narrowed[tensor]
+        return self._open.input(tensor)
+
+    def _tensor(self, x: Traced) -> int:
+        """x as a tensor that the next instruction can read."""
+        if x.tensor is None:
+            assert x.source
+            delegate, value = x.source
+            x.tensor = self.plan.temporary(value.shape)
+            delegate.output(value, x.tensor)
+            if delegate is self._open:
+                self._end_delegate()
+        return x.tensor
+
+    def _end_delegate(self) -> None:
+        self.plan.call_delegate(self._open.args)
+        self._delegates.append(self._open)
+        self._open = Delegate(self.plan, self.container)
+
+    def _call_embedding(self, table: Table) -> int:
+        plan, kind = self.plan, self.weights.matrices[table.name].kind
+        rows = [plan.constant(constant) for constant in self.weights.table(table)]
+        out = plan.temporary([1, self.chunk, table.columns])
         if kind == "fp32":
-            return plan.call("aten::embedding.out", *table, self.tokens, *map(plan.scalar, (-1, False, False)), out)
+            return plan.call("aten::embedding.out", *rows, self.tokens, *map(plan.scalar, (-1, False, False)), out)
         name, limit = ("embedding_byte", 128) if kind == "q8" else ("embedding_4bit", 8)
         zero_points_and_range = map(plan.scalar, (None, -limit, limit - 1))
         dtype = plan.scalar(program_schema().enum("ScalarType", "FLOAT"))
         operator = f"quantized_decomposed::{name}.dtype_out"
-        return plan.call(operator, *table, *zero_points_and_range, self.tokens, dtype, out)
-
-
-class _StockMethod(_Method):
-    """For ExecuTorch's own runner: one sequence, of up to `context` positions, whose cache is in planned memory."""
-
-    def __init__(
-        self,
-        name: str,
-        model: Architecture,
-        weights: Weights,
-        container: Container,
-        blobs: dict[str, int],
-        context: int,
-        last_only: bool,
-    ) -> None:
-        super().__init__(name, model, weights, container, blobs, min(CHUNK, context))
-        self.last_only = last_only
-        plan = self.plan
-        position = plan.tensor([1], "LONG", dynamic=False)
-        self.inputs = [self.tokens, position]
-        start = plan.call("aten::_local_scalar_dense", position, plan.scalar(0))
-        count = plan.call("aten::sym_size.int", self.tokens, plan.scalar(1), plan.scalar(0))
-        self.cache = StockCache(plan, weights.constants, context, self.chunk, start, count)
-        self.positions = self.cache.positions(1, -1, 1, 1)
-
-    def _attend(self, q: int, k: int, v: int, index: int, out: int) -> None:
-        window, balance = self.model.layers[index].window, self.weights.balances.get(index)
-        self.cache.attend(q, k, v, window, self.model.attention_scale, balance, out)
-
-    def _wanted_rows(self, tensor: int) -> int:
-        if not self.last_only:
-            return tensor
-        plan = self.plan
-        out = plan.tensor([1, *plan.shape(tensor)[2:]], dynamic=False)
-        return plan.call("aten::select_copy.int_out", tensor, plan.scalar(1), plan.scalar(-1), out)
-
-
-class _BatchMethod(_Method):
-    """For our host: rows of several sequences, each with its own position, and logits for the rows that are named.
-
-    Nothing in it depends on a context. The host keeps every sequence's keys and values, so the caches that the
-    attention operator asks for are placeholders. The operators are stock all the same, so any runtime can load it.
-    """
-
-    def __init__(self, model: Architecture, weights: Weights, container: Container, blobs: dict[str, int]) -> None:
-        super().__init__(BATCH_METHOD, model, weights, container, blobs, CHUNK)
-        self.positions = self.plan.tensor([1, CHUNK, 1, 1])
-        self.rows = self.plan.tensor([CHUNK], "LONG")
-        self.inputs = [self.tokens, self.positions, self.rows]
-        self.placeholder = self.plan.tensor([1, 0, model.kv_heads, model.head_dim], dynamic=False)
-
-    def _attend(self, q: int, k: int, v: int, index: int, out: int) -> None:
-        start_length_mask_dropout_causal = map(self.plan.scalar, (0, 0, None, 0.0, True))
-        args = q, k, v, self.placeholder, self.placeholder, *start_length_mask_dropout_causal
-        self.plan.call("llama::sdpa_with_kv_cache.out", *args, self.plan.scalar(self.model.attention_scale), out)
-
-    def _wanted_rows(self, tensor: int) -> int:
-        plan = self.plan
-        return plan.call("aten::index_select.out", tensor, plan.scalar(1), self.rows, plan.tensor(plan.shape(tensor)))
+        return plan.call(operator, *rows, *zero_points_and_range, self.tokens, dtype, out)

@@ -1,20 +1,19 @@
 """How much memory ExecuTorch's own runner takes for a model, and which cache fits in a given amount."""
 
 import bisect
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runner.exporter.architectures import Architecture
-from runner.exporter.checkpoint import EMBEDDING, HEAD, weight_shapes
-from runner.exporter.graph import CHUNK
+from runner.exporter.decoder import HEAD, Architecture
+from runner.exporter.methods import CHUNK
+from runner.exporter.parameters import Linear
 from runner.exporter.quantize import GROUP
 from runner.exporter.recipe import CACHE_TYPES
 from runner.exporter.stock_cache import cache_slots
 from runner.program import Program
 from runner.program.flatbuffer import parsing
-from runner.program.format import MAX_CONTEXT, Declaration, LayerState, read_declaration
+from runner.program.format import MAX_CONTEXT, Declaration, DeclaredState, LayerState, Recurrent, read_declaration
 from runner.sizes import spell_bytes
 
 # Fitted to the peak of TextLLMRunner: `scripts/benchmark.py stock_memory` measures it.
@@ -41,19 +40,18 @@ class Footprint:
     loading: int  # bytes beside the weights and the cache, at the peak
 
     @classmethod
-    def of(cls, model: Architecture, vocab_size: int, kinds: dict[str, str]) -> "Footprint":
+    def of(cls, model: Architecture, kinds: dict[str, str]) -> "Footprint":
         """A tied head counts as well as its embedding: XNNPACK packs a copy of every matrix."""
         sizes = {
-            module: int(math.prod(shape) * _BYTES_PER_WEIGHT[kinds[module]])
-            for module, shape in weight_shapes(model, vocab_size).items()
+            matrix.name: int(matrix.rows * matrix.columns * _BYTES_PER_WEIGHT[kinds[matrix.name]])
+            for matrix in model.matrices
         }
-        weights = sum(sizes.values())
+        packed = sum(sizes[matrix.name] for matrix in model.matrices if isinstance(matrix, Linear))
         # The last delegate has the head and most of a layer, whose file pages are resident while they are packed.
-        unpacked = sizes[HEAD] + (weights - sizes[HEAD] - sizes[EMBEDDING]) // len(model.layers)
+        unpacked = sizes[HEAD] + (packed - sizes[HEAD]) // len(model.layers)
         activations = 4 * CHUNK * 4 * model.width
-        layers = [LayerState(model.kv_heads, model.head_dim, layer.window) for layer in model.layers]
-        loading = unpacked + activations + runner_bytes(vocab_size)
-        return cls(Declaration(model.rope.max_context, layers), weights, loading)
+        loading = unpacked + activations + runner_bytes(model.vocab_size)
+        return cls(Declaration(model.rope.max_context, model.state()), sum(sizes.values()), loading)
 
     @classmethod
     def read(cls, program: Program) -> "Footprint | None":
@@ -105,10 +103,11 @@ def runner_bytes(vocab_size: int) -> int:
     return RUNTIME_BYTES + TOKENIZER_BYTES * vocab_size
 
 
-def cache_bytes(layers: Sequence[LayerState], choice: CacheChoice) -> int:
-    """The keys and values of every layer, and the masks of the windows."""
+def cache_bytes(states: Sequence[DeclaredState], choice: CacheChoice) -> int:
+    """The keys and values of every layer that has its own, the masks of the windows, and the recurrent state."""
     context, chunk = choice.context, min(CHUNK, choice.context)
-    total = 0
+    layers = [state for state in states if isinstance(state, LayerState)]
+    total = sum(4 * state.floats for state in states if isinstance(state, Recurrent))
     for layer in layers:
         head = layer.head_dim + 5 if choice.kv == "q8" else 4 * layer.head_dim  # a float scale and an int8 zero point
         total += 2 * cache_slots(layer.window, context, chunk) * layer.kv_heads * head

@@ -1,7 +1,8 @@
 """One method of a .pte: a table of values and a straight list of instructions. A value is its index."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from runner.exporter.container import OVERREAD, round_up
@@ -25,6 +26,15 @@ class Constant(NamedTuple):
     dtype: str
 
 
+def _planned_bytes(shape: Sequence[int], dtype: str) -> int:
+    return round_up(math.prod(shape) * ITEM_BYTES[dtype] + OVERREAD)
+
+
+def _place(buffer: int, offset: int) -> Table:
+    high, low = divmod(offset, 2**32)
+    return {"memory_id": buffer, "memory_offset_low": low, "memory_offset_high": high}
+
+
 class Plan:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -34,6 +44,7 @@ class Plan:
         self._delegates: list[Table] = []
         self._instructions: list[Table] = []
         self._buffer_sizes = [0, 0, 0]
+        self._temporaries: dict[int, int] = {}  # the bytes of each
 
     def _add(self, kind: str, table: Table) -> int:
         self._values.append((kind, table))
@@ -50,12 +61,23 @@ class Plan:
 
     def tensor(self, shape: Sequence[int], dtype: str = "FLOAT", *, dynamic: bool = True, buffer: int = SCRATCH) -> int:
         """A tensor with a place of its own in planned memory. A dynamic one is declared at its largest."""
-        high, low = divmod(self._buffer_sizes[buffer], 2**32)
-        self._buffer_sizes[buffer] += round_up(math.prod(shape) * ITEM_BYTES[dtype] + OVERREAD)
-        place = {"memory_id": buffer, "memory_offset_low": low, "memory_offset_high": high}
+        place = _place(buffer, self._buffer_sizes[buffer])
+        self._buffer_sizes[buffer] += _planned_bytes(shape, dtype)
         return self._tensor(
             shape, dtype, allocation_info=place, shape_dynamism="DYNAMIC_BOUND" if dynamic else "STATIC"
         )
+
+    def temporary(self, shape: Sequence[int]) -> int:
+        """A dynamic float tensor whose memory others use before its first instruction and after its last."""
+        value = self._tensor(shape, "FLOAT", shape_dynamism="DYNAMIC_BOUND")
+        self._temporaries[value] = _planned_bytes(shape, "FLOAT")
+        return value
+
+    def tensors(self, *items: int) -> int:
+        return self._add("TensorList", {"items": items})
+
+    def integers(self, values: Sequence[int]) -> int:
+        return self._add("IntList", {"items": [self.scalar(value) for value in values]})
 
     def constant(self, constant: Constant) -> int:
         if constant not in self._constants:
@@ -71,18 +93,51 @@ class Plan:
     def call(self, operator: str, *args: int, outs: int = 1) -> int:
         """Call a kernel with all of its arguments. The last `outs` receive the result, which is returned."""
         if operator.endswith("out"):  # `out` is listed as an argument and again as the result
-            args += (args[-1] if outs == 1 else self._add("TensorList", {"items": args[-outs:]}),)
+            args += (args[-1] if outs == 1 else self.tensors(*args[-outs:]),)
         index = self._operators.setdefault(operator, len(self._operators))
         self._instructions.append({"instr_args": ("KernelCall", {"op_index": index, "args": args})})
         return args[-1]
 
-    def delegate(self, segment: int, args: list[int]) -> None:
-        call = {"delegate_index": len(self._delegates), "args": args}
-        self._instructions.append({"instr_args": ("DelegateCall", call)})
+    @contextmanager
+    def only_if(self, condition: int) -> Iterator[None]:
+        """The calls that are added meanwhile are skipped unless this Bool is true."""
+        jump = {"cond_value_index": condition}
+        self._instructions.append({"instr_args": ("JumpFalseCall", jump)})
+        yield
+        jump["destination_instruction"] = len(self._instructions)
+
+    def call_delegate(self, args: list[int]) -> None:
+        """`args` may still grow. The graphs follow, in the order of their calls, through `add_delegate`."""
+        index = sum(instruction["instr_args"][0] == "DelegateCall" for instruction in self._instructions)
+        self._instructions.append({"instr_args": ("DelegateCall", {"delegate_index": index, "args": args})})
+
+    def add_delegate(self, segment: int) -> None:
         blob = {"location": "SEGMENT", "index": segment}
         self._delegates.append({"id": "XnnpackBackend", "processed": blob, "compile_specs": []})
 
+    def _temporaries_of(self, instruction: Table) -> list[int]:
+        args = instruction["instr_args"][1].get("args", ())
+        return [each for arg in args for each in self._values[arg][1].get("items", [arg]) if each in self._temporaries]
+
+    def _place_temporaries(self) -> None:
+        """Each takes the first gap that fits, so every layer reuses the memory of the one before."""
+        uses = [self._temporaries_of(instruction) for instruction in self._instructions]
+        last_use = {value: step for step, values in enumerate(uses) for value in values}
+        base = self._buffer_sizes[SCRATCH]
+        live: dict[int, int] = {}  # where each starts
+        for step, values in enumerate(uses):
+            live = {value: start for value, start in live.items() if last_use[value] >= step}
+            for value in (value for value in values if value not in live):
+                start, size = base, self._temporaries[value]
+                for other in sorted(live, key=live.__getitem__):
+                    if live[other] < start + size:
+                        start = live[other] + self._temporaries[other]
+                live[value] = start
+                self._values[value][1]["allocation_info"] = _place(SCRATCH, start)
+                self._buffer_sizes[SCRATCH] = max(self._buffer_sizes[SCRATCH], start + size)
+
     def finish(self, inputs: list[int], outputs: list[int]) -> Table:
+        self._place_temporaries()
         operators = (operator.partition(".") for operator in self._operators)
         return {
             "name": self._name,

@@ -7,12 +7,13 @@ weights, or into the rows of the matrix that produces the channel.
 """
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from runner.exporter.architectures import ATTENTION, MLP
-from runner.exporter.checkpoint import HEAD, Checkpoint, layer_prefix
+from runner.exporter.checkpoint import Checkpoint
+from runner.exporter.parameters import Linear, Smoothing, Vector
 from runner.exporter.quantize import GROUP, Feedback, error_feedback
 from runner.exporter.tensors import Tensor, row_blocks
 
@@ -33,36 +34,21 @@ class Conditioning:
     feedback: Feedback | None = None
 
 
-def condition_layer(
-    checkpoint: Checkpoint, index: int, inputs: dict[str, np.ndarray], feedback: bool
-) -> dict[str, Conditioning]:
-    model = checkpoint.model
-    q, k, v, o, gate, up, down = (layer_prefix(index) + name for name in ATTENTION + MLP)
-
-    def condition(modules: list[str], shared: tuple[int, int, int] | None = None) -> Conditioning:
-        return _condition([checkpoint.weight(module) for module in modules], inputs[modules[0]], feedback, shared)
-
-    # The query heads that read one value head must share its scales.
-    heads = (model.kv_heads, model.heads // model.kv_heads, model.head_dim)
-    attention, output, mlp, hidden = (
-        condition([q, k, v]),
-        condition([o], heads),
-        condition([gate, up]),
-        condition([down]),
-    )
-    return {
-        q: attention,
-        k: attention,
-        v: replace(attention, rows=1 / output.columns.reshape(heads)[:, 0].ravel()),
-        o: output,
-        gate: mlp,
-        up: replace(mlp, rows=1 / hidden.columns),
-        down: hidden,
-    }
-
-
-def condition_head(checkpoint: Checkpoint, inputs: np.ndarray) -> Conditioning:
-    return _condition([checkpoint.weight(HEAD)], inputs, feedback=False)
+def condition(
+    checkpoint: Checkpoint, smoothings: Iterable[Smoothing], inputs: dict[Linear, np.ndarray], feedback: bool
+) -> tuple[dict[Linear, Conditioning], dict[Vector, np.ndarray]]:
+    """How to prepare each matrix, and what to divide each vector by. `inputs` are [tokens, columns]."""
+    matrices: dict[Linear, Conditioning] = {}
+    divisors: dict[Vector, np.ndarray] = {}
+    for readers, source, sharing in smoothings:
+        found = _condition([checkpoint.weight(matrix) for matrix in readers], inputs[readers[0]], feedback, sharing)
+        matrices |= dict.fromkeys(readers, found)
+        divisor = found.columns.reshape(sharing)[:, 0].ravel() if sharing else found.columns
+        if isinstance(source, Vector):
+            divisors[source] = divisor
+        else:
+            matrices[source] = replace(matrices[source], rows=1 / divisor)
+    return matrices, divisors
 
 
 def balance_attention(queries: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:

@@ -1,10 +1,16 @@
 """The KV cache of the stock methods, which is all that an app gets: fp32 or int8, and a ring for a sliding window."""
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from runner.exporter.constants import Constants
 from runner.exporter.flatbuffer import program_schema
-from runner.exporter.plan import CACHES, Constant, Plan
+from runner.exporter.ops import Lookback
+from runner.exporter.plan import CACHES, Plan
 from runner.exporter.weights import Balance
 
 
@@ -31,11 +37,11 @@ class _Int8(NamedTuple):
 class StockCache:
     """Adds each layer's cache and attention to a method. `start` and `count` are the call's position and length."""
 
-    def __init__(
-        self, plan: Plan, constants: dict[str, Constant], context: int, chunk: int, start: int, count: int
-    ) -> None:
+    def __init__(self, plan: Plan, constants: Constants, context: int, chunk: int, start: int, count: int) -> None:
         self._plan, self._constants, self._context, self._chunk = plan, constants, context, chunk
         self._start, self._count = start, count
+        self._every_position = constants.add(np.arange(context))
+        self._stored: dict[str, list[list[int]]] = {}  # each cache's keys and values, for the layers that share it
         self._unused = plan.tensor([1], dynamic=False)
         # Every layer reuses these tensors.
         self._window = functools.cache(self._new_window)
@@ -44,28 +50,31 @@ class StockCache:
     def positions(self, *shape: int) -> int:
         """This call's positions, along the one axis of `shape` that is -1. A call past the context fails here."""
         plan = self._plan
-        table = self._constants["positions"]._replace(shape=tuple(self._context if n < 0 else n for n in shape))
+        table = self._every_position._replace(shape=tuple(self._context if n < 0 else n for n in shape))
         args = plan.constant(table), plan.scalar(shape.index(-1)), self._start, self._count
         return plan.call("aten::narrow_copy.out", *args, plan.tensor([self._chunk if n < 0 else n for n in shape]))
 
-    def attend(
-        self, q: int, k: int, v: int, window: int | None, scale: float | None, balance: Balance | None, out: int
-    ) -> None:
-        """With a `balance`, the cache is int8."""
-        plan, length = self._plan, cache_slots(window, self._context, self._chunk)
+    def attend(self, q: int, new: Sequence[int], lookback: Lookback, balance: Balance | None, out: int) -> None:
+        """`new` is k and v, or empty where an earlier layer stored them. With a `balance`, the cache is int8."""
+        plan, (name, window, scale) = self._plan, lookback
         ring = self._window(window) if window and window < self._context else None
+        if new:
+            length = cache_slots(window, self._context, self._chunk)
+            rows = self._quantize_rows(new[0], new[1], balance) if balance else [[each] for each in new]
+            self._stored[name] = [[self._store(part, length, ring) for part in parts] for parts in rows]
+        keys, values = self._stored[name]
         mask = ring.mask if ring else plan.scalar(None)
         options = self._start, mask, *map(plan.scalar, (0.0, ring is None, scale))  # dropout and is_causal
         if balance is None:
-            caches = [self._store(new, length, ring) for new in (k, v)]
-            plan.call("llama::custom_sdpa.out", q, *caches, *options, out)
+            plan.call("llama::custom_sdpa.out", q, *keys, *values, *options, out)
             return
         query = self._quantize("q", self._elementwise("mul", "q", q, balance.query_scales))
-        centred = self._elementwise("sub", "centred k", k, balance.key_means, plan.scalar(1))
-        key = self._quantize("k", self._elementwise("mul", "k", centred, balance.key_scales))
-        keys, values = ([self._store(part, length, ring) for part in new] for new in (key, self._quantize("v", v)))
         args = query.values, keys[0], values[0], *options, *query[1:], *keys[1:], *values[1:]
         plan.call("llama::custom_quantized_sdpa.out", *args, plan.scalar(False), out)  # tokens come before heads
+
+    def _quantize_rows(self, k: int, v: int, balance: Balance) -> Sequence[Sequence[int]]:
+        centred = self._elementwise("sub", "centred k", k, balance.key_means, self._plan.scalar(1))
+        return self._quantize("k", self._elementwise("mul", "k", centred, balance.key_scales)), self._quantize("v", v)
 
     def _store(self, new: int, length: int, ring: _Window | None) -> int:
         """Write this call's rows into a cache of their own, and return it."""
@@ -83,20 +92,20 @@ class StockCache:
         shape, modulus = [self._chunk, length], plan.scalar(length)
         slots = plan.call("aten::remainder.Scalar_out", self.positions(1, -1), modulus, plan.tensor([1, self._chunk]))
 
-        queries, every_slot = self.positions(-1, 1), self._constants["positions"]._replace(shape=(1, length))
+        queries, every_slot = self.positions(-1, 1), self._every_position._replace(shape=(1, length))
         offset = plan.call("aten::sub.out", queries, plan.constant(every_slot), plan.scalar(1), plan.tensor(shape))
         age = plan.call("aten::remainder.Scalar_out", offset, modulus, plan.tensor(shape))
         limits = plan.scalar(0), plan.scalar(window - 1)
         oldest = plan.call("aten::clamp.out", queries, *limits, plan.tensor([self._chunk, 1]))
         visible = plan.call("aten::le.Tensor_out", age, oldest, plan.tensor(shape, "BOOL"))
-        choices = (plan.constant(self._constants[name]) for name in ("visible", "hidden"))
+        choices = (plan.constant(self._constants.add(np.full(1, value))) for value in (0, -math.inf))
         mask = plan.call("aten::where.self_out", visible, *choices, offset)
         return _Window(self._convert(slots, plan.tensor([1, self._chunk], "LONG")), mask)
 
-    def _elementwise(self, operator: str, role: str, x: int, constant: Constant, *more: int) -> int:
+    def _elementwise(self, operator: str, role: str, x: int, constant: np.ndarray, *more: int) -> int:
         plan = self._plan
         out = self._scratch(role, "FLOAT", *plan.shape(x))
-        return plan.call(f"aten::{operator}.out", x, plan.constant(constant), *more, out)
+        return plan.call(f"aten::{operator}.out", x, plan.constant(self._constants.add(constant)), *more, out)
 
     def _quantize(self, role: str, x: int) -> _Int8:
         plan, shape = self._plan, self._plan.shape(x)

@@ -62,14 +62,35 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Rows:
-    """One part of a fused matrix."""
+    """One part of a fused matrix or bias: `run` rows from `first` on, and again every `stride` rows."""
 
     whole: Tensor
     first: int
+    run: int
+    stride: int
     shape: tuple[int, ...]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return self.whole.read(self.first + start, self.first + stop)
+        pieces = []
+        for index in range(start // self.run, -(-stop // self.run)):
+            shift = self.first + index * (self.stride - self.run)
+            pieces.append(
+                self.whole.read(shift + max(start, index * self.run), shift + min(stop, (index + 1) * self.run))
+            )
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    tensor: Tensor
+    factor: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.tensor.read(start, stop) * np.float32(self.factor)
 
 
 def read_file(path: Path) -> dict[str, StoredTensor]:

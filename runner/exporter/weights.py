@@ -2,24 +2,26 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from runner.exporter.architectures import ATTENTION, MLP
+from runner.exporter.blocks.attention import Attention
+from runner.exporter.blocks.block import Block
 from runner.exporter.calibration import Calibration
-from runner.exporter.checkpoint import EMBEDDING, FINAL_NORM, HEAD, Checkpoint, layer_prefix
+from runner.exporter.checkpoint import Checkpoint
+from runner.exporter.constants import Constants
 from runner.exporter.container import Container, Span
-from runner.exporter.layers import read_vectors
+from runner.exporter.decoder import HEAD
+from runner.exporter.parameters import Linear, Smoothing, Table, Vector
 from runner.exporter.plan import Constant
 from runner.exporter.quantize import GROUP, from_bf16, quantize_q4, quantize_q4_with_feedback, quantize_q8
 from runner.exporter.recipe import Recipe
-from runner.exporter.rope import Rope
-from runner.exporter.smoothing import Conditioning, balance_attention, condition_head, condition_layer
-from runner.exporter.tensors import BLOCK, Tensor, read_all, row_blocks
+from runner.exporter.smoothing import Conditioning, balance_attention, condition
+from runner.exporter.tensors import BLOCK, Tensor, row_blocks
 
 FEEDBACK_BLOCK = 2**23  # weights; error feedback steps through columns, so it needs many rows at once
 BLOCKS_AHEAD = 32  # bounds the memory that converted blocks take while they wait for the disk
@@ -33,31 +35,37 @@ class Matrix(NamedTuple):
     bias: Span | None = None
 
 
-class RopeConstants(NamedTuple):
-    rates: Constant
-    amplitudes: Constant
-
-
 class Balance(NamedTuple):
     """What prepares a layer's queries and keys for int8: see `balance_attention`."""
 
-    query_scales: Constant
-    key_means: Constant
-    key_scales: Constant
+    query_scales: np.ndarray
+    key_means: np.ndarray
+    key_scales: np.ndarray
 
 
 @dataclass
 class Weights:
-    """Where everything lies in the file. Delegates read the matrices; the rest forms the constant segment."""
+    """Where the matrices lie in the file. The constant segment is still open, for what the methods turn out to need."""
 
-    matrices: dict[str, Matrix] = field(default_factory=dict)
-    averagers: dict[int, Matrix] = field(default_factory=dict)  # by width
-    embedding: list[Constant] = field(default_factory=list)  # the table, then its scales
-    ropes: dict[Rope, RopeConstants] = field(default_factory=dict)
-    balances: dict[int, Balance] = field(default_factory=dict)  # by layer, for an int8 cache
-    constants: dict[str, Constant] = field(default_factory=dict)
-    constant_segment: Span = Span(0, 0)
-    constant_offsets: list[int] = field(default_factory=lambda: [0])  # entry 0 stands for "not a constant"
+    matrices: dict[str, Matrix]  # by name, the tables included
+    vectors: dict[Vector, np.ndarray]  # once smoothed
+    balances: dict[str, Balance]  # by the name of an int8 cache
+    constants: Constants
+
+    def table(self, table: Table) -> list[Constant]:
+        """Its rows, and then its scales if it has any."""
+        kind, (rows, columns), data, scales, _ = self.matrices[table.name]
+        register = self.constants.register
+        if scales is None:
+            return [register(data, (rows, columns))]
+        if kind == "q8":
+            return [register(data, (rows, columns), "CHAR"), register(scales, (rows,))]
+        return [register(data, (rows, columns // 2), "BYTE"), register(scales, (rows, columns // GROUP), "HALF")]
+
+    def averager(self, width: int, eps: float) -> Matrix:
+        """A matrix of one row that gives its input's mean, plus `eps`."""
+        row, bias = (self.constants.write(array) for array in (np.full(width, 1 / width), np.array([eps])))
+        return Matrix("fp32", (1, width), row, bias=bias)
 
 
 class WeightWriter:
@@ -71,54 +79,54 @@ class WeightWriter:
         progress: Callable[[int, int], None] | None,
     ) -> None:
         self._checkpoint, self._kinds, self._container, self._pool = checkpoint, kinds, container, pool
-        self._recipe, self._weights = recipe, Weights()
-        self._balances: dict[int, list[np.ndarray]] = {}
-        self._vectors = read_vectors(checkpoint)
-        self._progress, self._total = progress, checkpoint.parameters
-        self._done = sum(tensor.shape[0] for tensor in checkpoint.tensors.values() if len(tensor.shape) == 1)
+        self._recipe, self._vectors, model = recipe, checkpoint.vectors(), checkpoint.model
+        self._matrices: dict[str, Matrix] = {}
+        self._balances: dict[str, Balance] = {}
+        self._progress, self._total = progress, model.count_parameters()
+        written = (matrix for matrix in model.matrices if not (model.tied and matrix.name == HEAD))
+        self._done = self._total - sum(matrix.rows * matrix.columns for matrix in written)
 
     def write(self, calibration: Calibration | None) -> Weights:
         """There must be a calibration if the weights or the cache are quantized."""
-        checkpoint, model, matrices = self._checkpoint, self._checkpoint.model, self._weights.matrices
-        for index in range(len(model.layers)):
-            self._write_layer(index, calibration)
+        model = self._checkpoint.model
+        for index, layer in enumerate(model.layers):
+            for block in layer:
+                self._write_block(block, index, calibration)
+        head = self._smooth([model.head_smoothing], calibration.head_input() if calibration else {}, False)[model.head]
+        if not model.tied:
+            self._write_matrix(model.head, head)
 
-        head = Conditioning()
-        if calibration and self._kinds[HEAD] != "fp32":
-            head = condition_head(checkpoint, calibration.head_input())
-        self._vectors[FINAL_NORM] /= head.columns
-        if not checkpoint.tied:
-            matrices[HEAD] = self._write_matrix(HEAD, head)
-        for width in sorted({model.width, model.head_dim}):
-            row, bias = self._write(np.full(width, 1 / width)), self._write(np.array([model.norm_eps]))
-            self._weights.averagers[width] = Matrix("fp32", (1, width), row, bias=bias)
+        # The tables lie in the constant segment. A tied head points into it, at the embedding.
+        constants = Constants(self._container)
+        for table in model.matrices:
+            if isinstance(table, Table):
+                self._write_matrix(table, head if model.tied and table == model.embedding else Conditioning())
+        if model.tied:
+            self._matrices[HEAD] = self._matrices[model.embedding.name]
+            self._vectors[model.embedding_scales] /= head.columns
+        return Weights(self._matrices, self._vectors, self._balances, constants)
 
-        # The constant segment is one run of bytes. A tied head points into it, at the embedding.
-        start = self._container.tell()
-        matrices[EMBEDDING] = self._write_matrix(EMBEDDING, head if checkpoint.tied else Conditioning())
-        if checkpoint.tied:
-            matrices[HEAD] = matrices[EMBEDDING]
-            self._vectors[EMBEDDING] /= head.columns
-        self._write_constants(start)
-        return self._weights
+    def _write_block(self, block: Block, layer: int, calibration: Calibration | None) -> None:
+        if calibration and self._recipe.kv == "q8" and isinstance(block, Attention) and block.key:
+            queries_and_keys = calibration.queries_and_keys(block, self._recipe.context)
+            with np.errstate(all="ignore"):  # running the block refuses activations that overflow
+                self._balances[block.lookback.cache] = Balance(*balance_attention(*queries_and_keys))
+        inputs = calibration.run(block, layer) if calibration else {}
+        for matrix, conditioning in self._smooth(block.smoothing(), inputs, self._recipe.calibrate).items():
+            self._write_matrix(matrix, conditioning)
 
-    def _write_layer(self, index: int, calibration: Calibration | None) -> None:
-        prefix = layer_prefix(index)
-        conditionings = {prefix + name: Conditioning() for name in ATTENTION + MLP}
-        if calibration:
-            attention = calibration.queries_and_keys(index, self._recipe.context) if self._recipe.kv == "q8" else None
-            inputs = calibration.run_layer(index)  # which refuses activations that overflow
-            if attention:
-                self._balances[index] = balance_attention(*attention)
-            if self._kinds[HEAD] != "fp32":
-                conditionings = condition_layer(self._checkpoint, index, inputs, self._recipe.calibrate)
-        self._vectors[prefix + "input_layernorm"] /= conditionings[prefix + ATTENTION[0]].columns
-        self._vectors[prefix + self._checkpoint.model.mlp_norm] /= conditionings[prefix + MLP[0]].columns
-        for module, conditioning in conditionings.items():
-            self._weights.matrices[module] = self._write_matrix(module, conditioning)
+    def _smooth(
+        self, smoothings: list[Smoothing], inputs: dict[Linear, np.ndarray], feedback: bool
+    ) -> dict[Linear, Conditioning]:
+        if self._kinds[HEAD] == "fp32":
+            return {matrix: Conditioning() for smoothing in smoothings for matrix in smoothing.readers}
+        conditionings, divisors = condition(self._checkpoint, smoothings, inputs, feedback)
+        for vector, divisor in divisors.items():
+            self._vectors[vector] /= divisor
+        return conditionings
 
-    def _write_matrix(self, module: str, conditioning: Conditioning) -> Matrix:
-        tensor, kind = self._checkpoint.weight(module), self._kinds[module]
+    def _write_matrix(self, matrix: Linear | Table, conditioning: Conditioning) -> None:
+        tensor, kind = self._checkpoint.weight(matrix), self._kinds[matrix.name]
         blocks = row_blocks(tensor, FEEDBACK_BLOCK if kind == "q4" and conditioning.feedback else BLOCK)
         convert = functools.partial(_convert, tensor, kind, conditioning)
         scales: list[np.ndarray] = []
@@ -127,51 +135,20 @@ class WeightWriter:
             for first in range(0, len(blocks), BLOCKS_AHEAD):
                 for data, block_scales in self._pool.map(convert, blocks[first : first + BLOCKS_AHEAD]):
                     if block_scales is not None:
-                        if (module, kind) == (EMBEDDING, "q4"):
+                        if isinstance(matrix, Table) and kind == "q4":
                             data, block_scales = _for_embedding_kernel(data, block_scales)
                         scales.append(block_scales)
                     yield data
 
-        data, bias = self._container.write(chunks()), self._checkpoint.tensors.get(f"{module}.bias")
+        data, bias = self._container.write(chunks()), self._checkpoint.bias(matrix)
         self._advance(math.prod(tensor.shape))
-        return Matrix(
+        self._matrices[matrix.name] = Matrix(
             kind,
             tensor.shape,
             data,
             self._container.write(scales) if scales else None,
-            self._write(read_all(bias) * conditioning.rows) if bias else None,
+            None if bias is None else self._container.write([(bias * conditioning.rows).astype(np.float32)]),
         )
-
-    def _write_constants(self, start: int) -> None:
-        weights, model, context = self._weights, self._checkpoint.model, self._recipe.context
-
-        def register(span: Span, shape: Iterable[int], dtype: str = "FLOAT") -> Constant:
-            weights.constant_offsets.append(span.offset - start)
-            return Constant(len(weights.constant_offsets) - 1, tuple(shape), dtype)
-
-        kind, (rows, columns), data, scales, _ = weights.matrices[EMBEDDING]
-        if scales is None:
-            weights.embedding = [register(data, (rows, columns))]
-        elif kind == "q8":
-            weights.embedding = [register(data, (rows, columns), "CHAR"), register(scales, (rows,))]
-        else:
-            table = register(data, (rows, columns // 2), "BYTE")
-            weights.embedding = [table, register(scales, (rows, columns // GROUP), "HALF")]
-
-        def add(array: np.ndarray) -> Constant:
-            return register(self._write(array), array.shape)
-
-        for rope in dict.fromkeys(layer.rope for layer in model.layers if layer.rope):
-            weights.ropes[rope] = RopeConstants(add(rope.rates(model.head_dim)), add(rope.amplitudes(model.head_dim)))
-        weights.balances = {index: Balance(*map(add, arrays)) for index, arrays in self._balances.items()}
-        arrays = self._vectors | {"positions": np.arange(context)}
-        if any(layer.window and layer.window < context for layer in model.layers):
-            arrays |= {"visible": np.zeros(1), "hidden": np.full(1, -math.inf)}
-        weights.constants = {name: add(array) for name, array in arrays.items()}
-        weights.constant_segment = Span(start, self._container.tell() - start)
-
-    def _write(self, array: np.ndarray) -> Span:
-        return self._container.write([array.astype(np.float32, copy=False)])
 
     def _advance(self, parameters: int) -> None:
         self._done += parameters

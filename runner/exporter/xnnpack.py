@@ -1,4 +1,4 @@
-"""Record the steps between two attention calls as one XNNPACK delegate."""
+"""One XNNPACK delegate: the steps between two operators that keep state."""
 
 import math
 import struct
@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.exporter.architectures import Architecture
 from runner.exporter.container import Container, Span, round_up
 from runner.exporter.flatbuffer import Table, xnnpack_schema
-from runner.exporter.layers import Decoder
 from runner.exporter.plan import Plan
 from runner.exporter.quantize import GROUP
-from runner.exporter.weights import Matrix, Weights
+from runner.exporter.weights import Matrix
 
 NO_ID = 0xFFFFFFFF
 NAMED = 2**64 - 1  # the offset of data that lies outside the delegate
@@ -26,10 +24,9 @@ class Value(NamedTuple):
     shape: list[int]  # at the largest number of tokens
 
 
-class Delegate(Decoder[Value]):
-    def __init__(self, model: Architecture, weights: Weights, plan: Plan, container: Container) -> None:
-        super().__init__(model)
-        self._weights, self._plan, self._container = weights, plan, container
+class Delegate:
+    def __init__(self, plan: Plan, container: Container) -> None:
+        self._plan, self._container = plan, container
         self._tensors: list[Table] = []
         self._quantization: dict[int, tuple[str, Table]] = {}
         self._nodes: list[Table] = []
@@ -67,20 +64,11 @@ class Delegate(Decoder[Value]):
         fields = ("input_id",) if len(inputs) == 1 else ("input1_id", "input2_id")
         return self._node(name, self._value(shape), **{f: value.id for f, value in zip(fields, inputs, strict=True)})
 
-    def vector(self, name: str) -> Value:
-        # An input, not a constant: the runtime frees a delegate's constants while Multiply still points to them.
-        return self.input(self._plan.constant(self._weights.constants[name]))
-
-    def project(self, x: Value, modules: Sequence[str]) -> list[Value]:
-        matrices = [self._weights.matrices[module] for module in modules]
+    def project(self, x: Value, matrices: Sequence[Matrix]) -> list[Value]:
         if matrices[0].scales:
             quantized = self._value(x.shape, "qdint8", ("PerTokenDynamicQuant", {"num_nonbatch_dims": 1}))
             x = self._node("Convert", quantized, input_id=x.id)
         return [self._linear(x, matrix) for matrix in matrices]
-
-    def mean_square(self, x: Value) -> Value:
-        # The schema has no mean along the last axis, but a matrix of one row computes it.
-        return self._linear(self.op("Square", x), self._weights.averagers[x.shape[-1]])
 
     def reshape(self, x: Value, axes: int, tail: list[int]) -> Value:
         head = x.shape[:-axes]
@@ -88,16 +76,25 @@ class Delegate(Decoder[Value]):
         out = self._value(head + tail)
         return self._node("StaticReshape", out, num_dims=len(new_shape), new_shape=new_shape, input_id=x.id)
 
-    def rearrange(self, x: Value, ranges: list[tuple[int, int]]) -> Value:
-        rank = len(x.shape)
-        whole = [0] * (rank - 1)  # a size of 0 takes the whole axis
+    def rearrange(self, x: Value, ranges: Sequence[tuple[int, int]]) -> Value:
+        parts = [self._slice(x, start, stop) for start, stop in ranges]
+        if len(parts) == 1:
+            return parts[0]
         inputs = {f"input{number}_id": NO_ID for number in range(1, 6)}
-        for number, (start, stop) in enumerate(ranges, 1):
-            part = self._value([*x.shape[:-1], stop - start])
-            offsets, sizes = [*whole, start], [*whole, stop - start]
-            self._node("StaticSlice", part, num_dims=rank, offsets=offsets, sizes=sizes, input_id=x.id)
-            inputs[f"input{number}_id"] = part.id
-        return self._node(f"Concatenate{len(ranges)}", self._value(x.shape), axis=rank - 1, **inputs)
+        inputs |= {f"input{number}_id": part.id for number, part in enumerate(parts, 1)}
+        out = self._value([*x.shape[:-1], sum(part.shape[-1] for part in parts)])
+        return self._node(f"Concatenate{len(parts)}", out, axis=len(x.shape) - 1, **inputs)
+
+    def swap_tokens_and_heads(self, x: Value) -> Value:
+        order = [0, 2, 1, 3][: len(x.shape)]
+        out = self._value([x.shape[axis] for axis in order])
+        return self._node("StaticTranspose", out, num_dims=len(order), perm=order, input_id=x.id)
+
+    def _slice(self, x: Value, start: int, stop: int) -> Value:
+        whole = [0] * (len(x.shape) - 1)  # a size of 0 takes the whole axis
+        offsets, sizes = [*whole, start], [*whole, stop - start]
+        out = self._value([*x.shape[:-1], stop - start])
+        return self._node("StaticSlice", out, num_dims=len(x.shape), offsets=offsets, sizes=sizes, input_id=x.id)
 
     def _linear(self, x: Value, matrix: Matrix) -> Value:
         shape = list(matrix.shape)

@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 
 from runner.errors import ModelError
 from runner.program.flatbuffer import parsing
@@ -14,6 +14,8 @@ BATCH_METHOD = "forward_batch"
 RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring, if they have one
 MAX_CONTEXT = 2**20
 KV_TYPES = ("fp32", "fp16", "q8")  # in which a host can keep keys and values
+MAX_TAPS = 16  # of a convolution
+_MAX_RECURRENT = 2**26  # floats in one entry of recurrent state
 _MAX_ROW = 2**20  # values of one token's keys in one layer
 
 
@@ -27,17 +29,60 @@ class LayerState:
 
 
 @dataclass(frozen=True)
+class SharedState:
+    """An attention that stores nothing, and reads the keys and values of an earlier entry of the declaration."""
+
+    source: int
+
+
+@dataclass(frozen=True)
+class ConvolutionState:
+    """The last `taps - 1` inputs of a causal convolution."""
+
+    channels: int
+    taps: int
+
+    @property
+    def floats(self) -> int:
+        return self.channels * (self.taps - 1)
+
+
+@dataclass(frozen=True)
+class DeltaState:
+    """The matrix of each head of a gated delta rule."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def floats(self) -> int:
+        return self.heads * self.key_dim * self.value_dim
+
+
+Recurrent = ConvolutionState | DeltaState  # its size is fixed, and no token can be taken out of it again
+DeclaredState = LayerState | SharedState | Recurrent
+_KINDS = {"attention": LayerState, "shared": SharedState, "convolution": ConvolutionState, "delta": DeltaState}
+
+
+@dataclass(frozen=True)
 class Declaration:
     """What a host needs to know to keep the state itself, and so to call `BATCH_METHOD`."""
 
     longest_context: int  # what the model was trained for
-    layers: Sequence[LayerState]  # in the order of the method's attention calls
+    layers: Sequence[DeclaredState]  # in the order of the method's calls that use them
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer, Recurrent) for layer in self.layers)
 
     def metadata(self) -> dict[str, int | str]:
+        names = {kind: name for name, kind in _KINDS.items()}
+        entries = [{"kind": names[type(layer)], **asdict(layer)} for layer in self.layers]
         return {
             "get_llama_main_format": FORMAT_VERSION,
             "get_llama_main_context": min(self.longest_context, MAX_CONTEXT),
-            "get_llama_main_state": json.dumps([asdict(layer) for layer in self.layers], separators=(",", ":")),
+            "get_llama_main_state": json.dumps(entries, separators=(",", ":")),
         }
 
 
@@ -63,17 +108,23 @@ def read_declaration(program: Program) -> Declaration | None:
     with parsing(program.path):
         [context], [state] = (program.metadata[f"get_llama_main_{name}"] for name in ("context", "state"))
         try:
-            declaration = Declaration(context, [LayerState(**layer) for layer in json.loads(state)])
-        except (TypeError, RecursionError) as error:
+            layers = [_KINDS[entry.pop("kind", "attention")](**entry) for entry in json.loads(state)]
+        except (TypeError, AttributeError, RecursionError) as error:
             raise ValueError(state) from error
-        if not (_is_count(context, MAX_CONTEXT) and declaration.layers and all(map(_is_sound, declaration.layers))):
-            raise ValueError(declaration)
+        if not (_is_count(context, MAX_CONTEXT) and layers and all(_is_sound(layers, i) for i in range(len(layers)))):
+            raise ValueError(layers)
         if BATCH_METHOD not in program.methods:
             raise KeyError(BATCH_METHOD)
-    return declaration
+    return Declaration(context, layers)
 
 
-def _is_sound(layer: LayerState) -> bool:
+def _is_sound(layers: Sequence[DeclaredState], index: int) -> bool:
+    layer = layers[index]
+    if isinstance(layer, SharedState):
+        return type(layer.source) is int and 0 <= layer.source < index and isinstance(layers[layer.source], LayerState)
+    if isinstance(layer, Recurrent):
+        sized = all(_is_count(size, _MAX_ROW) for size in astuple(layer)) and _is_count(layer.floats, _MAX_RECURRENT)
+        return sized and (isinstance(layer, DeltaState) or layer.taps <= MAX_TAPS)
     heads_fit = _is_count(layer.kv_heads, _MAX_ROW) and _is_count(layer.head_dim, _MAX_ROW // layer.kv_heads)
     return heads_fit and (layer.window is None or _is_count(layer.window, 2**31 - 1))
 

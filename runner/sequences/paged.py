@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.program.format import BATCH_METHOD, Declaration
+from runner.program.format import BATCH_METHOD, Declaration, LayerState
 from runner.runtime.native import NativeRuntime
 from runner.sequences.interface import Feed
 
@@ -38,7 +38,7 @@ class PagedStepper:
         self.runtime, self.chunk, self.kv = runtime, chunk, kv
         self.longest_context = declaration.longest_context
         self.can_speculate = runtime.exact_rows
-        self._layout = runtime.page_layout(declaration.layers, kv)
+        self._layout = runtime.page_layout([each for each in declaration.layers if isinstance(each, LayerState)], kv)
 
     def new_state(self, tokens: Sequence[int] = (), shortest: int = 0) -> PagedState:
         """With tokens, its pages are blank: the caller fills them from a saved state's."""

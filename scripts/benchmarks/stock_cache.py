@@ -1,5 +1,6 @@
 """What the cache of an export costs in ExecuTorch's own runner: memory, fidelity and speed. Linux only."""
 
+import dataclasses
 import json
 import math
 import shutil
@@ -18,7 +19,7 @@ import numpy as np
 
 from runner.exporter import CACHE_TYPES, QUANTS, export_checkpoint
 from runner.exporter.architectures import describe, text_settings
-from runner.exporter.checkpoint import HEAD, expected_shapes
+from runner.exporter.decoder import HEAD
 from runner.exporter.memory import CacheChoice, Footprint
 from runner.exporter.quantize import to_bf16
 from runner.files import read_object, read_text
@@ -118,7 +119,7 @@ def _with_weights(folder: Path) -> Iterator[Path]:
 def _write_random_weights(folder: Path) -> None:
     config = text_settings(read_object(folder / "config.json"), str(folder))
     model = describe(config)
-    shapes = expected_shapes(model, config.count("vocab_size"))
+    shapes = dataclasses.replace(model, vocab_size=config.count("vocab_size")).stored()
     if model.tied:
         del shapes[f"{HEAD}.weight"]
     header, end = {}, 0

@@ -98,11 +98,11 @@ def test_bad_tensors_are_refused_by_name(llama, edit, words, quant):
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        ({"model_type": "mamba"}, "optimum-cli export executorch --model org/name"),
+        ({"model_type": "gpt2"}, "optimum-cli export executorch --model org/name"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
         ({"hidden_act": "relu2"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "proportional"}}, "proportional"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "long_mscale": 0.7}}, "long_mscale"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),

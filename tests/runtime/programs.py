@@ -24,9 +24,6 @@ class _AnyTypePlan(Plan):
         self._values[index][1]["scalar_type"] = TYPES[array.dtype.name]
         return index
 
-    def integers(self, items):
-        return self._add("IntList", {"items": [self.scalar(item) for item in items]})
-
 
 def run(path, inputs, runtime="native", **options):
     opened = open_runtime(read_program(path), ["forward"], choice=runtime, **options)
@@ -111,7 +108,8 @@ class Graph:
             graph = {"version": "0", "xnodes": self.nodes, "xvalues": self.values, "constant_data": data}
             graph |= {"input_ids": [i for i, _ in self.inputs], "output_ids": [i for i, _ in self.outputs]}
             blob = serialize_graph(graph | {"num_externs": len(inputs + outputs)})
-            plan.delegate(container.segment(container.write([blob])), inputs + outputs)
+            plan.call_delegate(inputs + outputs)
+            plan.add_delegate(container.segment(container.write([blob])))
             container.finish([plan.finish(inputs, outputs)], Span(0, 0), [0])
         return [array for _, array in self.inputs]
 

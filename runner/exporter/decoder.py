@@ -1,0 +1,78 @@
+"""A whole model: an embedding, layers that are lists of blocks, and a head."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from runner.exporter.blocks.block import Block
+from runner.exporter.ops import Ops, V
+from runner.exporter.parameters import Linear, Norm, Parameter, Shapes, Smoothing, Table, Vector, parameters_of
+from runner.exporter.rope import Rope
+from runner.program.format import DeclaredState
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+Layer = tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: tuple[Layer, ...]
+    width: int
+    final_norm: Norm
+    tied: bool
+    rope: Rope  # of the layers that see the whole context, which it limits
+    vocab_size: int = 1  # set later, from the embedding's rows or, before any download, from the config
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    unused: frozenset[str] = frozenset()  # tensors that a checkpoint may hold, and that transformers ignores too
+
+    @property
+    def embedding(self) -> Table:
+        return Table(EMBEDDING, self.vocab_size, self.width)
+
+    @property
+    def embedding_scales(self) -> Vector:
+        """One for each channel, since they also undo the smoothing of a tied head."""
+        return Vector(f"{EMBEDDING}.scales", (self.width,), scale=self.embedding_scale, learned=False)
+
+    @property
+    def head(self) -> Linear:
+        return Linear(HEAD, self.vocab_size, self.width)
+
+    @property
+    def head_smoothing(self) -> Smoothing:
+        return Smoothing((self.head,), self.final_norm.weight)
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        everything = self.embedding, self.embedding_scales, self.layers, self.final_norm, self.head
+        return list(dict.fromkeys(parameters_of(everything)))
+
+    @property
+    def matrices(self) -> list[Linear | Table]:
+        return [parameter for parameter in self.parameters if not isinstance(parameter, Vector)]
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for layer in self.layers for block in layer)
+
+    def state(self) -> list[DeclaredState]:
+        return [entry for block in self.blocks() for entry in block.state()]
+
+    def stored(self) -> Shapes:
+        """The tensors that a checkpoint must have, a tied head included."""
+        return {name: shape for parameter in self.parameters for name, shape in parameter.stored().items()}
+
+    def count_parameters(self) -> int:
+        return sum(map(math.prod, self.stored().values())) - self.tied * self.vocab_size * self.width
+
+    def embed(self, ops: Ops[V]) -> V:
+        ops.embeddings = ops.multiply(ops.look_up(self.embedding), ops.vector(self.embedding_scales))
+        return ops.embeddings
+
+    def logits(self, ops: Ops[V], x: V) -> V:
+        (logits,) = ops.project(ops.norm(x, self.final_norm), self.head)
+        if not self.logit_cap:
+            return logits
+        cap = ops.number(self.logit_cap)
+        return ops.multiply(ops.op("Tanh", ops.op("Div", logits, cap)), cap)

@@ -1,0 +1,111 @@
+"""What a block can declare: its matrices, vectors and tables, and where the checkpoint keeps each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Part(NamedTuple):
+    """Some rows of a stored matrix: `run` of them from `first` on, and again every `stride` rows."""
+
+    module: str
+    rows: int  # of the whole
+    first: int
+    run: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str  # the checkpoint's module, unless it is a `part` of one
+    rows: int
+    columns: int
+    bias: bool = False
+    role: str = ""  # for precision.py: "key", "value", "down", or "control" for a few rows that steer a whole head
+    scale: float = 1.0  # of its result, folded into its weights
+    part: Part | None = None
+
+    def stored(self) -> Shapes:
+        module, rows = (self.part.module, self.part.rows) if self.part else (self.name, self.rows)
+        return {f"{module}.weight": (rows, self.columns)} | ({f"{module}.bias": (rows,)} if self.bias else {})
+
+    def split(self, *sizes: int, repeats: int = 1) -> list["Linear"]:
+        """The matrices that a checkpoint has fused into this one. Their rows may take turns, once for each head."""
+        stride = self.rows // repeats
+        parts = (Part(self.name, self.rows, sum(sizes[:i]), size, stride) for i, size in enumerate(sizes))
+        return [replace(self, name=f"{self.name}[{i}]", rows=p.run * repeats, part=p) for i, p in enumerate(parts)]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows that are looked up by token id."""
+
+    name: str
+    rows: int
+    columns: int
+
+    def stored(self) -> Shapes:
+        return {f"{self.name}.weight": (self.rows, self.columns)}
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small tensor that stays in fp32: `(convert(tensor) + offset) * scale`."""
+
+    name: str  # the checkpoint's tensor
+    shape: tuple[int, ...]
+    offset: float = 0.0
+    scale: float = 1.0
+    convert: Callable[[np.ndarray], np.ndarray] = np.asarray
+    learned: bool = True  # otherwise the checkpoint lacks it, and it starts as ones
+
+    def stored(self) -> Shapes:
+        return {self.name: self.shape} if self.learned else {}
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm along the last axis."""
+
+    weight: Vector
+    eps: float
+
+    @classmethod
+    def of(cls, module: str, width: int, eps: float, offset: float = 0.0, scale: float = 1.0) -> "Norm":
+        return cls(Vector(f"{module}.weight", (width,), offset, scale), eps)
+
+    @classmethod
+    def weightless(cls, module: str, width: int, eps: float, scale: float = 1.0) -> "Norm":
+        return cls(Vector(f"{module}.weight", (width,), scale=scale, learned=False), eps)
+
+
+class Smoothing(NamedTuple):
+    """Matrices that read one input, and the vector or matrix whose rows can rescale that input's channels."""
+
+    readers: tuple[Linear, ...]
+    source: Vector | Linear
+    # The channels as [a, b, c], where the source has only [a, c] and so all b must share their scales.
+    sharing: tuple[int, int, int] | None = None
+
+
+Parameter = Linear | Table | Vector
+
+
+def input_scales(reader: Linear) -> Vector:
+    """A source for an input that nothing else can rescale. It costs one multiplication."""
+    return Vector(f"{reader.name}.input_scales", (reader.columns,), learned=False)
+
+
+def parameters_of(holder: object) -> Iterator[Parameter]:
+    """Those among the fields of a dataclass, or the items of a tuple, at any depth."""
+    if isinstance(holder, Parameter):
+        yield holder
+    elif isinstance(holder, tuple):
+        for item in holder:
+            yield from parameters_of(item)
+    elif is_dataclass(holder):
+        yield from parameters_of(tuple(getattr(holder, field.name) for field in fields(holder)))
