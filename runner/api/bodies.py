@@ -4,6 +4,7 @@ The ranges of the sampling options are checked by `Options`, and messages and to
 """
 
 import json
+import math
 import re
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar
 
@@ -124,7 +125,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 def parse_json(data: bytes, name: str) -> Json:
     try:
-        found = json.loads(data, parse_constant=_no_constant)
+        found = json.loads(data, parse_constant=_finite, parse_float=_finite)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"{name} is not valid JSON: {error}.") from None
     if not isinstance(found, dict):
@@ -156,5 +157,8 @@ def _explain(fault: str, spellings: dict[str, str]) -> NoReturn:
     refuse(name, f"is not valid: {cause[:1].lower()}{cause[1:200]}")
 
 
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+def _finite(text: str) -> float:
+    """NaN and infinity could not be written back."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number

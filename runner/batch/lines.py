@@ -66,14 +66,18 @@ def exchange_of(fields: Json, model: ServedModel, raw: bool) -> Exchange:
     body = {key: value for key, value in fields.items() if key not in (*_ID_KEYS, "stream") and value is not None}
     if ("messages" in body) == ("prompt" in body):
         raise ApiError(400, 'It must have one of "prompt", "messages" and "body", as in {"prompt": "Hello"}.')
+    system = body.pop("system", None)
+    own_system = [] if system is None else [{"role": "system", "content": system}]
     if "messages" in body:
-        return ChatExchange(model, body)
+        messages = body["messages"]
+        return ChatExchange(model, body | {"messages": own_system + messages} if isinstance(messages, list) else body)
     prompt = body.pop("prompt")
     if not isinstance(prompt, str) or not prompt.strip():
         raise ApiError(400, '"prompt" must be some text.', param="prompt")
     if not raw:
-        return ChatExchange(model, body | {"messages": [{"role": "user", "content": prompt}]})
-    body["prompt"] = f"{model.system}\n\n{prompt}" if model.system else prompt
+        return ChatExchange(model, body | {"messages": [*own_system, {"role": "user", "content": prompt}]})
+    system = model.system if system is None else system
+    body["prompt"] = f"{system}\n\n{prompt}" if system else prompt
     return CompletionExchange(model, body, default_max_tokens=None)
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from runner.api.bodies import Json
 
 _REPORT_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
-_SPEED_ONLY = ("threads", "parallel", "speculate")  # a job may go on with other values of these
+_SPEED_ONLY = ("threads", "parallel", "speculate", "draft")  # a job may go on with other values of these
 
 
 @click.command("batch")

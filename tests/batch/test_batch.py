@@ -69,7 +69,7 @@ def test_every_kind_of_line(batch, model):
     body = {"model": "any", "messages": [user("c")], "n": 2, "stream": True}
     lines = [
         {"prompt": "a"},
-        {"id": 7, "messages": [system("Own"), user("b")], "max_tokens": 2},
+        {"id": 7, "system": "Own", "messages": [user("b")], "max_tokens": 2},
         {"custom_id": "chat", "method": "POST", "url": "/v1/chat/completions", "body": body},
         {"custom_id": "text", "method": "post", "url": "completions/", "body": {"prompt": "d"}},
         {"custom_id": "response", "method": "POST", "url": "/v1/responses", "body": {"input": "a"}},
@@ -81,7 +81,7 @@ def test_every_kind_of_line(batch, model):
     *chats, text, response = (each["response"]["body"] for each in results())
     a, c = (model.chat([system("S"), user(each)], max_tokens=5).text for each in "ac")
     replies = [[choice.message.content for choice in ChatCompletion.model_validate(each).choices] for each in chats]
-    assert replies == [[a], [model.chat(lines[1]["messages"], max_tokens=2).text], [c, c]]
+    assert replies == [[a], [model.chat([system("Own"), user("b")], max_tokens=2).text], [c, c]]
     assert Completion.model_validate(text).choices[0].text == model.generate("d", max_tokens=5).text
     assert Response.model_validate(response).output_text == a
 

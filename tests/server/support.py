@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from runner.chat import Chat
 from runner.server import Server, Service, Settings, listen
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 
 
 @contextmanager

@@ -17,7 +17,8 @@ import pytest
 from runner.generation import Engine, Options, collect
 from runner.server import listen
 from tests.chat.support import ADD, HERMES, assistant, model_folder, script, system, user
-from tests.server.support import CHAT, COMPLETIONS, call, receive, send, server_thread, wait_until
+from tests.generation.models import export_long
+from tests.server.support import CHAT, COMPLETIONS, RESPONSES, call, receive, send, server_thread, wait_until
 from tests.support import PTE
 
 LONG = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
@@ -180,6 +181,20 @@ def test_a_request_that_stalls_is_dropped(engine, sent, reply):
         assert slow.makefile("rb").read()[:12] == reply
 
 
+def test_choices_read_their_prompt_once(tmp_path, monkeypatch):
+    with closing(Engine.open(export_long(tmp_path, context=1024))) as engine, server_thread(engine) as port:
+        fed, step = [], engine.session.stepper.step
+
+        def counting(feeds, *args):
+            logits = step(feeds, *args)
+            fed.extend(len(feed.tokens) for feed in feeds if logits is not None)
+            return logits
+
+        monkeypatch.setattr(engine.session.stepper, "step", counting)
+        assert len(call(port, COMPLETIONS, {"prompt": [9] * 900, "n": 4, "max_tokens": 2})[1]["choices"]) == 4
+    assert 900 < sum(fed) < 1200
+
+
 def test_size_routes_and_origins(engine):
     page, other = {"Origin": "http://localhost:3000"}, {"Origin": "http://localhost:4000"}
     with server_thread(engine, max_body_bytes=100) as port:
@@ -218,11 +233,23 @@ SHARED_FIELDS = {
 }  # fmt: skip
 PAST_CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
 VALID = {
-    COMPLETIONS: SHARED_FIELDS | {"prompt": [5, 6], "logprobs": 1, "echo": False},
+    COMPLETIONS: SHARED_FIELDS | {"prompt": [5, 6], "logprobs": 1, "echo": True},
     CHAT: SHARED_FIELDS | {
         "messages": [system([{"type": "text", "text": "a"}]), assistant("") | {"tool_calls": [PAST_CALL]}, user("b")],
         "tools": [ADD], "tool_choice": {"type": "function", "function": {"name": "add"}}, "logprobs": True,
         "top_logprobs": 1, "chat_template_kwargs": {"enable_thinking": True}, "parallel_tool_calls": False,
+        "reasoning_effort": "low", "continue_final_message": False,
+    },
+    RESPONSES: {
+        "max_output_tokens": 2, "instructions": "a", "reasoning": {"effort": "low"}, "metadata": {"k": "v"},
+        "text": {"format": {"type": "json_schema", "schema": {"type": "array", "items": {"enum": [1]}}}},
+        "tools": [{"type": "function", **ADD["function"]}], "stream": False, "include": [], "truncation": "auto",
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "add"}]},
+        "input": [
+            user([{"type": "input_text", "text": "b"}]), {"type": "reasoning", "summary": []},
+            {"type": "function_call", "call_id": "1", **PAST_CALL["function"]},
+            {"type": "function_call_output", "call_id": "1", "output": "c"},
+        ],
     },
 }  # fmt: skip
 ODD_VALUES = [
@@ -254,11 +281,11 @@ def fuzzed_body(generator, path):
 def test_a_fuzzed_request_gets_an_answer_or_a_400(engine, rounds=500):
     generator, statuses = random.Random(0), []
     with server_thread(engine) as port:
-        assert [call(port, path, body)[0] for path, body in VALID.items()] == [200, 200]
+        assert [call(port, path, body)[0] for path, body in VALID.items()] == [200] * len(VALID)
         for body in (b"", b"[]", b"[" * 100_000, b"\xff\xfe{", b'{"prompt": 1e999}', b'{"seed": %s}' % (b"9" * 9999)):
             assert call(port, COMPLETIONS, body)[0] == 400
         for _ in range(rounds):
-            path = generator.choice([CHAT, CHAT, COMPLETIONS])
+            path = generator.choice([CHAT, CHAT, RESPONSES, COMPLETIONS])
             body = fuzzed_body(generator, path)
             status, reply = call(port, path, body)
             assert status == 200 or (status == 400 and reply["error"]["message"]), (reply, body)
