@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -48,6 +49,14 @@ with runner.load(job["model"], threads=job["threads"]) as model:
 """
 
 
+class _Seconds(NamedTuple):
+    wall: float
+    cpu: float  # with one thread, other programs hardly change this
+
+    def __str__(self) -> str:
+        return f"{self.wall:.1f} s ({self.cpu:.1f} s of CPU)"
+
+
 @click.command("batch", context_settings={"show_default": True})
 @click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 @click.option("--threads", type=int, default=2)
@@ -69,10 +78,11 @@ def command(
         loop_seconds, expected = _loop(model, threads, part, answer, environment)
         batch_seconds, replies = _batch(model, threads, part, answer)
         if number:
-            ratios.append(batch_seconds / loop_seconds)
+            ratios.append((batch_seconds.wall / loop_seconds.wall, batch_seconds.cpu / loop_seconds.cpu))
             same = sum(ours == theirs for ours, theirs in zip(replies, expected, strict=True))
-            click.echo(f"  batch {batch_seconds:.1f} s, loop {loop_seconds:.1f} s; {same} of {count} replies agree")
-    click.echo(f"batch: {count} lines take {statistics.median(ratios):.2f} of the loop's time (median of {rounds})")
+            click.echo(f"  batch {batch_seconds}, loop {loop_seconds}; {same} of {count} replies agree")
+    wall, cpu = map(statistics.median, zip(*ratios, strict=True))
+    click.echo(f"batch: {count} lines take {wall:.2f} of the loop's time and {cpu:.2f} of its CPU (median of {rounds})")
 
 
 def _message(generator: random.Random) -> str:
@@ -93,7 +103,7 @@ def _system_prompt(answer: str) -> str:
 
 def _loop(
     model: str, threads: int, lines: list[str], answer: str, environment: dict[str, str]
-) -> tuple[float, list[str]]:
+) -> tuple[_Seconds, list[str]]:
     constraint = {"json_schema": _SCHEMA} if answer == "json" else {"regex": "|".join(_LABELS)}
     options = {"max_tokens": _MAX_TOKENS, "temperature": 0, **constraint}
     job = {"model": model, "threads": threads, "lines": lines, "system": _system_prompt(answer), "options": options}
@@ -101,7 +111,7 @@ def _loop(
     return seconds, list(map(json.loads, printed))
 
 
-def _batch(model: str, threads: int, lines: list[str], answer: str) -> tuple[float, list[str]]:
+def _batch(model: str, threads: int, lines: list[str], answer: str) -> tuple[_Seconds, list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         schema, source, output = (Path(folder, name) for name in ("schema.json", "in.jsonl", "out.jsonl"))
         schema.write_text(json.dumps(_SCHEMA))
@@ -114,9 +124,14 @@ def _batch(model: str, threads: int, lines: list[str], answer: str) -> tuple[flo
     return seconds, [body["choices"][0]["message"]["content"] for body in bodies]
 
 
-def _timed(arguments: list[str], stdin: str, environment: dict[str, str]) -> tuple[float, list[str]]:
-    started = time.perf_counter()
+def _timed(arguments: list[str], stdin: str, environment: dict[str, str]) -> tuple[_Seconds, list[str]]:
+    started, used = time.perf_counter(), _cpu_of_children()
     done = subprocess.run([sys.executable, *arguments], input=stdin, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise click.ClickException(f"A run failed: {done.stderr.strip()[-500:]}")
-    return time.perf_counter() - started, done.stdout.splitlines()
+    return _Seconds(time.perf_counter() - started, _cpu_of_children() - used), done.stdout.splitlines()
+
+
+def _cpu_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
