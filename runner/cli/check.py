@@ -2,24 +2,27 @@
 
 import json
 from dataclasses import asdict
-from itertools import chain
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import click
 
+from runner.cli.device import device_options
 from runner.cli.options import explain_crashes, file_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
-from runner.device.checks import device_verdicts
+from runner.device.app import App, wishes_for
+from runner.device.checks import all_verdicts
 from runner.device.folder import write_device_folder
 from runner.files import read_text
 from runner.sizes import parse_bytes
-from runner.validation.check import Checker, Request
+from runner.validation.check import Checker, Checks, Request
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
 
 _NAME_WIDTH = 19
+_USUAL_CHECKS = 17  # for the progress bar
 
 
 @click.command()
@@ -30,7 +33,7 @@ _NAME_WIDTH = 19
 @click.option("--fix", is_flag=True, help="Write a tokenizer that the device gets right, and check with that one.")
 @click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="The folder that --fix writes.")
 @click.option("--assume-nfc", is_flag=True, help="With --fix, leave NFC out: the app normalizes its own text.")
-@click.option("--device-tokenizer", type=click.Path(exists=True, path_type=Path), help="Check with one made earlier.")
+@device_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @file_options
 def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) -> None:
@@ -43,17 +46,19 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
         subject = Subject.find(model, progress=progress, **loading)
     notify(*subject.notices)
     report: dict[str, Any] = {"model": str(subject.program.path), "tokenizer": str(subject.vocabulary.file)}
-    if flags["fix"]:
-        folder = write_device_folder(subject.tokenizer_path, flags["output"], assume_nfc=flags["assume_nfc"])
-        notify(*folder.lines())
-        report["fix"] = {"path": str(folder.path), "changes": folder.changes}
-    if device_tokenizer := flags["output"] or flags["device_tokenizer"]:
-        subject.vocabulary.device_path = device_tokenizer
+    with terminal_progress() as progress:
+        if flags["fix"]:
+            wishes = wishes_for(subject, flags["target"], flags["assume_nfc"])
+            folder = write_device_folder(subject.tokenizer_path, flags["output"], wishes, progress)
+            report["fix"] = {"path": str(folder.path), "changes": folder.changes}
+        app = App.of(subject, flags["output"] or flags["device_tokenizer"], flags["target"], progress)
+    notify(*folder.lines() if flags["fix"] else ())
+    report["device_tokenizer"] = str(app.tokenizer)
     explain_crashes(model)
     checks = []
     with terminal_progress() as progress:
         desktop = Checker(subject, Request(reference=flags["reference"], text=flags["text"], progress=progress))
-        for name, verdict in chain(desktop.verdicts(), device_verdicts(subject, desktop, flags["memory"])):
+        for name, verdict in _with_progress(all_verdicts(app, desktop, flags["memory"])):
             checks.append({"name": name, **asdict(verdict)})
             if not as_json:
                 write(_lines(name, verdict))
@@ -62,6 +67,18 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     write((json.dumps({"ok": not failed, **report, "checks": checks}) if as_json else summary) + "\n")
     if failed:
         raise click.exceptions.Exit(1)
+
+
+def _with_progress(verdicts: Checks) -> Checks:
+    """A bar stands below the lines while the next check runs, and is wiped before its line is written."""
+    for done in count():
+        with terminal_progress() as progress:
+            if progress:
+                progress("Checking", done, max(_USUAL_CHECKS, done + 1))
+            result = next(verdicts, None)
+        if result is None:
+            return
+        yield result
 
 
 def _refuse_conflicts(loading: dict[str, Any], flags: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from runner.cli.device import target_option
 from runner.cli.output import notify, write
 from runner.cli.progress import terminal_progress
 from runner.exporter import CACHE_TYPES, QUANTS, Recipe
@@ -22,6 +23,7 @@ from runner.sizes import parse_bytes
     help="The KV cache that an app gets. q8 takes about a quarter of the memory, and is slower.  [default: fp32]",
 )
 @click.option("--memory", type=parse_bytes, metavar="SIZE", help="Choose the context and cache that fit, as in 1.5G.")
+@target_option
 @click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
 def command(model: str, output: str, context: int | None, kv: str | None, memory: int | None, **flags: Any) -> None:
     """Write MODEL, a Hugging Face folder or name or a LoRA adapter, as DIR/model.pte, and print that path.
@@ -29,13 +31,13 @@ def command(model: str, output: str, context: int | None, kv: str | None, memory
     DIR also gets the tokenizer, the chat template and the stop ids. DIR/device/tokenizer.json is the tokenizer to ship
     to a phone, rewritten so that ExecuTorch's C++ tokenizer reads it correctly.
     """
-    from runner.device.export import export_for_app
+    from runner.device.export import Order, export_for_app
     from runner.exporter.budget import Budget
 
     recipe = Recipe.of(flags["quant"], context, flags["calibrate"], kv)
     budget = None if memory is None else Budget(memory, context, kv)
-    notices: list[str] = []
+    order = Order(recipe, budget, flags["target"], with_tokenizer=True)
     with terminal_progress() as progress:
-        program = export_for_app(model, output, recipe, budget, flags["revision"], progress, True, notices.append)
+        program, notices = export_for_app(model, output, order, flags["revision"], progress)
     notify(*notices)
     write(f"{program}\n")

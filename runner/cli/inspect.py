@@ -3,20 +3,27 @@
 import json
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
 
+from runner.chat.messages import Message
+from runner.chat.saved import load_chat
+from runner.cli.device import device_options
 from runner.cli.inputs import argument_text
 from runner.cli.options import file_options
-from runner.cli.output import notify, write
+from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
+from runner.device.app import App
+from runner.device.kotlin import literal
 from runner.device.memory import estimate_memory
+from runner.device.settings import android_settings
 from runner.program import xnnpack
 from runner.sizes import spell_bytes
-from runner.validation.describe import android_settings, describe
-from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
+from runner.validation.describe import describe
+from runner.validation.subject import SAMPLE_QUESTION, Subject
 
 _LABEL_WIDTH, _TEXT_WIDTH = 14, 100
 _Rows = Iterator[tuple[str, str]]
@@ -24,41 +31,52 @@ _Rows = Iterator[tuple[str, str]]
 
 @click.command()
 @click.argument("model")
-@click.option("--android", is_flag=True, help="Print what an app must pass to ExecuTorch's LlmModule.")
+@click.option("--android", is_flag=True, help="Print what an app must pass to ExecuTorch's LlmModule, and its Kotlin.")
 @click.option("--prompt", type=argument_text, metavar="TEXT", help="With --android, the user's message.")
 @click.option("--system", type=argument_text, metavar="TEXT", help="With --android, the system prompt.")
+@click.option(
+    "--chat", type=click.Path(path_type=Path), metavar="FILE", help="With --android, a saved chat to go on from."
+)
+@click.option("--no-think", is_flag=True, help="With --android, ask a reasoning model to answer straight away.")
+@device_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @file_options
-def command(
-    model: str, android: bool, prompt: str | None, system: str | None, as_json: bool, loading: dict[str, Any]
-) -> None:
+def command(model: str, android: bool, as_json: bool, loading: dict[str, Any], **flags: Any) -> None:
     """Describe MODEL without loading its weights. It may be for any backend."""
-    if (prompt is not None or system is not None) and not android:
-        raise click.UsageError("--prompt and --system need --android.")
+    if not android and (given := [name for name, value in flags.items() if value not in (None, False)]):
+        raise click.UsageError(f"--{given[0].replace('_', '-')} needs --android.")
     if loading.pop("runtime") != "auto":
         raise click.UsageError("inspect runs nothing, so leave --runtime out.")
+    messages = _messages(flags["chat"], flags["system"], flags["prompt"])
     with terminal_progress() as progress:
         subject = Subject.find(model, progress=progress, **loading)
+        app = App.of(subject, flags["device_tokenizer"], flags["target"], progress) if android else None
     if loading["tokenizer"]:
         _ = subject.vocabulary  # a .pte may come without a tokenizer, but one that is named has to load
     notify(*subject.notices)
-    report = (
-        android_settings(subject, _prompt(subject, prompt or SAMPLE_QUESTION, system)) if android else describe(subject)
-    )
-    memory = estimate_memory(subject)
-    if as_json:
-        write(json.dumps(report if android else report | {"memory": memory.data()}) + "\n")
-        return
-    for label, text in _android_rows(report) if android else [*_rows(report), ("memory", str(memory))]:
-        write(f"{label:<{_LABEL_WIDTH}}" + text.replace("\n", "\n" + " " * _LABEL_WIDTH) + "\n")
+    if app:
+        report = android_settings(app, messages, {"enable_thinking": False} if flags["no_think"] else {})
+        text = _table(_android_rows(report)) + "\n" + (report["kotlin"] or visible(report["kotlin_problem"]) + "\n")
+    else:
+        memory = estimate_memory(subject)
+        report = describe(subject) | {"memory": memory.data()}
+        text = _table([*_rows(report), ("memory", str(memory))])
+    write(json.dumps(report) + "\n" if as_json else text)
 
 
-def _prompt(subject: Subject, question: str, system: str | None) -> Prompt:
-    if system is None:
-        return subject.vocabulary.question(question)
-    return subject.vocabulary.chat_prompt(
-        [{"role": "system", "content": system}, {"role": "user", "content": question}]
-    )
+def _messages(chat: Path | None, system: str | None, prompt: str | None) -> list[Message]:
+    """They end with the user's: `prompt`, or else the saved chat's last, or else a sample."""
+    messages = load_chat(chat) if chat else []
+    if system is not None:
+        messages = [{"role": "system", "content": system}, *(each for each in messages if each["role"] != "system")]
+    if prompt or not messages or messages[-1]["role"] != "user":
+        messages.append({"role": "user", "content": prompt or SAMPLE_QUESTION})
+    return messages
+
+
+def _table(rows: Iterable[tuple[str, str]]) -> str:
+    indent = "\n" + " " * _LABEL_WIDTH
+    return "".join(f"{label:<{_LABEL_WIDTH}}" + visible(text).replace("\n", indent) + "\n" for label, text in rows)
 
 
 def _rows(report: dict[str, Any]) -> _Rows:
@@ -111,7 +129,7 @@ def _android_rows(settings: dict[str, Any]) -> _Rows:
     yield "tokenizerPath", settings["tokenizer_path"]
     if settings["data_paths"]:
         yield "dataFiles", ", ".join(settings["data_paths"])
-    yield "prompt", json.dumps(settings["prompt"], ensure_ascii=False)  # which is also a Java string literal
+    yield "prompt", literal(settings["prompt"])
     yield "numBos", str(settings["num_bos"])
     yield "numEos", str(settings["num_eos"])
     tokens = settings["prompt_tokens"]
@@ -122,3 +140,5 @@ def _android_rows(settings: dict[str, Any]) -> _Rows:
     )
     yield "seqLen", f"{settings['seq_len']} at most: {rule}"
     yield "echo", "false"
+    yield "next turn", "call resetContext(), then send the whole conversation: the runner keeps its position"
+    yield "ExecuTorch", f"{settings['oldest_release']} or later"

@@ -19,7 +19,8 @@ from runner.sources import disk
 
 _DAY_SECONDS = 86_400
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_CASE_KEYS = ("model", "tokenizer", "data_paths", "method", "max_tokens", "min_prefill", "min_decode")
+_LIMITS = ("min_prefill", "min_decode", "max_first_token", "max_memory")
+_CASE_KEYS = ("model", "tokenizer", "data_paths", "method", "max_tokens", *_LIMITS)
 
 
 def seconds(text: str) -> float:
@@ -50,6 +51,8 @@ def shared_flags(repeats: int) -> Callable[[Callable[..., None]], Callable[..., 
         click.option("--max-tokens", type=int, metavar="N", help="[default: 32]"),
         click.option("--min-prefill", type=float, metavar="RATE", help="Fail below this many prompt tokens a second."),
         click.option("--min-decode", type=float, metavar="RATE", help="Fail below this many new tokens a second."),
+        click.option("--max-first-token", type=float, metavar="SECONDS", help="Fail if the first token takes longer."),
+        click.option("--max-memory", metavar="SIZE", help="Fail above this peak of resident memory, such as 1.5G."),
         click.option("--threads", type=click.IntRange(1, 256), help="[default: the binary's own choice]"),
         click.option(
             "--repeats", type=click.IntRange(1, 1000), default=repeats, help=f"Runs of each case.  [default: {repeats}]"

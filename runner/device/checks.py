@@ -1,48 +1,72 @@
 """The device's view: what ExecuTorch's own C++ tokenizer and runner make of a model, found by running them."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 
 from runner.device.answers import compare_answers
-from runner.device.children import child_command
+from runner.device.app import App
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.device.differences import compare, quoted
 from runner.device.memory import check_memory
+from runner.device.releases import NEWEST, Need, lacking, oldest_with
 from runner.device.runs.llama_main_output import Output, RunFailure
-from runner.device.runs.targets import Desktop
+from runner.device.runs.targets import run_as_app
 from runner.sequences.convention import declared_ids
-from runner.validation.agreement import Step
 from runner.validation.check import Checker, Checks
-from runner.validation.describe import device_limits
 from runner.validation.desktop_checks import EXPORT_AGAIN, PROSE
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
 from runner.validation.verdicts import Verdict
 
-FIX = "Run `llama-main check MODEL --fix -o DIR`, and give the device DIR as its tokenizer."
-_RUN_SECONDS = 900
+FIX = "Run `llama-main check MODEL --fix -o DIR`, and give the app DIR/tokenizer.json (here, --device-tokenizer DIR)."
 _SHOWN = 3
 _DECODED = "Two words,  café\n\tand 語 🎉"
 
 
-def device_verdicts(subject: Subject, desktop: Checker, memory: int | None) -> Checks:
-    """Each check's name and verdict, as it finishes. `desktop` has finished, and `memory` is a limit in bytes."""
-    yield "memory", check_memory(subject, memory)
-    try:
-        with DeviceTokenizer(subject.vocabulary.device_path) as device:
-            yield "device tokenizer", Verdict("pass", f"it loads {device.path}")
+def all_verdicts(app: App, desktop: Checker, memory: int | None) -> Checks:
+    """Each check's name and verdict as it finishes, the desktop's first. `memory` is a limit in bytes."""
+    subject = app.subject
+    with DeviceTokenizer(app.tokenizer) as device:  # it loads meanwhile
+        yield from desktop.verdicts()
+        yield "memory", check_memory(subject, memory)
+        try:
+            yield "device tokenizer", Verdict("pass", f"it loads {device.path}", data={"eos_id": device.eos_id})
             yield "device ids", encoding(subject, device)
             yield "device text", decoding(subject, device)
             yield "device bos", bos(subject, device)
             yield "device stop", stopping(subject, device)
-    except DeviceTokenizerError as error:
-        yield "device tokenizer", Verdict("fail", str(error), FIX)
-        return
+        except DeviceTokenizerError as error:
+            yield "device tokenizer", Verdict("fail", str(error), FIX)
+            return
+    yield "device release", release(app, app.needs())
     if not desktop.answer:
         return
     if subject.method not in (None, "forward") or len(subject.data_paths) > 1:
         yield "device answer", Verdict("skip", "the wheel's TextLLMRunner takes no method name, and only one data file")
-        return
-    yield "device answer", answer(subject, desktop.prompt, desktop.answer, desktop.budget)
-    yield "device long prompt", long_prompt(subject)
+    else:
+        yield from _runs(replace(app, release=NEWEST), desktop)
+
+
+def release(app: App, needs: list[Need]) -> Verdict:
+    """The other checks run the newest release. This one reads the table of what the older ones lack."""
+    oldest = oldest_with(needs)
+    data = {"oldest": str(oldest), "needs": [asdict(need) | {"since": str(need.since)} for need in needs]}
+    missing = lacking(needs, app.release or oldest)
+    if common := [need for need in missing if not need.rare]:
+        again = f"`llama-main export --target {app.release}` avoids what it can."
+        remedy = f"Build the app on ExecuTorch {oldest} or later. {again}"
+        return Verdict("fail", f"ExecuTorch {app.release} lacks {_listed(common)}", remedy, data)
+    detail = f"the model and the tokenizer are right from ExecuTorch {oldest} on"
+    if reasons := [need for need in needs if not need.rare]:
+        detail += f", since they need {_listed(reasons)}"
+    if missing:
+        detail += f"; rare text needs {_listed(missing)}"
+    if missing and app.release:
+        return Verdict("warn", detail, "Keep such text out of prompts, or use a later release.", data)
+    return Verdict("pass", detail, data=data)
+
+
+def _listed(needs: list[Need]) -> str:
+    return "; ".join(map(str, needs))
 
 
 def encoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
@@ -54,6 +78,13 @@ def encoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
         detail = f"it differs only on rare text: {'; '.join(map(str, found.rare[:_SHOWN]))}"
         return Verdict("warn", detail, "Keep such text out of prompts.", asdict(found))
     return Verdict("pass", f"the same ids on {found.tried} texts", data=asdict(found))
+
+
+def prompt_ids(prompt: Prompt, device: DeviceTokenizer) -> Verdict:
+    (ids,) = device.encode([prompt.text], prompt.num_bos)
+    if ids != prompt.ids:
+        return Verdict("fail", "it gives other ids for this very prompt", "Take any rare text out of the messages.")
+    return Verdict("pass", f"the same {len(prompt.ids)} ids")
 
 
 def decoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
@@ -68,13 +99,11 @@ def decoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
 def bos(subject: Subject, device: DeviceTokenizer) -> Verdict:
     prompt = subject.vocabulary.raw_prompt("a")
     if not prompt.num_bos:
-        return Verdict("pass", "none is needed: pass --num_bos 0")
+        return Verdict("pass", "none is needed: pass numBos 0")
     (ids,) = device.encode([prompt.text], prompt.num_bos)
     if (ids or [])[: prompt.num_bos] != prompt.ids[: prompt.num_bos]:
-        return Verdict(
-            "fail", f"--num_bos {prompt.num_bos} does not add {subject.vocabulary.spell(prompt.ids[0])}", FIX
-        )
-    return Verdict("pass", f"pass --num_bos {prompt.num_bos} with a raw prompt, and 0 with a chat template's")
+        return Verdict("fail", f"numBos {prompt.num_bos} does not add {subject.vocabulary.spell(prompt.ids[0])}", FIX)
+    return Verdict("pass", f"pass numBos {prompt.num_bos} with a raw prompt, and 0 with a chat template's")
 
 
 def stopping(subject: Subject, device: DeviceTokenizer) -> Verdict:
@@ -86,9 +115,8 @@ def stopping(subject: Subject, device: DeviceTokenizer) -> Verdict:
     if end in stops or (end is None and declared):
         return Verdict("pass", detail, data={"stop_ids": stops})
     if end is None:
-        return Verdict(
-            "fail", f"{detail}, which is a guess", "Put the model's tokenizer_config.json beside the tokenizer."
-        )
+        remedy = f"Put the model's tokenizer_config.json beside the tokenizer. {FIX}"
+        return Verdict("fail", f"{detail}, which is a guess", remedy)
     in_model = f"Add {end} to get_eos_ids (for `llama-main export`, to eos_token_id in generation_config.json)."
     remedy = f"{in_model} Then export again." if declared else FIX
     return Verdict(
@@ -96,32 +124,30 @@ def stopping(subject: Subject, device: DeviceTokenizer) -> Verdict:
     )
 
 
-def answer(subject: Subject, prompt: Prompt, steps: list[Step], max_tokens: int) -> Verdict:
-    try:
-        output = _run(subject, prompt, max_tokens)
-    except RunFailure as failure:
-        return _failed(failure)
-    found = compare_answers(subject, prompt, steps, output)
+def _runs(app: App, desktop: Checker) -> Iterator[tuple[str, Verdict]]:
+    """Two turns on one runner, as an app makes them: by seqLen, with the context reset between."""
+    subject, chunk = app.subject, app.subject.convention.chunk
+    # The runner cuts a prompt by get_max_seq_len, whatever the model's input can take.
+    long = _prompt_of(subject, min(chunk + 8, min(app.context, subject.convention.context) - 2))
+    is_long = len(long.ids) > chunk
+    first, *second = run_as_app(app, [(desktop.prompt, desktop.budget), *[(long, 1)] * is_long])
+    yield "device answer", _failed(first) if isinstance(first, RunFailure) else _answer(subject, desktop, first)
+    if not second:
+        yield "device long prompt", Verdict("pass", f"one chunk of {chunk:,} tokens holds any prompt")
+    elif isinstance(second[0], RunFailure):
+        yield "device long prompt", _failed(second[0])
+    else:
+        yield "device long prompt", Verdict("pass", f"{len(long.ids):,} tokens, as a second turn")
+
+
+def _answer(subject: Subject, desktop: Checker, output: Output) -> Verdict:
+    found = compare_answers(subject, desktop.prompt, desktop.answer, output)
     if not found.agrees:
         return Verdict(
             "fail", found.detail, f"Mend any other failure on the device first. If there is none: {EXPORT_AGAIN}"
         )
-    stopped = ", and it stopped at the end of its answer" * (output.new_tokens < max_tokens)
+    stopped = ", and it stopped at the end of its answer" * (output.new_tokens < desktop.budget)
     return Verdict("pass", found.detail + stopped, data={"text": output.text.decode(errors="replace")})
-
-
-def long_prompt(subject: Subject) -> Verdict:
-    """The runner cuts a prompt by get_max_seq_len, whatever the model's input can take."""
-    _, context = device_limits(subject.program)
-    length = min(subject.convention.chunk + 8, min(context, subject.convention.context) - 2)
-    prompt = _prompt_of(subject, length)
-    if len(prompt.ids) <= subject.convention.chunk:
-        return Verdict("pass", f"one chunk of {subject.convention.chunk:,} tokens holds any prompt")
-    try:
-        _run(subject, prompt, 1)
-    except RunFailure as failure:
-        return _failed(failure)
-    return Verdict("pass", f"{len(prompt.ids):,} tokens")
 
 
 def _prompt_of(subject: Subject, length: int) -> Prompt:
@@ -130,10 +156,6 @@ def _prompt_of(subject: Subject, length: int) -> Prompt:
     ids = tokenizer.encode(" ".join([PROSE] * (length // 20 + 1)), False)
     room = length - len(subject.vocabulary.added_bos)
     return subject.vocabulary.raw_prompt(tokenizer.decode(ids[: max(room, 1)]))
-
-
-def _run(subject: Subject, prompt: Prompt, max_tokens: int) -> Output:
-    return Desktop(child_command("stock_llama_main"), _RUN_SECONDS, "TextLLMRunner").run(subject, prompt, max_tokens)
 
 
 def _failed(failure: RunFailure) -> Verdict:

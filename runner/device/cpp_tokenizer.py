@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,20 +26,26 @@ class DeviceTokenizerError(ModelError):
 
 
 class DeviceTokenizer:
-    """`path` is what llama_main would get as --tokenizer_path: only with a folder does it read the config files."""
+    """`path` is the one file that an app gives LlmModule, so no config file beside it is read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [*child_command("stock_tokenizer"), str(path)]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
-        try:
-            loaded = self._ask(None, "cannot load it")
-        except BaseException:
-            self.close()
-            raise
-        self.bos_id: int = loaded["bos"]
-        self.eos_id: int = loaded["eos"]
+
+    @cached_property
+    def _markers(self) -> dict[str, int]:
+        """Waits until it has loaded. Until then the caller can get on with other work."""
+        return self._ask(None, "cannot load it")
+
+    @property
+    def bos_id(self) -> int:
+        return self._markers["bos"]
+
+    @property
+    def eos_id(self) -> int:
+        return self._markers["eos"]
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +68,8 @@ class DeviceTokenizer:
 
     def _ask(self, request: dict[str, Any] | None, failure: str) -> Any:
         assert self._child.stdin and self._child.stdout
+        if request:
+            _ = self._markers
         watchdog = threading.Timer(_TIME_LIMIT_SECONDS, self._child.kill)
         watchdog.start()
         try:

@@ -35,6 +35,7 @@ _EVERYDAY = [
     "5\u00a0kg \u3000wide — “quoted” … ½ ² ™ ﬁ Ａ",
     "🎉 👍🏾 🧑‍🍳 🇰🇪 ❤️",
 ]
+EVERYDAY_CHARACTERS = "".join(_EVERYDAY)
 _RARE = [
     "a\x04 .\x13! \x1b[0m \x7f \x00 z",
     "a \u180e b \u2028\u0085 c\ufeff",
@@ -80,7 +81,7 @@ def compare(ours: Tokenizer, device: DeviceTokenizer, prompts: Sequence[str] = (
     sample = dict.fromkeys(names[:_TOKENS_TRIED] + names[:: len(names) // _TOKENS_TRIED + 1] + names[-_TOKENS_TRIED:])
     stops = [name for name in names if ours.added_tokens[name] in ours.stop_ids]
     everyday = [*_EVERYDAY, *prompts, *_in_context(name for name in sample if name not in stops)]
-    config = device.path / "tokenizer_config.json"
+    config = device.path.with_name("tokenizer_config.json")
     if read_object(config, missing_ok=True).get(ASSUMES_NFC):
         everyday = [normalize("NFC", text) for text in everyday]
     rare = [*_RARE, *_in_context(stops)]

@@ -1,19 +1,32 @@
 """Exporting for an app: the model, held to a memory limit, and the tokenizer that goes with it."""
 
 import os
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+from runner.device.differences import EVERYDAY_CHARACTERS
+from runner.device.folder import DEVICE_FOLDER, Wishes, rewrite_for, write_device_folder
 from runner.device.memory import check_memory
+from runner.device.releases import Need, Release, lacking, oldest_with, parse_release, tokenizer_needs
 from runner.errors import InputError, ModelError, RunnerError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
 from runner.program import read_program
 from runner.sizes import parse_bytes
-from runner.sources import Progress
+from runner.sources import Progress, resolve_tokenizer
 from runner.sources.publish import publish
 from runner.sources.store import PROGRAM
-from runner.validation.subject import DEVICE_FOLDER, Subject
+from runner.validation.subject import Subject, Vocabulary
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to export. `release` is the app's ExecuTorch, and `with_tokenizer` asks for the device's tokenizer."""
+
+    recipe: Recipe
+    budget: Budget | None
+    release: Release | None
+    with_tokenizer: bool
 
 
 def export(
@@ -27,39 +40,42 @@ def export(
     progress: Progress | None = None,
     kv: str | None = None,
     memory: int | str | None = None,
+    target: str | None = None,
 ) -> Path:
     """Write a Hugging Face checkpoint or LoRA adapter as `output/model.pte`, with its tokenizer's files.
 
     `context` and `kv` ("fp32" or "q8") describe the cache that ExecuTorch's own runner gets. `memory`, in bytes or
-    as in "1.5G", settles whichever of the two is left out.
+    as in "1.5G", settles whichever of the two is left out. With `target`, an ExecuTorch release such as "1.2",
+    `output/device/tokenizer.json` is written too, and a model that this release would get wrong is refused.
 
     >>> export("HuggingFaceTB/SmolLM2-360M-Instruct", "smol", quant="q4")
     PosixPath('smol/model.pte')
     """
     budget = None if memory is None else Budget(_limit(memory), context, kv)
-    return export_for_app(name_or_path, output, Recipe.of(quant, context, calibrate, kv), budget, revision, progress)
+    release = None if target is None else parse_release(target)
+    order = Order(Recipe.of(quant, context, calibrate, kv), budget, release, with_tokenizer=release is not None)
+    return export_for_app(name_or_path, output, order, revision, progress)[0]
 
 
 def export_for_app(
     name_or_path: str | os.PathLike[str],
     output: str | os.PathLike[str],
-    recipe: Recipe,
-    budget: Budget | None,
+    order: Order,
     revision: str | None,
     progress: Progress | None,
-    with_tokenizer: bool = False,
-    say: Callable[[str], None] = lambda _: None,
-) -> Path:
-    """`say` hears what the user should know of the result."""
+) -> tuple[Path, list[str]]:
+    """The .pte's path, and what the user should know of the result."""
+    notices: list[str] = []
 
     def finish(stage: Path) -> None:
-        if budget:
-            say(_confirm_fit(stage, budget.limit))
-        if with_tokenizer:
-            for line in _add_device_folder(stage):
-                say(line)
+        if order.budget:
+            notices.append(_confirm_fit(stage, order.budget.limit))
+        if order.with_tokenizer:
+            notices.extend(_add_device_folder(stage, order.release, progress))
 
-    return publish(name_or_path, output, recipe, budget, revision, progress, finish)
+    if order.release:
+        _refuse_before_download(name_or_path, revision, order.release)
+    return publish(name_or_path, output, order.recipe, order.budget, revision, progress, finish), notices
 
 
 def _limit(memory: object) -> int:
@@ -77,10 +93,36 @@ def _confirm_fit(stage: Path, limit: int) -> str:
     return f"It takes {verdict.detail}."
 
 
-def _add_device_folder(stage: Path) -> list[str]:
-    from runner.device.folder import write_device_folder
-
+def _refuse_before_download(name_or_path: str | os.PathLike[str], revision: str | None, release: Release) -> None:
+    """Every release runs our .pte, so only the tokenizer can stand in the way, and that is a small download."""
     try:
-        return write_device_folder(stage, stage / DEVICE_FOLDER).lines()
-    except RunnerError as error:  # the export is still good on the desktop
-        return [f"There is no tokenizer for the device: {error}".replace(f"{stage}{os.sep}", "")]
+        result, _ = rewrite_for(Vocabulary(resolve_tokenizer(name_or_path, revision)), Wishes(release=release))
+    except RunnerError:  # an adapter may use its base's. The export finds out, and words any error
+        return
+    _require(tokenizer_needs(result.spec, EVERYDAY_CHARACTERS), release)
+
+
+def _add_device_folder(stage: Path, release: Release | None, progress: Progress | None) -> list[str]:
+    try:
+        folder = write_device_folder(stage, stage / DEVICE_FOLDER, Wishes(release=release), progress)
+    except RunnerError as error:
+        problem = f"There is no tokenizer for the device: {error}".replace(f"{stage}{os.sep}", "")
+        if release:
+            raise ModelError(problem) from None
+        return [problem]  # the export is still good on the desktop
+    if release is None:
+        return folder.lines()
+    if folder.comparison.everyday:
+        raise ModelError(f"On the device, {folder.comparison.everyday[0]}. Leave the target out to export it even so.")
+    _require(folder.needs, release)
+    return folder.lines() + [
+        f"For rare text, ExecuTorch {release} lacks {need}." for need in lacking(folder.needs, release)
+    ]
+
+
+def _require(needs: list[Need], release: Release) -> None:
+    if missing := [str(need) for need in lacking(needs, release) if not need.rare]:
+        raise ModelError(
+            f"ExecuTorch {release} cannot be made to read this tokenizer rightly: it lacks {'; '.join(missing)}. "
+            f"Build the app on {oldest_with(needs)} or later, or leave the target out and accept the difference."
+        )

@@ -1,4 +1,7 @@
-"""Writes a tokenizer folder that ExecuTorch's C++ tokenizer gets right, and runs that tokenizer to prove it."""
+"""Writes a tokenizer.json that ExecuTorch's C++ tokenizer gets right by itself, and runs that tokenizer to prove it.
+
+An app gives LlmModule that one file. The config files beside it are for tools that read a folder.
+"""
 
 import json
 import tempfile
@@ -7,14 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from runner.device.cpp_tokenizer import DeviceTokenizer
-from runner.device.differences import ASSUMES_NFC, Comparison, compare
+from runner.device.differences import ASSUMES_NFC, EVERYDAY_CHARACTERS, Comparison, compare
+from runner.device.releases import OLDEST, UNKNOWN_TOKEN, Need, Release, oldest_with, tokenizer_needs
 from runner.device.rewrite import Rewritten, as_tokenizer_json, rewrite
+from runner.device.rewrite.added_tokens import EOS_WORDS, holds_word
 from runner.errors import InputError, ModelError
 from runner.files import read_object
+from runner.sources import Progress
 from runner.validation.subject import SAMPLE_QUESTION, Vocabulary
+from tokenizer.collector import collector_paused
 
+DEVICE_FOLDER, TOKENIZER_FILE = "device", "tokenizer.json"  # where `llama-main export` puts it
 _CONFIG = "tokenizer_config.json"
 _OURS = "llama_main_device_folder"  # a key of the config: only a folder that has it is ever overwritten
+_LABEL = "Writing the device's tokenizer"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """`release` is the app's, if it is known. `needs_eos` is for a model with no stop ids of its own."""
+
+    release: Release | None = None
+    needs_eos: bool = False
+    assume_nfc: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,33 +40,87 @@ class DeviceFolder:
     path: Path
     changes: list[str]
     comparison: Comparison
+    needs: list[Need]
+
+    @property
+    def file(self) -> Path:
+        return self.path / TOKENIZER_FILE
 
     def lines(self) -> list[str]:
-        """For the user: what was changed, and the text on which the device still differs."""
-        found = self.comparison
-        lines = [f"The device's tokenizer is in {self.path.name}/: {'; '.join(self.changes)}."]
+        """For the user: what was changed, the releases that read it, and the text on which the device still differs."""
+        found, oldest = self.comparison, oldest_with(self.needs)
+        lines = [f"The device's tokenizer is {self.path.name}/{TOKENIZER_FILE}: {'; '.join(self.changes)}."]
+        if oldest > OLDEST:
+            reasons = "; ".join(str(need) for need in self.needs if not need.rare)
+            lines.append(f"It is right from ExecuTorch {oldest} on, since it needs {reasons}.")
         lines += [f"On the device, {each}." for each in found.everyday]
         if found.rare:
             lines.append(f"It still differs on rare text: {'; '.join(map(str, found.rare))}.")
         return lines
 
 
-def write_device_folder(tokenizer: Path, output: Path, *, assume_nfc: bool = False) -> DeviceFolder:
+def write_device_folder(
+    tokenizer: Path, output: Path, wishes: Wishes | None = None, progress: Progress | None = None
+) -> DeviceFolder:
     """`tokenizer` is a file or a folder, and is never changed. Nothing is written unless the result loads."""
+    wishes, advance = wishes or Wishes(), progress or (lambda label, done, total: None)
+    advance(_LABEL, 0, 4)
     vocabulary = Vocabulary(tokenizer)
-    files, changes = _contents(vocabulary, assume_nfc)
+    result, markers = rewrite_for(vocabulary, wishes)
+    files = _files(vocabulary, result, markers, wishes)
     _refuse_to_overwrite(vocabulary, output, list(files))
+    advance(_LABEL, 1, 4)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".llama-main-", dir=output if output.is_dir() else output.parent) as stage:
         for name, contents in files.items():
-            text = json.dumps(contents, ensure_ascii=False, indent=None if name == "tokenizer.json" else 2)
+            text = json.dumps(contents, ensure_ascii=False, separators=(",", ":"), check_circular=False)
             Path(stage, name).write_text(text, encoding="utf-8", errors="backslashreplace")
-        with DeviceTokenizer(Path(stage)) as device:
+        advance(_LABEL, 2, 4)
+        with DeviceTokenizer(Path(stage, TOKENIZER_FILE)) as device:
+            needs = tokenizer_needs(result.spec, EVERYDAY_CHARACTERS)  # while it loads
             comparison = compare(vocabulary.tokenizer, device, [vocabulary.question(SAMPLE_QUESTION).text])
+            advance(_LABEL, 3, 4)
+            summary = _describe_markers(vocabulary, device)
         output.mkdir(exist_ok=True)
         for name in files:
             Path(stage, name).replace(output / name)
-    return DeviceFolder(output, changes, comparison)
+    converted = [f"converted {vocabulary.file.name} to {TOKENIZER_FILE}"] * (vocabulary.file.name != TOKENIZER_FILE)
+    return DeviceFolder(output, [*converted, *dict.fromkeys(result.changes), summary], comparison, needs)
+
+
+@collector_paused()
+def rewrite_for(vocabulary: Vocabulary, wishes: Wishes) -> tuple[Rewritten, dict[str, str | None]]:
+    """The rewritten tokenizer, and the original names of its `bos_token` and `eos_token`."""
+    tokenizer = vocabulary.tokenizer
+    spec = as_tokenizer_json(tokenizer)
+    names = {token["id"]: token["content"] for token in spec["added_tokens"]}
+    bos, eos = names.get(tokenizer.bos_id), names.get(vocabulary.answer_end_id)
+    may_rename = wishes.release is None or wishes.release >= UNKNOWN_TOKEN
+    # Renaming an EOS breaks the oldest releases. The runner reads it only if the model has no stop ids, so where
+    # those releases may be meant, another of the model's end markers will do if its name needs no change.
+    spares_oldest = not may_rename or (wishes.release is None and not wishes.needs_eos)
+    if spares_oldest and not holds_word(eos, EOS_WORDS):
+        markers = (names.get(token) for token in sorted({*tokenizer.stop_ids, *_texts_ends(names)}))
+        eos = next((name for name in markers if holds_word(name, EOS_WORDS)), eos)
+    try:
+        result = rewrite(spec, bos, eos, assume_nfc=wishes.assume_nfc, may_rename=may_rename)
+    except ModelError as error:
+        raise ModelError(f"{vocabulary.file} cannot be rewritten. {error}") from None
+    return result, {"bos_token": bos, "eos_token": eos}
+
+
+def _texts_ends(names: dict[int, str]) -> list[int]:
+    """A chat model's config files often leave out the token that ended a text in its base."""
+    return [token for token, name in names.items() if name in ("<|end_of_text|>", "<|endoftext|>")]
+
+
+def _describe_markers(vocabulary: Vocabulary, device: DeviceTokenizer) -> str:
+    def name(token: int) -> str | None:
+        return vocabulary.tokenizer.id_to_token(token)
+
+    is_marker = device.eos_id in vocabulary.tokenizer.special_tokens.values()
+    bos = " ".join(filter(None, map(name, vocabulary.added_bos))) or "not added"
+    return f"BOS is {bos} and EOS is {name(device.eos_id) if is_marker else 'not known'}"
 
 
 def _refuse_to_overwrite(vocabulary: Vocabulary, output: Path, names: list[str]) -> None:
@@ -61,30 +133,19 @@ def _refuse_to_overwrite(vocabulary: Vocabulary, output: Path, names: list[str])
         raise InputError(f"{output / taken[0]} exists, and llama-main did not write it. Give a new or empty folder.")
 
 
-def _contents(vocabulary: Vocabulary, assume_nfc: bool) -> tuple[dict[str, Any], list[str]]:
-    tokenizer = vocabulary.tokenizer
-    ids = {"bos_token": tokenizer.bos_id, "eos_token": vocabulary.answer_end_id}
-    spec = as_tokenizer_json(tokenizer)
-    added = {token["id"]: token["content"] for token in spec["added_tokens"]}
-    names = {role: added.get(token) for role, token in ids.items()}
-    try:
-        result = rewrite(spec, names["bos_token"], names["eos_token"], assume_nfc=assume_nfc)
-    except ModelError as error:
-        raise ModelError(f"{vocabulary.file} cannot be rewritten. {error}") from None
-    changes = [f"converted {vocabulary.file.name} to tokenizer.json"] * (vocabulary.file.name != "tokenizer.json")
-    changes += dict.fromkeys(result.changes)
-    changes.append(f"BOS is {names['bos_token'] or 'not used'} and EOS is {names['eos_token'] or 'not known'}")
-    on_device = {role: name and result.renamed.get(name, name) for role, name in names.items()}
-    stops = sorted({*tokenizer.stop_ids, *([] if ids["eos_token"] is None else [ids["eos_token"]])})
+def _files(vocabulary: Vocabulary, result: Rewritten, markers: dict[str, str | None], wishes: Wishes) -> dict[str, Any]:
+    staying = {token["content"] for token in result.spec["added_tokens"]}
+    renamed = {role: name and result.renamed.get(name, name) for role, name in markers.items()}
+    on_device = {role: name if name in staying else None for role, name in renamed.items()}
+    stops = sorted(token for token in {*vocabulary.tokenizer.stop_ids, vocabulary.answer_end_id} if token is not None)
     generation = read_object(vocabulary.folder / "generation_config.json", missing_ok=True)
     # The config comes first: once it is in place, a run that was killed can be repeated.
-    files = {
-        _CONFIG: _config(vocabulary, result, on_device) | {ASSUMES_NFC: assume_nfc},
+    return {
+        _CONFIG: _config(vocabulary, result, on_device) | {ASSUMES_NFC: wishes.assume_nfc},
         "special_tokens_map.json": {role: name for role, name in on_device.items() if name},
         "generation_config.json": generation | {"eos_token_id": stops},
-        "tokenizer.json": result.spec,
+        TOKENIZER_FILE: result.spec,
     }
-    return files, changes
 
 
 def _config(vocabulary: Vocabulary, result: Rewritten, on_device: dict[str, str | None]) -> dict[str, Any]:

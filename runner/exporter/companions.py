@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from runner.cache import tokenizers_dir
 from runner.exporter.settings import Settings
 from runner.files import read_object
 from tokenizer import Tokenizer
@@ -25,7 +26,7 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
         target = out_dir / file.relative_to(next(folder for folder in folders if folder in file.parents[:2]))
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, target)
-    tokenizer = Tokenizer.from_file(tokenizer_file) if tokenizer_file else None
+    tokenizer = Tokenizer.from_file(tokenizer_file, tokenizers_dir()) if tokenizer_file else None
 
     generation = Settings({}, GENERATION)
     for path in _first_found(folders, (GENERATION,)):

@@ -16,7 +16,7 @@ from runner.program.flatbuffer import parsing
 from runner.program.format import MAX_CONTEXT, Declaration, DeclaredState, LayerState, Recurrent, read_declaration
 from runner.sizes import spell_bytes
 
-# Fitted to the peak of TextLLMRunner: `scripts/benchmark.py stock_memory` measures it.
+# Fitted to the peak of TextLLMRunner: `scripts/benchmark.py stock_cache memory` measures it.
 RUNTIME_BYTES = 16 << 20
 TOKENIZER_BYTES = 400  # for each token of the vocabulary
 _BYTES_PER_WEIGHT = {"q4": 1 / 2 + 2 / GROUP, "q8": 1, "fp32": 4}

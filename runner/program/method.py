@@ -96,6 +96,14 @@ class Method:
             first.setdefault(use.place, use)
         return [use.spec for use in first.values() if use.argument is not None]
 
+    def operand_types(self, operators: tuple[str, ...], argument: int) -> set[str]:
+        """The types of one argument, in the calls of every operator whose name starts with one of these."""
+        if not any(operator.startswith(operators) for operator in self.operators):
+            return set()
+        with parsing(self._container.path):
+            specs = (self._spec(reads[argument]) for name, reads, _ in self._calls() if name.startswith(operators))
+            return {spec.dtype for spec in specs if spec}
+
     def external_tensors(self) -> set[str]:
         """The keys of the tensors that a data file must hold."""
         with parsing(self._container.path):
@@ -106,6 +114,11 @@ class Method:
         """How many constant elements of each XNNPACK type (`qbint4`, `qcint8`, `fp32`...) the delegates hold."""
         with parsing(self._container.path):
             return sum((xnnpack.count_weights(graph) for graph in self.graphs() if graph), Counter())
+
+    def delegate_nodes(self) -> set[int]:
+        """The kinds of XNNPACK node that the delegates hold, as members of XNodeUnion."""
+        with parsing(self._container.path):
+            return {kind for graph in self.graphs() if graph for kind in xnnpack.node_kinds(graph)}
 
     def has_quantized_weights(self) -> bool:
         with parsing(self._container.path):

@@ -22,6 +22,11 @@ def count_outputs(graph: Table) -> int:
     return graph.span(5, 4)[1]
 
 
+def node_kinds(graph: Table) -> set[int]:
+    """Members of XNodeUnion, counted from 1."""
+    return {node.scalar(0, "B") for node in graph.tables(1)}
+
+
 def weight_keys(graph: Table) -> set[str]:
     """The named data that the graph needs, from the program or a data file."""
     return {constant.string(2) for constant in graph.tables(8)} - {""}

@@ -34,7 +34,7 @@ def _load() -> ModuleType | str:
     """The extension module, or why there is none."""
     wheel = importlib.util.find_spec("executorch")
     if importlib.util.find_spec(_HOST) is None:
-        return "llama-main was installed without a C++ compiler; install one, then reinstall llama-main"
+        return "llama-main was installed without its native host; reinstall it with a C++ compiler at hand"
     places = [Path(place) for place in (wheel and wheel.submodule_search_locations) or ()]
     # The folder's name gives the version; importlib.metadata would add a tenth to the start-up time.
     root = next((place for place in places if any(place.parent.glob(f"executorch-{_EXECUTORCH}[.+]*"))), None)

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import importlib
-import logging
 import os
 import re
 import sys
@@ -11,6 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
@@ -57,12 +57,15 @@ def _reason(error: Exception) -> str:
 
 @functools.cache
 def _bindings() -> ModuleType:
-    logging.getLogger("torchao").setLevel(logging.ERROR)
+    """The compiled code alone: the Python modules around it import the exporter, which takes ten seconds."""
     with _captured_log(), warnings.catch_warnings(action="ignore"):
-        bindings = importlib.import_module("executorch.extension.pybindings.portable_lib")
-        # Importing these registers their kernels with the runtime just loaded.
-        importlib.import_module("executorch.kernels.quantized")
-        importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
+        import torch
+
+        bindings = importlib.import_module("executorch.extension.pybindings._C")
+        # Loading these registers their kernels with the runtime just loaded.
+        for folder in ("kernels/quantized", "extension/llm/custom_ops"):
+            for library in Path(str(bindings.__file__)).parents[2].glob(f"{folder}/lib*_aot_lib.*"):
+                torch.ops.load_library(str(library))
     return bindings
 
 

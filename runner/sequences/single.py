@@ -24,7 +24,7 @@ class SingleState:
 
     def can_keep(self, length: int) -> bool:
         stepper = self._stepper
-        return stepper.has_cache and (length == len(self.tokens) or stepper.can_go_back())
+        return stepper.has_cache and (length == len(self.tokens) or stepper.can_go_back(length))
 
     def truncate(self, length: int) -> None:
         if length < len(self.tokens):
@@ -57,12 +57,16 @@ class SingleStepper:
     def new_state(self) -> SingleState:
         return SingleState(self)
 
-    def can_go_back(self) -> bool:
-        return self._written <= self._convention.rewind_within
+    def can_go_back(self, length: int) -> bool:
+        """A ring of ours holds a chunk beyond its window, so it can go back that far even once it has wrapped."""
+        convention = self._convention
+        has_spare_slots = convention.ours and convention.rewind_within > convention.chunk
+        within_spare_slots = has_spare_slots and self._written - length <= convention.chunk
+        return self._written <= convention.rewind_within or within_spare_slots
 
     def go_back(self, length: int) -> None:
         """A cache needs nothing done: later positions are masked, then overwritten."""
-        if self.can_go_back():
+        if self.can_go_back(length):
             del self.holder.tokens[length:]
         else:
             self.forget()

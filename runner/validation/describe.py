@@ -8,8 +8,8 @@ from typing import Any
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec, xnnpack
 from runner.runtime import native
-from runner.sequences.convention import Convention, declared_ids
-from runner.validation.subject import Prompt, Subject
+from runner.sequences.convention import Convention
+from runner.validation.subject import Subject
 
 _WEIGHT_TYPES = {
     "qbint4": "4-bit in groups",
@@ -61,31 +61,6 @@ def describe(subject: Subject) -> dict[str, Any]:
         "stop_ids": _stop_ids(subject),
         "metadata": {name: list(map(_json_safe, values)) for name, values in program.metadata.items()},
     }
-
-
-def android_settings(subject: Subject, prompt: Prompt) -> dict[str, Any]:
-    """The arguments of LlmModule's constructor and of its `generate`."""
-    room = subject.room_after(prompt)
-    chunk, cache = device_limits(subject.program)
-    # The C++ runner takes a chunk shorter than the cache to mean a ring, and then leaves the prompt out of the count.
-    counts_prompt = chunk >= cache
-    return {
-        "model_path": str(subject.program.path),
-        "tokenizer_path": str(subject.vocabulary.device_path),
-        "data_paths": list(map(str, subject.data_paths)),
-        "prompt": prompt.text,
-        "prompt_tokens": len(prompt.ids),
-        "num_bos": prompt.num_bos,
-        "num_eos": 0,
-        "seq_len": subject.convention.context if counts_prompt else room,
-        "seq_len_counts_prompt": counts_prompt,
-    }
-
-
-def device_limits(program: Program) -> tuple[int, int]:
-    """The chunk and the context as the C++ runner reads them, from the metadata alone. Zero where it has none."""
-    chunk = next(iter(declared_ids(program, "get_max_seq_len")), 0)
-    return chunk, next(iter(declared_ids(program, "get_max_context_len")), chunk)
 
 
 def quantization(subject: Subject) -> list[str]:

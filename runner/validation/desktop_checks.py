@@ -9,6 +9,7 @@ import numpy as np
 
 from runner.generation import Engine, Session
 from runner.generation.engine import is_too_small
+from runner.program.format import format_version
 from runner.sequences.convention import declared_ids
 from runner.sources import Progress
 from runner.validation.agreement import Step, noise_of
@@ -39,7 +40,9 @@ def vocabulary(subject: Subject) -> Verdict:
 def bos(subject: Subject) -> Verdict:
     spell, added = subject.vocabulary.spell, subject.vocabulary.added_bos
     declared = declared_ids(subject.program, "get_bos_id")
-    if added and declared and added[0] not in declared:
+    # Release 1 took the id from config.json, which a distilled model inherits from its base. No runner reads it.
+    came_together = format_version(subject.program) == 1 and subject.vocabulary.folder == subject.program.path.parent
+    if added and declared and added[0] not in declared and not came_together:
         return Verdict(
             "fail", f"the tokenizer adds {spell(added[0])}, but the model's is {spell(declared[0])}", OWN_TOKENIZER
         )

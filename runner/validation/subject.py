@@ -1,6 +1,6 @@
-"""The model under test: its files, and what a phone must be given with it."""
+"""The model under test: its files, its tokenizer and its prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,6 @@ from runner.sequences.convention import Convention, declared_stop_ids, recognise
 from runner.sources import Progress, resolve, resolve_tokenizer
 from tokenizer import Tokenizer
 
-DEVICE_FOLDER = "device"  # where `llama-main export` puts the device-safe tokenizer
 SAMPLE_QUESTION = "What is the capital of France?"
 # With no template to ask, these are likelier to end an answer than the other stop tokens.
 _TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|return|>", "<|end|>")
@@ -33,19 +32,10 @@ class Vocabulary:
             self.tokenizer = Tokenizer.from_file(path, cache_dir=tokenizers_dir())
         self.file = Path(self.tokenizer.path)
         self.folder = self.file.parent
-        self.device_path = self._default_device_path()  # what a phone is given
 
     @cached_property
     def template(self) -> ChatTemplate | None:
         return load_template(self.folder)
-
-    def _default_device_path(self) -> Path:
-        """The C++ runner takes a folder only if that holds a tokenizer.json."""
-        if not self.path.is_dir():
-            return self.path
-        if (self.path / DEVICE_FOLDER / "tokenizer.json").is_file():
-            return self.path / DEVICE_FOLDER
-        return self.path if self.file.name == "tokenizer.json" else self.file
 
     @cached_property
     def answer_end_id(self) -> int | None:
@@ -69,9 +59,11 @@ class Vocabulary:
         framed, bare = self.tokenizer.encode("a"), self.tokenizer.encode("a", False)
         return framed[: framed.index(bare[0])] if bare else []
 
+    def name_of(self, token_id: int) -> str | None:
+        return self.tokenizer.id_to_token(token_id) if token_id < self.tokenizer.vocab_size else None
+
     def spell(self, token_id: int) -> str:
-        known = token_id < self.tokenizer.vocab_size and self.tokenizer.id_to_token(token_id)
-        return f"{token_id} {known}" if known else str(token_id)
+        return f"{token_id} {self.name_of(token_id) or ''}".rstrip(" ")
 
     def raw_prompt(self, text: str) -> "Prompt":
         with tokenizer_errors(InputError):
@@ -79,11 +71,11 @@ class Vocabulary:
         bos = [] if ids[: len(self.added_bos)] == self.added_bos else self.added_bos
         return Prompt(text, len(bos), bos + ids)
 
-    def chat_prompt(self, messages: Sequence[Any]) -> "Prompt":
-        """The template writes any BOS, so the runner must add none."""
+    def chat_prompt(self, messages: Sequence[Any], arguments: Mapping[str, Any] | None = None) -> "Prompt":
+        """The template gets `arguments`. It writes any BOS, so the runner must add none."""
         if self.template is None:
             raise ModelError(f"{self.folder} has no chat template. Give a raw prompt instead of messages.")
-        text = self.template.render(check_messages(messages))
+        text = self.template.render(check_messages(messages), arguments=arguments)
         with tokenizer_errors(InputError):
             return Prompt(text, 0, self.tokenizer.encode_parts([(text, True)]))
 
@@ -109,6 +101,7 @@ class Subject:
     method: str | None = None
     threads: int | None = None
     notices: tuple[str, ...] = ()  # for the user, once
+    from_checkpoint: bool = False  # the program is an export in the cache
 
     @classmethod
     def find(
@@ -128,7 +121,9 @@ class Subject:
         data = tuple(map(Path, data_paths)) or files.data_paths
         if missing := [path for path in data if not path.is_file()]:
             raise ModelError(f"{missing[0]} does not exist or is not a file. Give the path of a .ptd file.")
-        return cls(read_program(files.program), tokenizer_path, data, method, threads, files.notices)
+        return cls(
+            read_program(files.program), tokenizer_path, data, method, threads, files.notices, files.from_checkpoint
+        )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

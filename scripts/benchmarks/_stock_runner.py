@@ -5,22 +5,22 @@ import re
 import sys
 from pathlib import Path
 
+from runner.device.children.wheels import load_llm_runner, load_runtime
+
 
 def resident(field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def main() -> None:
-    import executorch.kernels.quantized  # noqa: F401
-    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
-    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-
+    load_runtime()
+    llm = load_llm_runner()
     model, tokenizer, prompt, tokens = sys.argv[1:]
-    before = resident("VmRSS")  # Python and torch, which no app has
+    before = resident("VmRSS")  # Python and torch's libraries, which no app has
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     stats: list[dict] = []
-    settings = GenerationConfig(max_new_tokens=int(tokens), temperature=0.0, echo=False)
-    runner = TextLLMRunner(model, tokenizer)
+    settings = llm.GenerationConfig(max_new_tokens=int(tokens), temperature=0.0, echo=False)
+    runner = llm.TextLLMRunner(model, tokenizer)
     runner.generate(prompt, settings, None, lambda each: stats.append(json.loads(each.to_json_string())))
     print("\n" + json.dumps(stats[0] | {"peak": resident("VmHWM") - before}), file=sys.stderr)
 

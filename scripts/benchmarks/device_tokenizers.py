@@ -25,17 +25,19 @@ def command(folders: tuple[Path, ...], texts: Path) -> None:
         expected = [reference.encode(text).ids for text in strings]
         with tempfile.TemporaryDirectory() as scratch:
             found = write_device_folder(folder, Path(scratch)).comparison
-            (before, load_before), (after, load_after) = (_exact(p, strings, expected) for p in (folder, Path(scratch)))
+            files = (place / "tokenizer.json" for place in (folder, Path(scratch)))
+            (before, load_before), (after, load_after) = (_exact(p, strings, expected) for p in files)
         ratio = f"{load_after / load_before:.1f}" if load_before else ""
         left = ", ".join(ascii(each.text[:12]) for each in (*found.everyday, *found.rare))
         click.echo(f"| {folder.name} | {before} | {after} | {ratio} | {left} |")
 
 
-def _exact(folder: Path, strings: list[str], expected: list[list[int]]) -> tuple[str, float]:
+def _exact(file: Path, strings: list[str], expected: list[list[int]]) -> tuple[str, float]:
     """The count of exact texts, and the seconds that it takes to start the tokenizer."""
     start = time.perf_counter()
     try:
-        with DeviceTokenizer(folder) as device:
+        with DeviceTokenizer(file) as device:
+            _ = device.eos_id  # which waits until it has loaded
             seconds = time.perf_counter() - start
             found = device.encode(strings, num_bos=1)
     except DeviceTokenizerError:

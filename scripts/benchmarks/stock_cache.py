@@ -17,6 +17,7 @@ from typing import Any
 import click
 import numpy as np
 
+from runner.device.folder import DEVICE_FOLDER, TOKENIZER_FILE, write_device_folder
 from runner.exporter import CACHE_TYPES, QUANTS, export_checkpoint
 from runner.exporter.architectures import describe, text_settings
 from runner.exporter.decoder import HEAD
@@ -98,7 +99,9 @@ def speed(checkpoint: Path, lengths: tuple[int, ...], repeats: int, quant: str |
 
 @contextmanager
 def _exports(checkpoint: Path, quant: str | None, context: int) -> Iterator[dict[str, Path]]:
+    """By the type of their cache. The device's tokenizer lies beside their folders."""
     with tempfile.TemporaryDirectory() as scratch:
+        write_device_folder(checkpoint, Path(scratch, DEVICE_FOLDER))
         yield {
             kv: export_checkpoint(checkpoint, Path(scratch, kv), quant=quant, context=context, kv=kv)
             for kv in CACHE_TYPES
@@ -143,7 +146,7 @@ def _prose(folder: Path, length: int) -> str:
 
 def _run(model: Path, prompt: str, tokens: int) -> dict[str, Any]:
     worker = [sys.executable, "-P", Path(__file__).with_name("_stock_runner.py")]
-    arguments = [*worker, model, model.with_name("tokenizer.json"), prompt, str(tokens)]
+    arguments = [*worker, model, model.parent.with_name(DEVICE_FOLDER) / TOKENIZER_FILE, prompt, str(tokens)]
     done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise click.ClickException(f"TextLLMRunner failed on {model}: {done.stderr[-300:]}")

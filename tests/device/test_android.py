@@ -73,13 +73,45 @@ def test_the_prompt_arrives_unchanged(android, tmp_path, monkeypatch, longest_ar
 def test_only_changed_files_are_pushed(android, phone, tmp_path):
     folder = tiny_tokenizer(tmp_path / "model")
     (model := folder / "model.pte").symlink_to(MODEL)  # as in the Hub's cache
-    assert pushed(android(model=model)) == ["llama_main", "model.pte", "tokenizer.json", "tokenizer_config.json"]
+    assert pushed(android(model=model)) == ["llama_main", "model.pte", "tokenizer.json"]
     assert pushed(android(model=model)) == []
-    tiny_tokenizer(folder, {"eos_token": "<|im_end|>"})
+    tiny_tokenizer(folder, truncation=None, version="1.0", note="changed")
     copy = next(phone.rglob("model.pte"))
     assert not copy.is_symlink()
     copy.write_bytes(b"cut short")
-    assert pushed(android(model=model)) == ["model.pte", "tokenizer_config.json"]
+    assert pushed(android(model=model)) == ["model.pte", "tokenizer.json"]
+
+
+def test_the_phone_is_given_the_one_file_that_an_app_gives(android, phone, tmp_path):
+    folder = tiny_tokenizer(tmp_path / "model")
+    shipped = tiny_tokenizer(folder / "device", note="for the device") / "tokenizer.json"
+    copy = f'for flag; do case $flag in --tokenizer_path=*) cp "${{flag#*=}}" {tmp_path}/seen;; esac; done'
+    android(model=shutil.copy(MODEL, folder), binary=scripted_llama_main(tmp_path / "llama_main", before=copy))
+    assert (tmp_path / "seen").read_bytes() == shipped.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("limits", "failure"),
+    [
+        (["--max-memory", "1 GB", "--max-first-token", 0.01], None),
+        (["--max-memory", "150m"], "over the limit of 150.0 MiB"),
+        (["--max-first-token", 0.009], "first token took 10 ms"),
+    ],
+)
+def test_peak_memory_and_the_first_token(android, tmp_path, limits, failure):
+    """The peak is over before the run ends, and only the kernel tells of it."""
+    inner = scripted_llama_main(tmp_path / "inner")
+    code = "import os, sys, time; b'x' * (200 << 20); time.sleep(1); os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:])"
+    binary = executable(tmp_path / "llama_main", f'exec {sys.executable} -c "{code}" {inner} "$@"')
+    (case,) = json.loads(android(*limits, "--json", "-", binary=binary).stdout)["cases"]
+    assert 200 < case["peak_memory"] / 2**20 < 260 and case["first_token_ms"] == 10
+    *own, _ = case["failures"]  # the scripted answer is not the desktop's
+    assert [failure in each for each in own] == ([True] if failure else [])
+
+
+def test_limits_that_are_none(android):
+    assert_refused(android("--max-memory", "lots"), "max_memory", "1.5G")
+    assert_refused(android("--max-first-token", "nan"), "max_first_token")
 
 
 def test_repeats_rest_between_runs(android, monkeypatch):

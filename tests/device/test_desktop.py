@@ -59,6 +59,7 @@ def test_llama_main_passes_and_fails(capfd, tmp_path):
         (["--min-decode", 41], 100, "decode ran at 40.0 tokens/s"),
         (["--min-prefill", 101], 100, "prefill ran at 100.0 tokens/s"),
         (["--min-decode", 1], 0, "too short to time"),
+        (["--max-memory", "1G"], 100, "memory could not be read"),
         (["--expect", "Once"], 100, 'not "Once"'),  # the echo is no answer
     ],
 )

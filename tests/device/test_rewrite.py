@@ -12,7 +12,7 @@ from runner.cache import tokenizers_dir
 from runner.chat import load_template
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.device.differences import compare
-from runner.device.folder import write_device_folder
+from runner.device.folder import Wishes, write_device_folder
 from runner.errors import InputError, ModelError
 from tests.support import PTE, unpack_tokenizer
 from tests.validation.support import tiny_tokenizer
@@ -29,8 +29,8 @@ def wrong_on(original, fixed, texts):
     return [text for text, ids in zip(texts, found, strict=True) if ids != reference.encode(text).ids]
 
 
-def fixed(folder, **options):
-    return write_device_folder(folder, folder.parent / "fixed", **options).path
+def fixed(folder):
+    return write_device_folder(folder, folder.parent / "fixed").file
 
 
 def random_texts(pieces, count, longest):
@@ -62,9 +62,9 @@ def test_unicode_forms_are_exact(tmp_path, form):
 
 def test_assume_nfc_drops_the_rules(tmp_path):
     original = tiny_tokenizer(tmp_path / "original", normalizer={"type": "NFC"})
-    folder = write_device_folder(original, tmp_path / "fixed", assume_nfc=True)
-    assert json.loads((folder.path / "tokenizer.json").read_bytes())["normalizer"] is None
-    assert wrong_on(original, folder.path, ["café 한국어", "e\u0301"]) == ["e\u0301"]
+    folder = write_device_folder(original, tmp_path / "fixed", Wishes(assume_nfc=True))
+    assert len(json.loads(folder.file.read_bytes())["normalizer"]["normalizers"]) == 2  # for the rival of its EOS
+    assert wrong_on(original, folder.file, ["café 한국어", "e\u0301"]) == ["e\u0301"]
     assert folder.comparison.everyday == []
 
 
@@ -96,18 +96,19 @@ def test_metaspace(tmp_path, scheme, split):
     reference.add_special_tokens(names[:3])
     (original := tmp_path / "original").mkdir()
     reference.save(str(original / "tokenizer.json"))
-    texts = random_texts([*"ab ▁\0é\n", "<s>", "<unk>", "</s> "], 200, 6)
+    texts = random_texts([*"ab ▁\0é\n", "<s>", "<unk>", "</s>"], 200, 6)
     assert wrong_on(original, fixed(original), texts) == []
 
 
-# The shortest text on which the original fails, or None where it does not load; then the BOS and the EOS.
+# The shortest text on which the original fails, or None where it does not load; then the BOS and the EOS that
+# the C++ tokenizer reports. It cannot be told of a BOS named <s>, which the post-processor adds all the same.
 FAMILIES = {
     "qwen2_5": ("ê", None, 151645),
     "gemma3": ("  ", 2, 106),
     "deepseek_v3": (None, 0, 1),
-    "mistral_v01": (None, 1, 2),
-    "llama2": ("a<s>", 1, 2),
-    "phi3": ("<|user|> ", 1, 32007),
+    "mistral_v01": (None, None, 2),
+    "llama2": ("a<s>", None, 2),
+    "phi3": ("<|user|> ", None, 32007),
 }
 
 
@@ -115,24 +116,48 @@ FAMILIES = {
 def test_real_families(shared, tmp_path, family):
     shortest, bos, eos = FAMILIES[family]
     original = unpack_tokenizer(family, tmp_path)
-    folder = write_device_folder(original, tmp_path / "fixed")
+    file, folder = (
+        original / "tokenizer.json",
+        write_device_folder(original, tmp_path / "fixed", Wishes(needs_eos=True)),
+    )
     ours = Tokenizer.from_file(original, cache_dir=tokenizers_dir())
     if shortest is None:
-        with pytest.raises(DeviceTokenizerError, match="Metaspace|Sequence"):
-            DeviceTokenizer(original)
+        with pytest.raises(DeviceTokenizerError, match="Metaspace|Sequence"), DeviceTokenizer(file) as device:
+            device.encode(["a"])
     else:
-        with DeviceTokenizer(original) as device:
+        with DeviceTokenizer(file) as device:
             assert len(compare(ours, device).everyday[0].text) <= len(shortest)
     assert folder.comparison.everyday == []
     texts = json.loads((shared / "tokenizers" / "texts.json").read_bytes())
-    with DeviceTokenizer(folder.path) as device:
+    with DeviceTokenizer(folder.file) as device:
         assert device.eos_id == eos and bos in (None, device.bos_id)
+        assert device.decode([eos]).strip() == ours.decode([eos], False).strip()
         assert device.decode(ours.encode("one two", False)).strip() == "one two"
         found = device.encode(texts, num_bos=1)
     reference = tokenizers.Tokenizer.from_file(str(original / "tokenizer.json"))
     wrong = [text for text, ids in zip(texts, found, strict=True) if ids != reference.encode(text).ids]
-    # Its EOS has to stay an added token, after which the device starts a new text.
-    assert wrong == (["a <s> b </s>  c<unk>"] if family == "llama2" else [])
+    assert wrong == []
+
+
+@pytest.mark.parametrize(("family", "bos", "eos"), [("llama3_2", 128000, 128009), ("smollm2", None, 2)])
+def test_the_markers_of_families_whose_ids_were_right(shared, tmp_path, family, bos, eos):
+    folder = write_device_folder(unpack_tokenizer(family, tmp_path), tmp_path / "fixed", Wishes(needs_eos=True))
+    with DeviceTokenizer(folder.file) as device:
+        assert device.eos_id == eos and bos in (None, device.bos_id)
+    assert folder.comparison.everyday == []
+
+
+@pytest.mark.parametrize("eos", ["<|eos|>", "<|im_end|>", "<|im_start|>"])
+def test_any_added_token_can_be_the_eos_of_one_file(tmp_path, eos):
+    """Among them one with rivals for the name, and one whose name gives no hint."""
+    original = tiny_tokenizer(tmp_path / "original", {"chat_template": f"{{{{ messages[-1].content }}}}{eos}"})
+    folder = write_device_folder(original, tmp_path / "fixed", Wishes(needs_eos=True))
+    names = ["<|bos|>", "<|eos|>", "<|im_start|>", "<|im_end|>"]
+    assert wrong_on(original, folder.file, random_texts([*names, "the", " ", "\n", "é", "<|", "\0"], 200, 6)) == []
+    for path in (folder.file, folder.path):
+        with DeviceTokenizer(path) as device:
+            assert (device.bos_id, device.eos_id) == (0, names.index(eos))
+            assert device.decode(range(4)) == "".join(names)
 
 
 def test_sentencepiece_becomes_tokenizer_json(shared, tmp_path):
@@ -141,7 +166,7 @@ def test_sentencepiece_becomes_tokenizer_json(shared, tmp_path):
     file = tmp_path / "tokenizer.model"
     file.write_bytes(lzma.decompress((shared / "tokenizers/other/llama2_sentencepiece.model.xz").read_bytes()))
     texts = [text for text in json.loads((shared / "tokenizers/texts.json").read_bytes()) if "s>" not in text]
-    with DeviceTokenizer(write_device_folder(file, tmp_path / "fixed").path) as device:
+    with DeviceTokenizer(write_device_folder(file, tmp_path / "fixed").file) as device:
         assert device.encode(texts, 1) == sentencepiece.SentencePieceProcessor(str(file)).encode(texts, add_bos=True)
 
 
@@ -150,11 +175,13 @@ def test_template_is_inlined_and_the_eos_ends_a_turn(tmp_path):
     source = "\n{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}{{ eos_token }}"
     (original / "chat_template.jinja").write_text(source)
     before = {file.name: file.read_bytes() for file in original.iterdir()}
-    folder = fixed(original)
+    folder = fixed(original).parent
     assert source in json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
     assert load_template(folder).render(TURNS) == load_template(original).render(TURNS)
-    with DeviceTokenizer(original) as was, DeviceTokenizer(folder) as now:
-        assert (was.eos_id, now.eos_id, now.bos_id) == (1, 3, 0)
+    with DeviceTokenizer(original / "tokenizer.json") as was, DeviceTokenizer(folder / "tokenizer.json") as now:
+        assert (was.eos_id, now.eos_id, now.bos_id) == (0, 3, 0)
+    with DeviceTokenizer(folder) as whole:  # as a llama_main may be given it
+        assert (whole.eos_id, whole.bos_id) == (3, 0)
     assert {file.name: file.read_bytes() for file in original.iterdir()} == before
 
 
@@ -168,7 +195,7 @@ def test_files_as_saved_on_windows(tmp_path):
     clean, saved = tiny_tokenizer(tmp_path / "a" / "clean"), tiny_tokenizer(tmp_path / "b" / "säved copy")
     for file in saved.iterdir():
         file.write_text(json.dumps(json.loads(file.read_bytes()), indent=1), encoding="utf-8-sig", newline="\r\n")
-    contents = [{file.name: file.read_bytes() for file in fixed(folder).iterdir()} for folder in (clean, saved)]
+    contents = [{file.name: file.read_bytes() for file in fixed(folder).parent.iterdir()} for folder in (clean, saved)]
     assert contents[0] == contents[1]
 
 

@@ -62,10 +62,12 @@ def test_a_call_past_the_context_fails_though_a_ring_has_room(case, kv):
 def test_our_runner_reuses_a_prefix_only_while_the_ring_holds_it(case, kv):
     exports, expected = case
     with runner.load(exports[kv], runtime="stock") as model:
-        for length in (100, 200, 150, 600, 650, 300, 30):
+        for length in (100, 200, 150, 600, 650, 395, 400, 380, 30):
             result = model.generate(IDS[:length], max_tokens=1, temperature=0, logprobs=5)
             row = expected[length - 1] - np.log(np.exp(expected[length - 1]).sum())
             assert abs(result.logprobs[0].logprob - row[result.token_ids[0]]) < 5 * TOLERANCE[kv] * expected.std()
+            if length == 395:  # a whole chunk back, in a ring that has wrapped
+                assert result.stats.reused_tokens == 394
 
 
 @pytest.mark.parametrize("kv", TOLERANCE)

@@ -57,7 +57,7 @@ def test_a_file_for_another_backend_gets_the_tokenizer_checks_and_the_fix(capfd,
 
 def test_shortest_difference_is_shown(tmp_path):
     subject = Subject.find(str(MODEL), tokenizer=str(tiny_tokenizer(tmp_path, normalizer={"type": "NFC"})))
-    with DeviceTokenizer(tmp_path) as device:
+    with DeviceTokenizer(tmp_path / "tokenizer.json") as device:
         verdict = device_checks.encoding(subject, device)
     shortest = verdict.data["everyday"][0]
     assert verdict.status == "fail" and len(shortest["text"]) == 1 and shortest["text"] in verdict.detail
@@ -65,9 +65,9 @@ def test_shortest_difference_is_shown(tmp_path):
 
 def test_a_runner_that_would_not_stop():
     subject = Subject.find(str(PTE / "optimum-custom.pte"))  # it has get_eos_id, which the C++ runner never reads
-    with DeviceTokenizer(PTE) as device:
+    with DeviceTokenizer(PTE / "tokenizer.json") as device:
         verdict = device_checks.stopping(subject, device)
-    assert verdict.status == "fail" and "stops at 1 <|eos|>" in verdict.detail and "3 <|im_end|>" in verdict.detail
+    assert verdict.status == "fail" and "stops at 0 <|bos|>" in verdict.detail and "3 <|im_end|>" in verdict.detail
 
 
 def test_a_decoder_that_eats_spaces(tmp_path):
@@ -77,7 +77,7 @@ def test_a_decoder_that_eats_spaces(tmp_path):
         {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]
     tiny_tokenizer(tmp_path, decoder={"type": "Sequence", "decoders": steps})
-    with DeviceTokenizer(tmp_path) as device:
+    with DeviceTokenizer(tmp_path / "tokenizer.json") as device:
         verdict = device_checks.decoding(Subject.find(str(MODEL), tokenizer=str(tmp_path)), device)
     assert verdict.status == "fail" and "Twowords" in verdict.detail
 
@@ -95,6 +95,17 @@ def test_tokenizers_that_do_not_belong(capfd, tmp_path):
     tiny_tokenizer(tmp_path / "bos", post_processor=framing)
     subject = Subject.find(str(PTE / "optimum-custom.pte"), tokenizer=str(tmp_path / "bos"))
     assert desktop_checks.bos(subject).status == "fail"
+
+
+def test_a_config_that_names_another_bos_than_its_tokenizer_adds(capfd, tmp_path):
+    """As DeepSeek-R1-Distill-Qwen's does."""
+    checkpoint = shutil.copytree(PTE / "hf-llama", tmp_path / "checkpoint", copy_function=shutil.copyfile)
+    tiny_tokenizer(
+        checkpoint, post_processor={"type": "BertProcessing", "cls": ["<|im_start|>", 2], "sep": ["<|eos|>", 1]}
+    )
+    assert json.loads((checkpoint / "config.json").read_bytes())["bos_token_id"] == 0
+    subject = Subject.find(str(runner.export(checkpoint, tmp_path / "out")))
+    assert subject.program.metadata["get_bos_id"] == [2] and desktop_checks.bos(subject).status == "pass"
 
 
 def test_missing_weights_fail_with_a_remedy(capfd, tmp_path):

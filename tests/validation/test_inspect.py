@@ -1,11 +1,10 @@
 import json
 import random
-import shutil
 
 import pytest
 
 from tests.support import PTE, assert_refused
-from tests.validation.support import MODEL, command, patched_model, tiny_tokenizer
+from tests.validation.support import MODEL, command, patched_model
 
 FIXTURES = json.loads((PTE / "expected.json").read_bytes())["fixtures"]
 
@@ -53,23 +52,6 @@ def test_an_operator_that_no_runtime_has(capfd, tmp_path):
 def test_a_program_that_cannot_generate_is_still_described(capfd, tmp_path):
     report = inspected(capfd, patched_model(tmp_path, MODEL, b"forward", b"encoder"))
     assert report["generation"] is None and "encoder" in report["problem"] and list(report["methods"]) == ["encoder"]
-
-
-def test_android(capfd):
-    settings = inspected(capfd, MODEL, "--android", "--system", "Be brief", "--prompt", 'Say "hi"')
-    turns = '<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nSay "hi"<|im_end|>\n<|im_start|>assistant\n'
-    assert (settings["prompt"], settings["num_bos"], settings["seq_len"]) == (turns, 0, 128)
-    chunked = inspected(capfd, PTE / "kv-chunked.pte", "--android")
-    assert chunked["seq_len"] == 128 - chunked["prompt_tokens"]
-    assert r'"<|im_start|>user\nHi<|im_end|>' in command(capfd, "inspect", MODEL, "--android", "--prompt", "Hi").stdout
-    assert_refused(command(capfd, "inspect", MODEL, "--android", "--prompt", "x " * 200), "128")
-
-
-def test_android_asks_for_one_bos_with_a_raw_prompt(capfd, tmp_path):
-    framing = {"type": "BertProcessing", "cls": ["<|bos|>", 0], "sep": ["<|eos|>", 1]}
-    tiny_tokenizer(tmp_path, {"chat_template": None}, post_processor=framing)
-    flags = [shutil.copy(MODEL, tmp_path), "--android", "--prompt"]
-    assert [inspected(capfd, *flags, text)["num_bos"] for text in ("Hi", "<|bos|>Hi")] == [1, 0]
 
 
 def test_damaged_files_are_described_or_named(capfd, tmp_path):

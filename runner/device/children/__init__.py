@@ -5,4 +5,4 @@ from pathlib import Path
 
 
 def child_command(name: str) -> list[str]:
-    return [sys.executable, "-P", str(Path(__file__).with_name(f"{name}.py"))]
+    return [sys.executable, str(Path(__file__).parent), name]

@@ -5,11 +5,12 @@ import os
 import sys
 from typing import Any
 
+from wheels import extension
+
 
 def load(path: str) -> Any:
     """The first loader that succeeds wins. Status 2 says that several were tried, so the log has no one reason."""
-    from pytorch_tokenizers import pytorch_tokenizers_cpp as cpp
-
+    cpp = extension("pytorch_tokenizers", "pytorch_tokenizers_cpp.*")
     loaders = [cpp.HFTokenizer, cpp.Tiktoken, cpp.SPTokenizer, cpp.Llama2cTokenizer]
     if path.endswith("tekken.json"):
         loaders = [cpp.Tekken]
@@ -50,7 +51,3 @@ def main() -> None:
         else:
             reply = b"".join(piece(tokenizer, token_id) for token_id in request["ids"]).decode(errors="replace")
         print(json.dumps(reply), flush=True)
-
-
-if __name__ == "__main__":
-    main()

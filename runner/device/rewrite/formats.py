@@ -1,11 +1,12 @@
-"""Any BPE tokenizer as a tokenizer.json: the only format with which the device reads config files for BOS and EOS."""
+"""Any BPE tokenizer as a tokenizer.json: the only format in which the device can be told its added tokens."""
 
 import json
 from typing import Any
 
+from runner.cache import tokenizers_dir
 from runner.device.rewrite.rules import Stage, replace, sequence
 from runner.errors import ModelError
-from tokenizer import Tokenizer, formats
+from tokenizer import Tokenizer, compiled, formats
 from tokenizer.added_tokens import AddedToken
 from tokenizer.models.merging import NO_MERGE
 
@@ -14,7 +15,7 @@ _FLAGS = ("special", "normalized", "single_word", "lstrip", "rstrip")
 
 def as_tokenizer_json(tokenizer: Tokenizer) -> Stage:
     data = tokenizer.path.read_bytes()
-    settings, tables = formats.read(data)
+    settings, tables = compiled.load(compiled.path_for(data, tokenizers_dir())) or formats.read(data)
     # From our own reading of the file, so that ids and flags left implicit there are spelt out.
     added = [AddedToken(*row) for row in settings["added_tokens"]]
     listed = [{"id": t.id, "content": t.content} | {flag: getattr(t, flag) for flag in _FLAGS} for t in added]

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from runner.device.rewrite.added_tokens import FENCE, RESUME, START, MovedTokens, is_misread
+from runner.device.rewrite.added_tokens import MovedTokens, is_misread
 from runner.device.rewrite.rules import (
+    FENCE,
+    RESUME,
+    START,
     WHITESPACE,
     Stage,
     escape,
@@ -33,11 +36,18 @@ class Rewritten:
     renamed: dict[str, str] = field(default_factory=dict)  # added tokens that the device knows by another name
 
 
-def rewrite(original: Stage, bos: str | None, eos: str | None, *, assume_nfc: bool = False) -> Rewritten:
-    """The device's version of a BPE tokenizer.json. `bos` and `eos` are the names of those tokens."""
+def rewrite(
+    original: Stage, bos: str | None, eos: str | None, *, assume_nfc: bool = False, may_rename: bool = True
+) -> Rewritten:
+    """The device's version of a BPE tokenizer.json. `bos` and `eos` are the names of those tokens.
+
+    Without `may_rename`, the result does not need the unknown token, which the oldest releases lack.
+    """
     model = original["model"] | {"vocab": dict(original["model"]["vocab"])}
+    # ExecuTorch 1.0 skips a merge that is written as one string.
+    model["merges"] = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     result = Rewritten(original | {"model": model, "added_tokens": original.get("added_tokens") or []})
-    decoders = _rewrite_encoding(result, [name for name in (bos, eos) if name], assume_nfc)
+    decoders = _rewrite_encoding(result, bos, eos, assume_nfc, may_rename)
     processors = [_post_processor(stage, result) for stage in flatten(original.get("post_processor"), "processors")]
     decoders += [new for stage in flatten(original.get("decoder"), "decoders") for new in _decoders(stage, result)]
     result.spec["post_processor"] = sequence(processors, "processors")
@@ -45,7 +55,9 @@ def rewrite(original: Stage, bos: str | None, eos: str | None, *, assume_nfc: bo
     return result
 
 
-def _rewrite_encoding(result: Rewritten, named: list[str], assume_nfc: bool) -> list[Stage]:
+def _rewrite_encoding(
+    result: Rewritten, bos: str | None, eos: str | None, assume_nfc: bool, may_rename: bool
+) -> list[Stage]:
     """Added tokens, normalizers and pre-tokenizers, which depend on each other. Returns the decoders that they need."""
     spec = result.spec
     normalizers = flatten(spec.get("normalizer"), "normalizers")
@@ -53,32 +65,42 @@ def _rewrite_encoding(result: Rewritten, named: list[str], assume_nfc: bool) -> 
     if not normalizers and spec.get("normalizer"):
         result.changes.append("dropped an empty Sequence of normalizers")
     metaspace = _take_metaspace(splitters, result)
-    moved = MovedTokens(spec, _misread_tokens(spec, normalizers, splitters, metaspace), named, normalizers)
-    result.renamed = moved.renamed
-    if moved.tokens:
-        result.changes.append(
-            f"{len(moved.tokens)} added tokens are now found by rules, with the spacing that they ask for"
-        )
-    marked = bool(moved.tokens or metaspace)
-    rules = [new for stage in normalizers for new in _normalizers(stage, marked, assume_nfc, result)]
-    if marked:
-        always = metaspace is not None and metaspace["prepend_scheme"] == "always"
-        rules = [
-            {"type": "Prepend", "prepend": START},
-            *moved.find(normalized=False, resume=True),
-            *rules,
-            *moved.find(normalized=True, resume=always),
-            *(_metaspace_rules(metaspace) if metaspace else ()),
-            replace_pattern(_BEGINNING, ""),
-            *moved.spell(),
-        ]
-    spec["normalizer"] = sequence(rules, "normalizers")
+    byte_level = any(stage["type"] == "ByteLevel" and not stage.get("add_prefix_space") for stage in splitters)
+    # A moved token has to reach the model in one piece.
+    can_move = byte_level or all(stage.get("pattern") == {"String": " "} for stage in splitters)
+    splitters = [new for stage in splitters for new in _pre_tokenizers(stage, result)]
     if metaspace and metaspace.get("split", True):
         space = escape(metaspace["replacement"])
         splitters.insert(0, split({"Regex": f"{space}[^{space}]*|[^{space}]+"}, "Isolated"))
-    splitters = [new for stage in splitters for new in _pre_tokenizers(stage, result)]
-    spec["pre_tokenizer"] = sequence([*moved.pre_tokenizers(), *splitters], "pretokenizers")
+
+    movable = spec if can_move else spec | {"added_tokens": []}
+    misread = _misread_tokens(movable["added_tokens"], normalizers, metaspace)
+    moved = MovedTokens(movable, misread, normalizers, bos=bos, eos=eos, byte_level=byte_level, may_rename=may_rename)
+    result.renamed = moved.renamed
+    if moved.tokens:
+        result.changes.append(f"rules now find {len(moved.tokens)} of the added tokens")
+    spec["normalizer"] = sequence(_rules(moved, normalizers, metaspace, assume_nfc, result), "normalizers")
+    if moved.tokens or not splitters:  # before ExecuTorch 1.2 there has to be a pre-tokenizer
+        splitters.insert(0, split({"String": FENCE}, "Removed"))
+    spec["pre_tokenizer"] = sequence(splitters, "pretokenizers")
     return moved.decoders()
+
+
+def _rules(
+    moved: MovedTokens, normalizers: list[Stage], metaspace: Stage | None, assume_nfc: bool, result: Rewritten
+) -> list[Stage]:
+    """The normalizers. Beginnings are marked only where a prefix goes there, since that takes a Prepend."""
+    scheme = metaspace["prepend_scheme"] if metaspace else "never"
+    marked = scheme != "never" or bool(moved.tokens) and any(stage["type"] == "Prepend" for stage in normalizers)
+    return [
+        *[{"type": "Prepend", "prepend": START}] * marked,
+        *moved.find(normalized=False, resume=marked),
+        *(new for stage in normalizers for new in _normalizers(stage, marked, assume_nfc, result)),
+        *moved.find(normalized=True, resume=scheme == "always"),
+        *(_metaspace_rules(metaspace) if metaspace else ()),
+        *[replace_pattern(_BEGINNING, "")] * marked,
+        *moved.spell(),
+    ]
 
 
 def _take_metaspace(splitters: list[Stage], result: Rewritten) -> Stage | None:
@@ -91,17 +113,12 @@ def _take_metaspace(splitters: list[Stage], result: Rewritten) -> Stage | None:
     return stage | {"prepend_scheme": scheme}
 
 
-def _misread_tokens(
-    spec: Stage, normalizers: list[Stage], splitters: list[Stage], metaspace: Stage | None
-) -> list[Stage]:
-    # A moved token has to reach the model in one piece.
-    if any(stage["type"] != "Split" or stage["pattern"] != {"String": " "} for stage in splitters):
-        return []
+def _misread_tokens(added: list[Stage], normalizers: list[Stage], metaspace: Stage | None) -> list[Stage]:
     if metaspace and metaspace["prepend_scheme"] == "first":
-        return list(spec["added_tokens"])  # after one that it finds itself, the C++ tokenizer starts a new text
+        return list(added)  # after one that it finds itself, the C++ tokenizer starts a new text
     spaces = [stage["content"] for stage in normalizers if stage.get("pattern") == {"String": " "}]
     space = metaspace["replacement"] if metaspace else next(iter(spaces), None)
-    return [token for token in spec["added_tokens"] if is_misread(token, normalizers, space)]
+    return [token for token in added if is_misread(token, normalizers, space)]
 
 
 def _normalizers(stage: Stage, marked: bool, assume_nfc: bool, result: Rewritten) -> list[Stage]:

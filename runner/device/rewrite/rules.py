@@ -21,6 +21,9 @@ def marker(index: int) -> str:
     return chr(FIRST_MARKER + index)
 
 
+FENCE, START, RESUME, HIDDEN = map(marker, range(4))  # see added_tokens.py
+
+
 def replace(text: str, content: str) -> Stage:
     return {"type": "Replace", "pattern": {"String": text}, "content": content}
 

@@ -7,24 +7,31 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from runner.device.app import App
 from runner.device.runs.adb import Adb, DeviceError, seconds_for
 from runner.device.runs.llama_main_output import Output, RunFailure, read_output
 from runner.device.runs.targets import Paths, llama_main_flags, too_slow
 from runner.errors import InputError
 from runner.sizes import spell_bytes
 from runner.sources.manifest import sha256
-from runner.validation.subject import Prompt, Subject
+from runner.validation.subject import Prompt
 
 DEFAULT_FOLDER = "/data/local/tmp/llama-main"
 _ABIS = {3: "x86", 40: "armeabi-v7a", 62: "x86_64", 183: "arm64-v8a", 243: "riscv64"}  # by ELF machine number
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _SPARE_BYTES = 64 << 20
 _GRACE_SECONDS = 30  # for the device's own time limit to act first
 _TIMED_OUT = 124
+# The kernel keeps a process's peak only while it lives, so this reads it ten times a second and prints the last.
+_WATCH_MEMORY = """\
+while status=$(grep VmHWM /proc/$1/status 2>/dev/null); do peak=$status; sleep 0.1; done
+printf '\\n%s\\n' "$peak" >&2
+"""
 
 
 class Android:
     """Everything goes under `folder` on the device, and stays there for the next run. `say` hears of each push."""
+
+    is_device = True
 
     def __init__(self, adb: Adb, binary: Path, folder: str, timeout: float, say: Callable[[str], None]) -> None:
         if not folder.startswith("/"):
@@ -37,11 +44,13 @@ class Android:
         adb.output(f"mkdir -p {shlex.quote(folder)}")
         self._sync({"llama_main": binary})
         adb.output(f"{self._enter} && chmod 755 llama_main")
+        self._write("watch.sh", _WATCH_MEMORY)
 
-    def run(self, subject: Subject, prompt: Prompt, max_tokens: int) -> Output:
-        flags = llama_main_flags(subject, self._install(subject), prompt, max_tokens)
+    def run(self, app: App, prompt: Prompt, max_tokens: int) -> Output:
+        flags = llama_main_flags(app.subject, self._install(app), prompt, max_tokens)
         # In a script, the prompt meets one shell and no limit on the length of an adb command.
-        self._write("run.sh", f"echo $$ >run.pid\nLD_LIBRARY_PATH=. exec {shlex.join(['./llama_main', *flags])}\n")
+        launch = f"LD_LIBRARY_PATH=. exec {shlex.join(['./llama_main', *flags])}"
+        self._write("run.sh", f"echo $$ >run.pid\nsh watch.sh $$ &\n{launch}\n")
         if any(flag.startswith("--prompt_file=") for flag in flags):
             self._write("prompt.txt", prompt.text)
         # Android builds of ExecuTorch write their errors to the system log.
@@ -63,21 +72,14 @@ class Android:
             built = f"is built for {abi}" if abi else "is not an Android program"
             raise DeviceError(f"{binary} {built}, but {self.name} runs {supported}. Build it with the Android NDK.")
 
-    def _install(self, subject: Subject) -> Paths:
+    def _install(self, app: App) -> Paths:
         """The names on the device are ours, so no name of the user's reaches its shell or its comma-separated flag."""
-        place, tokenizer = _key(subject.program.path.resolve()), subject.vocabulary.device_path
+        subject, place = app.subject, _key(app.subject.program.path.resolve())
         data = {f"{place}/{_key(path.resolve())}.ptd": path for path in subject.data_paths}
-        if tokenizer.is_dir():
-            present = [name for name in _TOKENIZER_FILES if (tokenizer / name).is_file()]
-            # Named for its list of files too, so that one left from before is never read.
-            remote = f"{place}/tokenizer-{_key(tokenizer.resolve(), present)}"
-            files = {f"{remote}/{name}": tokenizer / name for name in present}
-        else:
-            kind = "tekken.json" if tokenizer.name.endswith("tekken.json") else "tokenizer"  # the runner goes by that
-            remote = f"{place}/{_key(tokenizer.resolve())}-{kind}"
-            files = {remote: tokenizer}
-        self._sync({f"{place}/model.pte": subject.program.path, **data, **files})
-        return Paths(f"{place}/model.pte", remote, list(data), "prompt.txt")
+        kind = "tekken.json" if app.tokenizer.name.endswith("tekken.json") else "tokenizer"  # the runner goes by that
+        tokenizer = f"{place}/{_key(app.tokenizer.resolve())}-{kind}"
+        self._sync({f"{place}/model.pte": subject.program.path, **data, tokenizer: app.tokenizer})
+        return Paths(f"{place}/model.pte", tokenizer, list(data), "prompt.txt")
 
     def _sync(self, files: dict[str, Path]) -> None:
         """Push the files whose hash differs from that of the device's copy."""

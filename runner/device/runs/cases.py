@@ -10,9 +10,11 @@ from typing import Any
 from runner.chat.messages import check_messages
 from runner.errors import InputError
 from runner.files import read_text
+from runner.sizes import parse_bytes
 
 MAX_LIST_BYTES, MAX_CASES = 16 << 20, 10_000
 _TEXT, _TEXTS, _COUNT, _RATE = "text", "text or a list of texts", "a whole number from 1", "a number from 0"
+_SECONDS, _SIZE = "a number of seconds above 0", 'an amount of memory, such as "1.5G"'
 _KEYS = {
     "name": _TEXT,
     "model": _TEXTS,
@@ -25,6 +27,8 @@ _KEYS = {
     "max_tokens": _COUNT,
     "min_prefill": _RATE,
     "min_decode": _RATE,
+    "max_first_token": _SECONDS,
+    "max_memory": _SIZE,
 }
 
 
@@ -41,6 +45,8 @@ class Case:
     max_tokens: int = 32
     min_prefill: float = 0  # tokens a second
     min_decode: float = 0
+    max_first_token: float | None = None  # seconds
+    max_memory: int | None = None  # bytes
 
 
 def read_cases(path: Path, overrides: dict[str, Any]) -> list[Case]:
@@ -76,6 +82,8 @@ def make_cases(settings: dict[str, Any], where: str) -> list[Case]:
             settings = settings | {"messages": check_messages(settings["messages"])}
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+    if "max_memory" in settings:
+        settings = settings | {"max_memory": parse_bytes(str(settings["max_memory"]))}
     words = (settings.get("prompt") or settings["messages"][-1]["content"]).split()
     settings = {"name": " ".join(words)[:32], **settings, "data_paths": tuple(_listed(settings.get("data_paths", [])))}
     return [Case(**settings | {"model": model}) for model in _listed(settings["model"])]
@@ -99,6 +107,13 @@ def _fits(value: Any, kind: str) -> bool:
         return type(value) is int and 1 <= value < 1 << 31
     if kind == _RATE:
         return type(value) in (int, float) and 0 <= value < math.inf
+    if kind == _SECONDS:
+        return _fits(value, _RATE) and value > 0
+    if kind == _SIZE:
+        try:
+            return parse_bytes(str(value)) > 0
+        except ValueError:
+            return False
     return isinstance(value, list)
 
 

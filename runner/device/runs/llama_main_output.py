@@ -58,6 +58,8 @@ class Output:
     new_tokens: int
     prefill_rate: float | None  # tokens a second; None when too quick to time in milliseconds
     decode_rate: float | None
+    first_token_ms: float | None = None  # from the prompt's text to the first new token, with the model loaded
+    peak_memory: int | None = None  # resident bytes
 
 
 def read_output(prompt: str, status: int, stdout: bytes, stderr: bytes) -> Output:
@@ -70,12 +72,26 @@ def read_output(prompt: str, status: int, stdout: bytes, stderr: bytes) -> Outpu
         prompt_tokens, steps = int(stats["prompt_tokens"]), int(stats["generated_tokens"])
         prefill_rate = _rate(prompt_tokens, stats, "inference_start_ms", "prompt_eval_end_ms")
         decode_rate = _rate(steps, stats, "prompt_eval_end_ms", "inference_end_ms")
+        first_token_ms = float(stats.get("first_token_ms", stats["prompt_eval_end_ms"]) - stats["inference_start_ms"])
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise RunFailure("it printed no PyTorchObserver line that can be read. Is the binary a llama_main?") from None
     _, echoed, text = printed.partition(prompt.encode())
     if not echoed:
         raise RunFailure("it did not echo the prompt, so it did not receive it unchanged. Build a newer llama_main")
-    return Output(text, prompt_tokens, steps + 1, prefill_rate, decode_rate)  # prefill gives one token too
+    new_tokens = steps + 1  # prefill gives one too
+    return Output(text, prompt_tokens, new_tokens, prefill_rate, decode_rate, first_token_ms, _peak_memory(stderr))
+
+
+def split_runs(stdout: bytes) -> list[bytes]:
+    """What each finished run printed, of several in one process."""
+    return re.findall(b".*?" + re.escape(_OBSERVER) + b"[^\n]*\n", stdout, re.S)
+
+
+def _peak_memory(log: bytes) -> int | None:
+    """The runner logs its own peak where logging is built in. On a phone, the kernel's figure is added to the log."""
+    logged = (float(size) * 2**20 for size in re.findall(rb"RSS after [a-z ]+: (\d{1,9}\.\d+) MiB", log))
+    watched = (int(size) * 1024 for size in re.findall(rb"^VmHWM:\s+(\d{1,15}) kB", log, re.M))
+    return int(max([0, *logged, *watched])) or None
 
 
 def explain(status: int, log: str) -> str:

@@ -7,12 +7,16 @@ from dataclasses import asdict
 from xml.etree import ElementTree
 
 from runner.device.runs.validate import Outcome
+from runner.sizes import spell_bytes
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def as_table(target: str, outcomes: list[Outcome]) -> str:
-    rows = [("", "case", "model", "prompt", "new", "prefill/s", "decode/s"), *map(_row, outcomes)]
+    rows = [
+        ("", "case", "model", "prompt", "new", "prefill/s", "decode/s", "first token", "peak memory"),
+        *map(_row, outcomes),
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row, outcome in zip(rows, [None, *outcomes], strict=True):
@@ -50,7 +54,9 @@ def as_junit(target: str, outcomes: list[Outcome]) -> str:
 def _row(outcome: Outcome) -> tuple[str, ...]:
     counts = ("-" if count is None else str(count) for count in (outcome.prompt_tokens, outcome.new_tokens))
     rates = ("-" if rate is None else f"{rate:.1f}" for rate in (outcome.prefill_rate, outcome.decode_rate))
-    return (outcome.status.upper(), outcome.name, outcome.model, *counts, *rates)
+    first_token = "-" if outcome.first_token_ms is None else f"{outcome.first_token_ms:,.0f} ms"
+    memory = "-" if outcome.peak_memory is None else spell_bytes(outcome.peak_memory)
+    return (outcome.status.upper(), outcome.name, outcome.model, *counts, *rates, first_token, memory)
 
 
 def _problems(outcome: Outcome) -> list[str]:

@@ -7,18 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from runner.device.runs.llama_main_output import Output, RunFailure, read_output
+from runner.device.app import App
+from runner.device.children import child_command
+from runner.device.runs.llama_main_output import Output, RunFailure, read_output, split_runs
 from runner.errors import InputError
 from runner.validation.subject import Prompt, Subject
 
 # Older binaries have no --prompt_file, so it is kept for a prompt near Linux's limit on one argument.
 LONGEST_ARGUMENT_BYTES = 100_000
+_APP_SECONDS = 1800
 
 
 class Target(Protocol):
     name: str
+    is_device: bool  # it reads the tokenizer as an app does
 
-    def run(self, subject: Subject, prompt: Prompt, max_tokens: int) -> Output:
+    def run(self, app: App, prompt: Prompt, max_tokens: int) -> Output:
         """One greedy generation. Raises RunFailure if only this run is lost."""
 
 
@@ -56,26 +60,45 @@ class Desktop:
     """llama-main itself, or with `binary` any llama_main, which is given the tokenizer that a phone would get."""
 
     def __init__(self, binary: Sequence[str] | None, timeout: float, name: str) -> None:
-        self._binary, self._timeout, self.name = binary, timeout, name
+        self._binary, self._timeout, self.name, self.is_device = binary, timeout, name, bool(binary)
 
-    def run(self, subject: Subject, prompt: Prompt, max_tokens: int) -> Output:
-        tokenizer = subject.vocabulary.device_path if self._binary else subject.tokenizer_path
+    def run(self, app: App, prompt: Prompt, max_tokens: int) -> Output:
+        subject = app.subject
         with tempfile.NamedTemporaryFile(buffering=0) as file:
             file.write(prompt.text.encode())
-            paths = Paths(str(subject.program.path), str(tokenizer), list(map(str, subject.data_paths)), file.name)
-            flags = llama_main_flags(subject, paths, prompt, max_tokens)
-            # As UTF-8 whatever the locale.
-            arguments = [flag.encode(errors="surrogateescape") for flag in flags]
+            paths = Paths(str(subject.program.path), str(app.tokenizer), list(map(str, subject.data_paths)), file.name)
             command = self._binary or [sys.executable, "-m", "runner"]
-            try:
-                done = subprocess.run(
-                    [*command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=self._timeout
-                )
-            except subprocess.TimeoutExpired:
-                raise too_slow(self._timeout) from None
-            except OSError as error:
-                raise RunFailure(f"{self.name} cannot be run: {error.strerror}. Build it for this machine") from None
+            done = _execute(command, llama_main_flags(subject, paths, prompt, max_tokens), self._timeout, self.name)
         return read_output(prompt.text, done.returncode, done.stdout, done.stderr)
+
+
+def run_as_app(app: App, turns: Sequence[tuple[Prompt, int]]) -> list[Output | RunFailure]:
+    """Each prompt with its most new tokens, on one TextLLMRunner of the wheel, given LlmModule's arguments."""
+    subject = app.subject
+    flags = [f"--model_path={subject.program.path}", f"--tokenizer_path={app.tokenizer}", "--temperature=0"]
+    flags += [f"--cpu_threads={subject.threads or -1}", *(f"--data_paths={path}" for path in subject.data_paths)]
+    for prompt, count in turns:
+        flags += [f"--prompt={prompt.text}", f"--num_bos={prompt.num_bos}", f"--seq_len={app.seq_len(prompt, count)}"]
+    results: list[Output | RunFailure] = []
+    try:
+        done = _execute(child_command("stock_llama_main"), flags, _APP_SECONDS, "TextLLMRunner")
+        printed = split_runs(done.stdout)
+        for number, (prompt, _) in enumerate(turns):
+            status, stdout = (0, printed[number]) if number < len(printed) else (done.returncode, b"")
+            results.append(read_output(prompt.text, status, stdout, done.stderr))
+    except RunFailure as failure:  # it ended there, so the later turns are run without that one
+        return [*results, failure, *(run_as_app(app, rest) if (rest := turns[len(results) + 1 :]) else ())]
+    return results
+
+
+def _execute(command: Sequence[str], flags: list[str], timeout: float, name: str) -> subprocess.CompletedProcess[bytes]:
+    arguments = [flag.encode(errors="surrogateescape") for flag in flags]  # as UTF-8 whatever the locale
+    try:
+        return subprocess.run([*command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise too_slow(timeout) from None
+    except OSError as error:
+        raise RunFailure(f"{name} cannot be run: {error.strerror}. Build it for this machine") from None
 
 
 def too_slow(timeout: float) -> RunFailure:

@@ -8,12 +8,14 @@ from time import monotonic, sleep
 from typing import Any
 
 from runner.device.answers import compare_answers
+from runner.device.app import App
 from runner.device.differences import quoted
 from runner.device.runs.adb import DeviceError
 from runner.device.runs.cases import Case
 from runner.device.runs.llama_main_output import Output
 from runner.device.runs.targets import Target
 from runner.errors import ModelError, RunnerError
+from runner.sizes import spell_bytes
 from runner.sources import Progress
 from runner.validation.agreement import greedy
 from runner.validation.subject import Prompt, Subject
@@ -30,7 +32,7 @@ class Plan:
 
 @dataclass(kw_only=True)
 class Outcome:
-    """Rates are medians, in tokens a second. `error` is set when the case could not be run at all."""
+    """Rates are in tokens a second. They and the time are medians. `error` is set when the case could not be run."""
 
     name: str
     model: str
@@ -43,6 +45,8 @@ class Outcome:
     prefill_rate: float | None = None
     decode_rate: float | None = None
     decode_rates: list[float | None] = field(default_factory=list)  # of each run, in order: heat shows as a slide
+    first_token_ms: float | None = None
+    peak_memory: int | None = None  # resident bytes, in the run that took the most
     seconds: float = 0
 
     @property
@@ -55,7 +59,7 @@ class Validation:
 
     def __init__(self, target: Target, plan: Plan) -> None:
         self._target, self._plan = target, plan
-        self._subject: tuple[object, Subject] | None = None
+        self._app: tuple[object, App] | None = None
         self._has_run = False
         self.lost: DeviceError | None = None
 
@@ -74,35 +78,39 @@ class Validation:
             yield outcome
 
     def _run(self, case: Case, outcome: Outcome) -> None:
-        subject = self._find(case)
-        vocabulary = subject.vocabulary
+        app = self._find(case)
+        subject, vocabulary = app.subject, app.subject.vocabulary
         prompt = vocabulary.raw_prompt(case.prompt) if case.prompt else vocabulary.chat_prompt(case.messages or [])
         budget = _budget(subject, prompt, case.max_tokens)
-        outputs = [self._run_once(subject, prompt, budget) for _ in range(self._plan.repeats)]
+        outputs = [self._run_once(app, prompt, budget) for _ in range(self._plan.repeats)]
         first = outputs[0]
         outcome.text = first.text.decode(errors="replace").rstrip("\n")
         outcome.prompt_tokens, outcome.new_tokens = first.prompt_tokens, first.new_tokens
         outcome.decode_rates = [output.decode_rate for output in outputs]
         outcome.prefill_rate = _median(output.prefill_rate for output in outputs)
         outcome.decode_rate = _median(outcome.decode_rates)
+        outcome.first_token_ms = _median(output.first_token_ms for output in outputs)
+        outcome.peak_memory = max(filter(None, (output.peak_memory for output in outputs)), default=None)
         outcome.failures += _unmet(case, first.text.decode(errors="replace"), outcome)
         if any(output.text != first.text for output in outputs):
             outcome.failures.append("its greedy text differs from one run to the next")
         if self._plan.compare:
             _compare(subject, prompt, budget, first, outcome)
 
-    def _run_once(self, subject: Subject, prompt: Prompt, max_tokens: int) -> Output:
+    def _run_once(self, app: App, prompt: Prompt, max_tokens: int) -> Output:
         if self._has_run:
             sleep(self._plan.cooldown)
         self._has_run = True
-        return self._target.run(subject, prompt, max_tokens)
+        return self._target.run(app, prompt, max_tokens)
 
-    def _find(self, case: Case) -> Subject:
+    def _find(self, case: Case) -> App:
         settings: dict[str, Any] = {"tokenizer": case.tokenizer, "data_paths": case.data_paths, "method": case.method}
-        if self._subject is None or self._subject[0] != (case.model, settings):
-            found = Subject.find(case.model, threads=self._plan.threads, progress=self._plan.progress, **settings)
-            self._subject = (case.model, settings), found
-        return self._subject[1]
+        if self._app is None or self._app[0] != (case.model, settings):
+            progress = self._plan.progress
+            subject = Subject.find(case.model, threads=self._plan.threads, progress=progress, **settings)
+            app = App.of(subject, progress=progress) if self._target.is_device else App(subject, subject.tokenizer_path)
+            self._app = (case.model, settings), app
+        return self._app[1]
 
 
 def _budget(subject: Subject, prompt: Prompt, max_tokens: int) -> int:
@@ -125,6 +133,12 @@ def _unmet(case: Case, text: str, outcome: Outcome) -> Iterator[str]:
             yield f"{phase} was too short to time, so its floor is not shown to be met. Use more tokens"
         elif rate is not None and rate < floor:
             yield f"{phase} ran at {rate:.1f} tokens/s, below the floor of {floor:g}"
+    if case.max_first_token and (outcome.first_token_ms or 0) > 1000 * case.max_first_token:
+        yield f"the first token took {outcome.first_token_ms:,.0f} ms, over the limit of {case.max_first_token:g} s"
+    if case.max_memory and outcome.peak_memory is None:
+        yield "its memory could not be read, so its limit is not shown to be met. Use a llama_main with logging"
+    elif case.max_memory and outcome.peak_memory and outcome.peak_memory > case.max_memory:
+        yield f"its peak was {spell_bytes(outcome.peak_memory)}, over the limit of {spell_bytes(case.max_memory)}"
 
 
 def _compare(subject: Subject, prompt: Prompt, max_tokens: int, output: Output, outcome: Outcome) -> None:

@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.19)
 project(llama_main LANGUAGES NONE)
 
+if("$ENV{LLAMA_MAIN_HOST}" MATCHES "^(0|[Oo][Ff][Ff]|[Nn][Oo]|[Ff][Aa][Ll][Ss][Ee])$")
+  message(STATUS "LLAMA_MAIN_HOST is off: llama-main will use the slower stock runtime.")
+  return()
+endif()
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER OR WIN32)
@@ -16,18 +20,18 @@ set(CMAKE_SKIP_RPATH ON)
 
 find_package(Python COMPONENTS Interpreter Development.Module REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; print(u.find_spec('executorch.version').origin, end='')"
-  OUTPUT_VARIABLE version_file COMMAND_ERROR_IS_FATAL ANY)
-get_filename_component(executorch "${version_file}" DIRECTORY)
+if(NOT EXECUTORCH)  # a cross build names another platform's
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; print(u.find_spec('executorch.version').origin, end='')"
+    OUTPUT_VARIABLE version_file COMMAND_ERROR_IS_FATAL ANY)
+  get_filename_component(EXECUTORCH "${version_file}" DIRECTORY)
+endif()
 
-include(compute.cmake)
+include(host.cmake)
 
-file(GLOB host_sources CONFIGURE_DEPENDS host/*.cpp)
-nanobind_add_module(_host NOMINSIZE module.cpp ${host_sources})
-target_include_directories(_host SYSTEM PRIVATE "${executorch}/include"
-                                                "${executorch}/include/executorch/runtime/core/portable_type/c10")
-target_compile_definitions(_host PRIVATE C10_USING_CUSTOM_GENERATED_MACROS ET_EVENT_TRACER_ENABLED ET_USE_THREADPOOL)
-target_link_libraries(_host PRIVATE compute "${executorch}/lib/libexecutorch${CMAKE_SHARED_LIBRARY_SUFFIX}"
-                                    "${executorch}/lib/libexecutorch_threadpool${CMAKE_SHARED_LIBRARY_SUFFIX}")
+nanobind_add_module(_host NOMINSIZE module.cpp)
+target_link_libraries(_host PRIVATE host)
+if(APPLE)  # the libraries are known as @rpath/..., which wants some search path: this is the wheel's, once installed
+  target_link_options(_host PRIVATE "LINKER:-rpath,@loader_path/../../executorch/lib")
+endif()
 install(TARGETS _host DESTINATION runner/runtime)

@@ -7,6 +7,7 @@
 
 #include "delegate/executor.h"
 #include "log.h"
+#include "threads.h"
 
 namespace llama_main {
 namespace {
@@ -79,6 +80,7 @@ class OwnBackend final : public BackendInterface {
     }
     delegate->weights.clear();
     require(xnnpack_->is_available(), "XNNPACK does not support this CPU");
+    size_executorch_pool();
     Result<DelegateHandle*> handle = xnnpack_->init(context, blob, specs);
     check(handle.error());
     delegate->forwarded = *handle, counts->forwarded++;

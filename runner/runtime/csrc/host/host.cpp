@@ -57,7 +57,8 @@ struct Host::Loaded {
 };
 
 Host::Host(const std::vector<std::string>& paths, const std::vector<std::string>& methods,
-           const std::vector<size_t>& backend_names, bool share_memory) {
+           const std::vector<size_t>& backend_names, bool share_memory)
+    : uses_xnnpack_(backend_names.empty()) {
   const std::lock_guard lock(native_lock());
   const LogCapture log;
   runtime_init();
@@ -100,6 +101,7 @@ Host::Loaded& Host::loaded(const std::string& name) {
   auto& buffers = planned_[name];
   auto loaded = std::make_unique<Loaded>(Span(buffers.data(), buffers.size()));
   prepare_backend(&delegates_);
+  if (uses_xnnpack_) size_executorch_pool();
   LoadBackendOptionsMap options;
   check(options.set_options(kXnnpackName, xnnpack_options_.view()));
   Method& method = loaded->method.emplace(take(program_->load_method(

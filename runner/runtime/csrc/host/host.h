@@ -62,6 +62,7 @@ class Host {
   Loaded& loaded(const std::string& method);
   void plan_memory(const std::vector<std::string>& methods, bool shared);
 
+  const bool uses_xnnpack_;  // directly, and not through our backend
   std::deque<MappedFile> files_;
   std::deque<executorch::extension::FlatTensorDataMap> data_maps_;
   std::optional<executorch::extension::merged_data_map::MergedDataMap> data_;

@@ -1,0 +1,93 @@
+"""What an Android app gives ExecuTorch's LlmModule: one tokenizer file, and the arguments of each call."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from runner.device.differences import EVERYDAY_CHARACTERS
+from runner.device.folder import DEVICE_FOLDER, TOKENIZER_FILE, Wishes, write_device_folder
+from runner.device.releases import (
+    NEWEST,
+    SEQ_LEN_WITHOUT_PROMPT,
+    SEVERAL_DATA_FILES,
+    Need,
+    Release,
+    model_needs,
+    tokenizer_needs,
+)
+from runner.errors import InputError
+from runner.sequences.convention import declared_ids
+from runner.sources import Progress
+from runner.validation.describe import generating_methods
+from runner.validation.subject import Prompt, Subject
+from tokenizer.collector import collector_paused
+from tokenizer.fields import parse_json
+from tokenizer.files import read_whole
+
+
+@dataclass(frozen=True)
+class App:
+    """`release` is the ExecuTorch that it is built on, if the user named one."""
+
+    subject: Subject
+    tokenizer: Path
+    release: Release | None = None
+
+    @classmethod
+    def of(
+        cls,
+        subject: Subject,
+        tokenizer: Path | None = None,
+        release: Release | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """`tokenizer` is one that was made for the device earlier: the file, or its folder."""
+        if tokenizer is None:
+            return cls(subject, _default_tokenizer(subject, release, progress), release)
+        if tokenizer.is_dir() and not (tokenizer / TOKENIZER_FILE).is_file():
+            raise InputError(f"{tokenizer} has no {TOKENIZER_FILE}. Give the one file that the app loads.")
+        return cls(subject, tokenizer / TOKENIZER_FILE if tokenizer.is_dir() else tokenizer, release)
+
+    @property
+    def chunk(self) -> int:
+        """As the C++ runner reads it, from the metadata alone. Zero where there is none."""
+        return next(iter(declared_ids(self.subject.program, "get_max_seq_len")), 0)
+
+    @property
+    def context(self) -> int:
+        return next(iter(declared_ids(self.subject.program, "get_max_context_len")), self.chunk)
+
+    def seq_len_counts_prompt(self) -> bool:
+        """A later runner takes a chunk shorter than the cache to mean a ring, and leaves the prompt out."""
+        return self.chunk >= self.context or (self.release or NEWEST) < SEQ_LEN_WITHOUT_PROMPT
+
+    def seq_len(self, prompt: Prompt, new_tokens: int) -> int:
+        """What allows this many new tokens, straight after resetContext()."""
+        return new_tokens + len(prompt.ids) * self.seq_len_counts_prompt()
+
+    def needs(self) -> list[Need]:
+        """What the oldest release lacks for the model and the tokenizer. The newest must have loaded the tokenizer."""
+        several = [Need(SEVERAL_DATA_FILES, "more than one data file")] * (len(self.subject.data_paths) > 1)
+        return [*model_needs(generating_methods(self.subject)), *several, *_needs_of_file(self.tokenizer)]
+
+
+def wishes_for(subject: Subject, release: Release | None, assume_nfc: bool = False) -> Wishes:
+    return Wishes(release=release, needs_eos=not declared_ids(subject.program, "get_eos_ids"), assume_nfc=assume_nfc)
+
+
+def _default_tokenizer(subject: Subject, release: Release | None, progress: Progress | None) -> Path:
+    """That of `llama-main export` if there is one, or else the original file."""
+    folder = subject.tokenizer_path / DEVICE_FOLDER
+    if subject.from_checkpoint and subject.tokenizer_path == subject.program.path.parent:
+        # The export is in the cache, and stands for what `llama-main export` would write.
+        folder = folder.with_name(f"{DEVICE_FOLDER}-{release}") if release else folder
+        return write_device_folder(subject.tokenizer_path, folder, wishes_for(subject, release), progress).file
+    return folder / TOKENIZER_FILE if (folder / TOKENIZER_FILE).is_file() else subject.vocabulary.file
+
+
+@collector_paused()
+def _needs_of_file(file: Path) -> list[Need]:
+    """The readers of the other formats are the same in every release."""
+    data = read_whole(file)
+    spec = parse_json(data) if data.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{" else {}
+    return tokenizer_needs(spec, EVERYDAY_CHARACTERS) if "model" in spec else []

@@ -1,0 +1,49 @@
+"""Loads a wheel's compiled code without the Python packages around it, which take many seconds to import."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+_LAZY = os.RTLD_LAZY  # the libraries name many of torch's functions, and call next to none
+
+
+def libraries(package: str, *patterns: str) -> list[Path]:
+    spec = importlib.util.find_spec(package)
+    if spec is None or not spec.submodule_search_locations:
+        raise SystemExit(f"The package {package} is not installed. Install llama-main again.")
+    folder = Path(next(iter(spec.submodule_search_locations)))
+    found = (file for pattern in patterns for file in folder.glob(pattern))
+    return [file for file in found if file.suffix in (".so", ".dylib")]
+
+
+def load_libraries(package: str, *patterns: str) -> None:
+    for library in libraries(package, *patterns):
+        ctypes.CDLL(str(library), _LAZY)
+
+
+def extension(package: str, *patterns: str) -> Any:
+    """The first extension module that matches."""
+    sys.setdlopenflags(_LAZY)
+    for file in libraries(package, *patterns):
+        spec = importlib.util.spec_from_file_location(file.name.partition(".")[0], file)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    raise SystemExit(f"The package {package} has no {patterns[0]}. Install llama-main again.")
+
+
+def load_runtime() -> Any:
+    """ExecuTorch's bindings, with every kernel registered. The older wheels call them _portable_lib."""
+    load_libraries("torch", "lib/libtorch_global_deps.*", "lib/libtorch_python.*")
+    runtime = extension("executorch", "extension/pybindings/_C.*", "extension/pybindings/_portable_lib.*")
+    load_libraries("executorch", "kernels/quantized/lib*_aot_lib.*", "extension/llm/custom_ops/lib*_aot_lib.*")
+    return runtime
+
+
+def load_llm_runner() -> Any:
+    """After `load_runtime`."""
+    return extension("executorch", "extension/llm/runner/_llm_runner.*")
