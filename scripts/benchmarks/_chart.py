@@ -3,36 +3,47 @@
 import statistics
 from xml.etree import ElementTree
 
-from ._measures import LLAMA_CPP, OURS, STOCK, Row
-from ._report import Results, describe, figure, title
+from ._measures import IK, LLAMA_CPP, ONNX, OPENVINO, OURS, STOCK, Row
+from ._report import Results, describe, title
+from ._targets import figure
 
-_COLOURS = {OURS: "#2f81f7", LLAMA_CPP: "#d9822b", STOCK: "#8c959f"}
+_COLOURS = {
+    OURS: "#2f81f7",
+    LLAMA_CPP: "#d9822b",
+    IK: "#bf5b5b",
+    ONNX: "#3f9d6b",
+    OPENVINO: "#9775d6",
+    STOCK: "#8c959f",
+}
 _NAMES = {STOCK: "ExecuTorch's runner"}
 _INK = "#768390"
-_LEFT, _PANEL, _LONGEST_BAR, _BAR, _TOP = 130, 250, 185, 16, 62
-_GROUP = len(_COLOURS) * _BAR + 14
+_LEFT, _PANEL, _LONGEST_BAR, _BAR, _TOP = 120, 210, 155, 15, 62
 
 
 def chart(results: Results) -> str:
-    panels = [rows for measure in ("prefill", "decode", "depth") if (rows := results.of(measure))]
+    panels = [rows for measure in ("prefill", "decode", "depth", "sequences") if (rows := results.of(measure))]
     models = list(dict.fromkeys(row.model for rows in panels for row in rows))
-    width, bottom = _LEFT + 3 * _PANEL, _TOP + len(models) * _GROUP
+    engines = results.engines(list(_COLOURS))
+    group = len(engines) * _BAR + 14
+    width, bottom = _LEFT + 4 * _PANEL, _TOP + len(models) * group
     svg = ElementTree.Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif"})
     _set(svg, width=width, height=bottom + 40, viewBox=f"0 0 {width} {bottom + 40}", font_size=12, fill=_INK)
-    _add(svg, "title", "Tokens per second in llama-main, llama.cpp and ExecuTorch's runner")
-    for column, (engine, colour) in enumerate(_COLOURS.items()):
-        _add(svg, "rect", x=_LEFT + 120 * column, y=7, width=12, height=12, fill=colour)
+    _add(svg, "title", "Tokens per second in llama-main and its peers")
+    for column, engine in enumerate(engines):
+        _add(svg, "rect", x=_LEFT + 120 * column, y=7, width=12, height=12, fill=_COLOURS[engine])
         _add(svg, "text", _NAMES.get(engine, engine), x=_LEFT + 120 * column + 17, y=17)
     for line, model in enumerate(models):
-        _add(svg, "text", model, x=_LEFT - 10, y=_TOP + line * _GROUP + 27, text_anchor="end", font_weight="bold")
+        _add(
+            svg, "text", model, x=_LEFT - 10, y=_TOP + line * group + group // 2, text_anchor="end", font_weight="bold"
+        )
     for column, rows in enumerate(panels):
         left = _LEFT + column * _PANEL
         # Runs with other lengths may have been merged, and one heading must not misname them.
         headings = dict.fromkeys(title(row) for row in rows)
         heading = next(iter(headings)) if len(headings) == 1 else f"{rows[0].measure.capitalize()} (tokens/s)"
-        _add(svg, "text", heading, x=left, y=_TOP - 12, font_weight="bold")
+        _add(svg, "text", heading, x=left, y=_TOP - 12, font_weight="bold", font_size=11)
         for row in rows:
-            _bars(svg, row, left, _TOP + models.index(row.model) * _GROUP)
+            _bars(svg, row, left, _TOP + models.index(row.model) * group)
     method = (
         f"{describe(results.machine)}. Medians of interleaved rounds; longer is faster; each group has its own scale."
     )

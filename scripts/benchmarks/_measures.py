@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from runner.sources import resolve
-
-from ._drivers import Driver, LlamaMain, Sampler, Test
+from ._drivers import LARGE_FILE_BYTES, Driver, LlamaMain, Sampler, Test
+from ._worker import QUESTIONS
 
 OURS, LLAMA_CPP, STOCK = "llama-main", "llama.cpp", "stock"
-LONG_CONTEXT = 8192
+IK, ONNX, OPENVINO, BASELINE = "ik_llama.cpp", "ONNX Runtime", "OpenVINO", "earlier release"
+RIVALS = (LLAMA_CPP, IK, ONNX, OPENVINO)  # a target holds against the fastest of these
+LONG_CONTEXT, SEQUENCES, CALL_TOKENS = 8192, 8, (2, 4, 8, 16)
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Settings:
     quant: str
     context: int
     prompt_tokens: int
+    long_prompt_tokens: int
     new_tokens: int
     depth: int
     depth_tokens: int
@@ -45,6 +48,7 @@ class Subject:
     ours: LlamaMain
     peers: dict[str, Driver]
     stock_file: str  # whose export the stock runner has
+    draft: str | None = None
 
     @property
     def drivers(self) -> dict[str, Driver]:
@@ -78,10 +82,16 @@ def _memory(subject: Subject, measure: str, tokens: int) -> Iterator[Row]:
 
 def _prefill(subject: Subject, settings: Settings) -> Iterator[Row]:
     tokens = settings.prompt_tokens
-    sizes = {name: driver.program.stat().st_size for name, driver in subject.drivers.items()}
+    sizes = {name: driver.file_bytes() for name, driver in subject.drivers.items()}
     samples = _rates(subject, Test(prompt=tokens), settings.rounds)
-    yield subject.row("prefill", samples, tokens=tokens, file_bytes=sizes)
+    products = subject.ours.worker.ask("token_products") if subject.name else None
+    yield subject.row("prefill", samples, tokens=tokens, file_bytes=sizes, products=products)
     yield from _memory(subject, "memory", tokens)
+
+
+def _long_prefill(subject: Subject, settings: Settings) -> Iterator[Row]:
+    tokens = settings.long_prompt_tokens
+    yield subject.row("long_prefill", _rates(subject, Test(prompt=tokens), settings.rounds), tokens=tokens)
 
 
 def _decode(subject: Subject, settings: Settings) -> Iterator[Row]:
@@ -91,8 +101,48 @@ def _decode(subject: Subject, settings: Settings) -> Iterator[Row]:
 
 def _depth(subject: Subject, settings: Settings) -> Iterator[Row]:
     samples = _rates(subject, Test(new=settings.depth_tokens, depth=settings.depth), settings.rounds)
-    yield subject.row("depth", samples, tokens=settings.depth_tokens, depth=settings.depth)
+    read = subject.ours.worker.ask("step_bytes", settings.depth)
+    yield subject.row("depth", samples, tokens=settings.depth_tokens, depth=settings.depth, step_bytes=read)
     yield from _memory(subject, "deep_memory", settings.depth + settings.depth_tokens)
+
+
+def _sequences(subject: Subject, settings: Settings) -> Iterator[Row]:
+    tokens = settings.depth_tokens
+    with ExitStack() as stack:
+        test, drivers = Test(new=tokens, sequences=SEQUENCES), subject.drivers.items()
+        samplers = {name: stack.enter_context(each.sampler(test, settings.rounds)) for name, each in drivers}
+        samplers["one"] = partial(subject.ours.worker.ask, "sequences", tokens, 1)
+        yield subject.row("sequences", interleave(samplers, settings.rounds), tokens=tokens, sequences=SEQUENCES)
+
+
+def _calls(subject: Subject, settings: Settings) -> Iterator[Row]:
+    samplers = {str(tokens): partial(subject.ours.worker.ask, "call", tokens) for tokens in (1, *CALL_TOKENS)}
+    samples = interleave(samplers, settings.rounds)
+    for tokens in CALL_TOKENS:
+        yield subject.row(f"call_{tokens}", {OURS: samples[str(tokens)], "one": samples["1"]})
+
+
+def _draft(subject: Subject, settings: Settings) -> Iterator[Row]:
+    """A round is one question. It uses a process of its own, so that the other measures have no draft."""
+    if subject.draft is None:
+        return
+
+    def answer(temperature: float, speculate: bool, replies: list[list[int]]) -> float:
+        found = driver.worker.ask("answer", len(replies), settings.new_tokens, temperature, speculate)
+        replies.append(found["ids"])
+        return found["rate"]
+
+    with closing(LlamaMain(subject.ours.files, settings.threads)) as driver:
+        driver.worker.ask("add_draft", subject.draft)
+        driver.worker.ask("answer", 0, 8, 0, True)
+        for measure, temperature in (("draft_greedy", 0), ("draft_sampled", 0.8)):
+            drafted, plain = list[list[int]](), list[list[int]]()
+            samplers = {
+                OURS: partial(answer, temperature, True, drafted),
+                "plain": partial(answer, temperature, False, plain),
+            }
+            samples, large = interleave(samplers, len(QUESTIONS)), driver.file_bytes() > LARGE_FILE_BYTES
+            yield subject.row(measure, samples, draft=Path(subject.draft).name, large=large, same_text=drafted == plain)
 
 
 def _start(subject: Subject, settings: Settings) -> Iterator[Row]:
@@ -101,7 +151,9 @@ def _start(subject: Subject, settings: Settings) -> Iterator[Row]:
         if name != STOCK or "worker" not in vars(driver):
             driver.start_seconds()
     samplers = {name: driver.start_seconds for name, driver in subject.drivers.items()}
-    yield subject.row("start", interleave(samplers, settings.rounds), large=subject.ours.program.stat().st_size > 1e9)
+    yield subject.row(
+        "start", interleave(samplers, settings.rounds), large=subject.ours.file_bytes() > LARGE_FILE_BYTES
+    )
 
 
 def _speculation(subject: Subject, settings: Settings) -> Iterator[Row]:
@@ -125,11 +177,9 @@ def _python(subject: Subject, settings: Settings) -> Iterator[Row]:
 
 
 def _context(subject: Subject, settings: Settings) -> Iterator[Row]:
-    assert subject.name
     peaks = {}
     for name, context in ((OURS, LONG_CONTEXT), ("short", settings.context)):
-        files = resolve(subject.name, quant=settings.quant, context=context)
-        with closing(LlamaMain(files, settings.threads)) as driver:
+        with closing(LlamaMain(subject.ours.files, settings.threads, context=context)) as driver:
             if not (peak := driver.peak_bytes()):
                 return
             peaks[name] = [peak / 1e6]
@@ -141,8 +191,12 @@ MEASURES: dict[str, Callable[[Subject, Settings], Iterator[Row]]] = {
     "prefill": _prefill,
     "decode": _decode,
     "depth": _depth,
+    "long_prefill": _long_prefill,
+    "sequences": _sequences,
+    "calls": _calls,
     "start": _start,
     "speculation": _speculation,
+    "draft": _draft,
     "python": _python,
     "context": _context,
 }

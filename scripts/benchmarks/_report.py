@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -9,13 +10,17 @@ import click
 
 from runner.validation.bench import Machine
 
-from ._measures import LLAMA_CPP, OURS, STOCK, Row
+from ._measures import BASELINE, CALL_TOKENS, OURS, RIVALS, STOCK, Row
+from ._targets import figure, judge
 
 # measure: its title, to be filled from a row's details, and its unit
 TITLES = {
     "prefill": ("Prefill of {tokens:,} tokens", "tokens/s"),
+    "long_prefill": ("Prefill of {tokens:,} tokens", "tokens/s"),
     "decode": ("Decode of {tokens:,} tokens", "tokens/s"),
     "depth": ("Decode at depth {depth:,}", "tokens/s"),
+    "sequences": ("Decode of {sequences} sequences", "tokens/s"),
+    **{f"call_{tokens}": (f"A call of {tokens} tokens", "ms") for tokens in CALL_TOKENS},
     "foreign_prefill": ("Another exporter's file: prefill of {tokens:,}", "tokens/s"),
     "foreign_decode": ("Another exporter's file: decode of {tokens:,}", "tokens/s"),
     "start": ("Warm start to first token", "s"),
@@ -25,21 +30,29 @@ TITLES = {
     "python": ("Python's share of a step", "%"),
     "speculation_quote": ("Speculation, quoting the prompt", "tokens/s"),
     "speculation_other": ("Speculation, other text", "tokens/s"),
+    "draft_greedy": ("With {draft} as a draft, greedy", "tokens/s"),
+    "draft_sampled": ("With {draft} as a draft, sampled", "tokens/s"),
 }
 _METHOD = """\
 Each cell is the median, with the range and the number of rounds. The engines of a row took turns in one run, with the
 same threads, after a warm-up.
 
 - **llama-main** is timed through its generate loop, greedy choice and detokenizing included, with no speculation
-  except in those rows. GB/s is the weights that one step reads, times the rate.
-- **llama.cpp** is `llama-bench` with its defaults, which times the model's calls alone and has a 16-bit cache. Above
-  1 GB its prefill is warmed with 32 tokens, not the whole prompt. Its start ends with the prefill of 4 tokens.
+  except in those rows. GB/s is the weights and the cache that one step reads, times the rate. The share of the peak
+  counts the matrices' int8 products alone. The bandwidth and the peak are measured right after their row.
+- **llama.cpp** is `llama-bench` with its defaults, which times the model's calls alone and has a 16-bit cache. A long
+  prefill is warmed with 32 tokens, not the whole prompt. Its start ends with the prefill of 4 tokens. Several sequences
+  are timed by `llama-batched-bench`. **ik_llama.cpp** is its own `llama-bench` with `-rtr 1`, on the same file.
+- **ONNX Runtime** GenAI and **OpenVINO** GenAI run their own 4-bit exports, through Python, with a greedy choice.
+- **The earlier release** of llama-main runs its own export.
+- **Several sequences** each start with 32 tokens of their own. **A call** gives logits for each of its tokens.
 - **stock** is ExecuTorch's `TextLLMRunner`, through the Python bindings of its wheel. Its start includes importing
   torch, which ExecuTorch's C++ `llama_main` does not do. A † marks it on llama-main's export, not on its own.
 - **Memory** is the peak resident set, mapped weights included. At depth, the copy of the cache that `llama-bench`
   keeps between rounds is taken off llama.cpp's figure.
 - **Speculation** is timed on a greedy, word-for-word quotation of the prompt, and on sampled prose with a fixed seed.
-- **Python's share** is all the time of a streamed, greedy step that is outside the compiled host's `run`.
+- **A draft** is timed on chat answers to six fixed questions, one for each round. Sampled means a temperature of 0.8.
+- **Python's share** is all the time of a streamed, greedy step that is outside the compiled host's `step`.
 """
 
 
@@ -67,6 +80,10 @@ class Results:
     def of(self, measure: str) -> list[Row]:
         return [row for row in self.rows if row.measure == measure]
 
+    def engines(self, candidates: Sequence[str]) -> list[str]:
+        """Those that took part."""
+        return [engine for engine in candidates if any(engine in row.samples for row in self.rows)]
+
     def as_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"
 
@@ -80,58 +97,6 @@ def title(row: Row) -> str:
     return f"{template.format(**row.details)} ({unit})"
 
 
-def figure(value: float) -> str:
-    """Three significant digits, or all of a larger number's."""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def judge(row: Row) -> list[tuple[str, str, bool | None]]:
-    """For each target that the row has the samples for: what was measured, the target, and whether it is met."""
-    median = {name: statistics.median(samples) for name, samples in row.samples.items()}
-    ours, measure = median[OURS], row.measure
-
-    def ratio(peer: str, target: float, *, at_most: bool = False) -> list[tuple[str, str, bool | None]]:
-        if peer not in median:
-            return []
-        times = ours / median[peer]
-        met = times <= target if at_most else times >= target
-        return [(f"{times:.3g}x {peer}", f"{'at most ' * at_most}{target:g}x", met)]
-
-    def excess(peer: str, target: float, called: str) -> list[tuple[str, str, bool | None]]:
-        if peer not in median:
-            return []
-        return [
-            (f"{ours - median[peer]:+,.0f} MB on {called}", f"at most +{target:g} MB", ours - median[peer] <= target)
-        ]
-
-    if measure in ("prefill", "depth"):
-        return ratio(LLAMA_CPP, 2)
-    if measure == "decode":
-        return [_or_bandwidth(row, ours, *found) for found in ratio(LLAMA_CPP, 1.5)]
-    if measure.startswith("foreign_"):
-        return ratio(STOCK, 2 if measure == "foreign_prefill" else 1.3)
-    if measure == "start":
-        rival = ratio(LLAMA_CPP, 1, at_most=True)  # a target only where loading outweighs starting Python
-        rival = rival if row.details["large"] else [(measured, "none", None) for measured, _, _ in rival]
-        return rival + ratio(STOCK, 0.1, at_most=True)
-    if measure.endswith("memory"):
-        return excess(LLAMA_CPP, 100, LLAMA_CPP)
-    if measure == "context":
-        return excess("short", 5, f"a context of {row.details['short']:,}")
-    if measure == "python":
-        return [(f"{ours:.2g}%", "under 3%", ours < 3)]
-    same = row.details["same_text"]
-    [(measured, target, met)] = ratio("plain", 1.8 if measure == "speculation_quote" else 0.97)
-    text = f"{measured} ({figure(median['plain'])}), {'the same' if same else 'different'} text"
-    return [(text, f"{target}, the same text", met and same)]
-
-
-def _or_bandwidth(row: Row, rate: float, measured: str, target: str, met: bool | None) -> tuple[str, str, bool | None]:
-    used, available = rate * row.details["step_bytes"] / 1e9, row.details["read_gb_per_second"]
-    measured += f", {used:.1f} of {available:.1f} GB/s ({used / available:.0%})"
-    return measured, f"{target} or 85%", met or used >= 0.85 * available
-
-
 def _cell(row: Row, engine: str) -> str:
     if not (samples := row.samples.get(engine)):
         return ""
@@ -141,11 +106,12 @@ def _cell(row: Row, engine: str) -> str:
 
 
 def table(results: Results) -> str:
-    lines = [["Measure", "Model", OURS, LLAMA_CPP, STOCK, "Result", "Target", "Met"], ["---"] * 8]
+    engines = results.engines((OURS, *RIVALS, STOCK, BASELINE))
+    lines = [["Measure", "Model", *engines, "Result", "Target", "Met"], ["---"] * (len(engines) + 5)]
     for row in (row for measure in TITLES for row in results.of(measure)):
         verdicts = [(what, target, {True: "yes", False: "**no**", None: "-"}[met]) for what, target, met in judge(row)]
         columns = ["; ".join(verdict[column] for verdict in verdicts) for column in range(3)]
-        lines.append([title(row), row.model, *(_cell(row, engine) for engine in (OURS, LLAMA_CPP, STOCK)), *columns])
+        lines.append([title(row), row.model, *(_cell(row, engine) for engine in engines), *columns])
     body = "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
     files = "".join(f"- **{row.model}** files: {_sizes(row)}.\n" for row in results.of("prefill"))
     return f"{describe(results.machine)}.\n\n{body}\n\n{_METHOD}{files}"

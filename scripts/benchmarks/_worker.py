@@ -1,15 +1,18 @@
 """Holds one model in one engine, and times what it is asked to: a JSON request a line in, an answer a line out.
 
-usage: python -P _worker.py native|stock MODEL.pte TOKENIZER_FOLDER THREADS
-The stock side imports nothing of ours, so that its start and its memory are its own.
+usage: python -P _worker.py ENGINE MODEL TOKENIZER_FOLDER THREADS [CONTEXT]
+The peers import nothing of ours, so that their start and their memory are their own, and so that they can run in
+another environment. An earlier release of llama-main runs `Native` too, in the measures that it shares with this one.
 """
 
 import json
 import os
+import random
 import sys
 from time import perf_counter
 from typing import Any
 
+SEQUENCE_PROMPT_TOKENS = 32  # each of several sequences starts with so many tokens of its own
 _WORD = " the"  # the stock runner takes only text; this is one token, and its rates use its own count anyway
 _PASSAGE = (
     "The harbour town wakes early. Before the sun is up, the fishing boats have left the quay, and the baker has set "
@@ -24,15 +27,31 @@ PROMPTS = {
     "quote": f'The book opens: "{_PASSAGE}"\n\nHere is that opening again, word for word: "The harbour town wakes',
     "other": "Here is how a compiler turns source code into a running program. First,",
 }
+# For a draft model. They were chosen before anything was measured on them.
+QUESTIONS = (
+    "Why is the sky blue?",
+    "Write a short email asking my landlord to fix a leaking tap.",
+    "How do I reverse a list in Python? Show an example.",
+    "Give me some ideas for a rainy weekend with two small children.",
+    "Explain the difference between a virus and a bacterium.",
+    "What should I think about before buying a used car?",
+)
+
+
+def _random_ids(count: int, seed: object = None) -> list[int]:
+    """With no seed, ids that no prefix cache can have. Every vocabulary has these."""
+    return random.Random(None if seed is None else str(seed)).choices(range(10, 500), k=count)
 
 
 class Native:
-    def __init__(self, program: str, tokenizer: str, threads: int) -> None:
+    def __init__(self, program: str, tokenizer: str, threads: int, context: int | None = None) -> None:
         from runner.generation import Engine
         from runner.validation import bench
 
         self._bench = bench
-        self._engine = Engine.open(program, tokenizer, runtime="native", threads=threads)
+        settings = {"context": context} if context else {}
+        self._engine = Engine.open(program, tokenizer, runtime="native", threads=threads, **settings)
+        self._threads = threads
 
     def warm_up(self) -> None:
         self._bench.warm_up(self._engine)
@@ -43,8 +62,56 @@ class Native:
     def decode(self, tokens: int, depth: int) -> float:
         return self._bench.time_decode(self._engine, tokens, depth)
 
-    def step_bytes(self) -> int:
-        return self._bench.step_bytes(self._engine)
+    def step_bytes(self, depth: int = 0) -> int:
+        """The weights, and the cache of so many tokens."""
+        return self._bench.step_bytes(self._engine) + self._engine.session.stepper.sequence_bytes(depth)
+
+    def sequences(self, tokens: int, count: int) -> float:
+        """Tokens a second in all, on the clock, once every sequence has had its first."""
+        from runner.generation import Options
+
+        options = Options(max_tokens=tokens + 1, ignore_eos=True, speculate=False)
+        streams = [self._engine.stream(_random_ids(SEQUENCE_PROMPT_TOKENS), options) for _ in range(count)]
+        rounds = zip(*streams, strict=True)
+        next(rounds)
+        started = perf_counter()
+        return count * len(list(rounds)) / (perf_counter() - started)
+
+    def call(self, tokens: int) -> float:
+        """Milliseconds for one call with logits for each of its tokens: the median of five."""
+        from runner.sequences import Feed
+
+        stepper, times = self._engine.session.stepper, []
+        state = stepper.new_state()
+        stepper.step([Feed(state, _random_ids(SEQUENCE_PROMPT_TOKENS), 1)])
+        for _ in range(5):
+            state.truncate(SEQUENCE_PROMPT_TOKENS)
+            started = perf_counter()
+            stepper.step([Feed(state, _random_ids(tokens), tokens)])
+            times.append(1000 * (perf_counter() - started))
+        return sorted(times)[2]
+
+    def token_products(self) -> int:
+        """The int8 multiply-adds for each token of a prompt: one for each weight, but for the head's."""
+        session = self._engine.session
+        method = session.program.methods[session.convention.step.method]
+        weights = sum(count for kind, count in method.delegate_weights().items() if kind.startswith("q"))
+        width = next(use.spec.shape[-1] for use in method.uses if "embedding" in use.operator and use.argument is None)
+        return weights - width * session.vocab_size
+
+    def add_draft(self, model: str) -> None:
+        from runner.model import add_draft
+
+        add_draft(self._engine, model, self._threads)
+
+    def answer(self, question: int, tokens: int, temperature: float, speculate: bool) -> dict[str, Any]:
+        from runner.chat import Chat
+        from runner.generation import Options
+
+        options = Options(max_tokens=tokens + 1, temperature=temperature, seed=1, speculate=speculate)
+        messages = [{"role": "user", "content": QUESTIONS[question]}]
+        reply = Chat(self._engine, self._engine.folder).complete(messages, options)
+        return {"ids": reply.token_ids, "rate": reply.stats.decode_tokens_per_second}
 
     def reply(self, prompt: str, tokens: int, speculate: bool) -> dict[str, Any]:
         # Left greedy, a small model soon repeats itself, and then this would not be other text.
@@ -123,10 +190,92 @@ class Stock:
         return json.loads(reports[0])
 
 
-def main(engine: str, program: str, tokenizer: str, threads: str) -> None:
+class Onnx:
+    """ONNX Runtime GenAI, on a folder from its own model builder."""
+
+    def __init__(self, folder: str, tokenizer: str, threads: int) -> None:
+        import onnxruntime_genai
+
+        self._library = onnxruntime_genai
+        config = onnxruntime_genai.Config(folder)
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+        self._model = onnxruntime_genai.Model(config)
+        self._deep: dict[int, Any] = {}  # by depth, so that each is prefilled once
+
+    def warm_up(self) -> None:
+        self.sequences(3, 1)
+
+    def prefill(self, tokens: int) -> float:
+        generator, started = self._generator(1, tokens + 2), perf_counter()
+        generator.append_tokens(_random_ids(tokens))
+        generator.generate_next_token()
+        return tokens / (perf_counter() - started)
+
+    def decode(self, tokens: int, depth: int) -> float:
+        if depth == 0:
+            return self.sequences(tokens, 1, prompt=1)
+        if depth not in self._deep:
+            self._deep[depth] = self._generator(1, depth + tokens + 2)
+            self._deep[depth].append_tokens(_random_ids(depth))
+        self._deep[depth].rewind_to(depth - 1)
+        self._deep[depth].append_tokens(_random_ids(1))
+        return self._steps(self._deep[depth], tokens)
+
+    def sequences(self, tokens: int, count: int, prompt: int = SEQUENCE_PROMPT_TOKENS) -> float:
+        generator = self._generator(count, prompt + tokens + 2)
+        generator.append_tokens([_random_ids(prompt) for _ in range(count)])
+        return count * self._steps(generator, tokens)
+
+    def _generator(self, count: int, length: int) -> Any:
+        settings = self._library.GeneratorParams(self._model)
+        settings.set_search_options(batch_size=count, min_length=length, max_length=length, do_sample=False)
+        return self._library.Generator(self._model, settings)
+
+    def _steps(self, generator: Any, tokens: int) -> float:
+        generator.generate_next_token()  # from the prompt's logits
+        started = perf_counter()
+        for _ in range(tokens):
+            generator.generate_next_token()
+        return tokens / (perf_counter() - started)
+
+
+class OpenVino:
+    """OpenVINO GenAI, on a folder from optimum-cli, timed by its own statistics."""
+
+    def __init__(self, folder: str, tokenizer: str, threads: int) -> None:
+        import openvino_genai
+
+        self._pipeline = openvino_genai.LLMPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads)
+
+    def warm_up(self) -> None:
+        self.sequences(3, 1)
+
+    def prefill(self, tokens: int) -> float:
+        return tokens / self._generate([_random_ids(tokens)], 1)[0]
+
+    def decode(self, tokens: int, depth: int) -> float:
+        return tokens / self._generate([_random_ids(max(depth, 1), seed=depth)], tokens + 1)[1]
+
+    def sequences(self, tokens: int, count: int) -> float:
+        prompts = [_random_ids(SEQUENCE_PROMPT_TOKENS) for _ in range(count)]
+        return count * tokens / self._generate(prompts, tokens + 1)[1]
+
+    def _generate(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+        """The seconds to the first token, and those from it to the last."""
+        import numpy
+        import openvino
+
+        ids = openvino.Tensor(numpy.array(prompts, numpy.int64))
+        result = self._pipeline.generate(ids, max_new_tokens=new_tokens, ignore_eos=True, do_sample=False)
+        first = result.perf_metrics.get_ttft().mean
+        return first / 1000, (result.perf_metrics.get_generate_duration().mean - first) / 1000
+
+
+def main(engine: str, program: str, tokenizer: str, *numbers: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the stock runner prints its text
-    model = {"native": Native, "stock": Stock}[engine](program, tokenizer, int(threads))
+    kinds = {"native": Native, "stock": Stock, "onnx": Onnx, "openvino": OpenVino}
+    model = kinds[engine](program, tokenizer, *map(int, numbers))
     for line in sys.stdin:
         method, *args = json.loads(line)
         print(json.dumps(getattr(model, method)(*args)), file=answers, flush=True)

@@ -1,27 +1,48 @@
-"""llama-main against llama.cpp and ExecuTorch's own runner: every speed and memory target, in one table."""
+"""llama-main against its peers: every speed and memory target, in one table."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import click
 
-from runner.runtime import default_threads, read_bandwidth
+from runner.runtime import default_threads, peak_products, read_bandwidth
 from runner.sources import ModelFiles, disk, resolve
 from runner.validation.bench import Machine
 
 from ._chart import chart
-from ._drivers import Driver, LlamaCpp, LlamaMain, Stock
-from ._measures import LLAMA_CPP, MEASURES, OURS, STOCK, Row, Settings, Subject
+from ._drivers import Baseline, Driver, Hosted, IkLlamaCpp, LlamaCpp, LlamaMain, Stock
+from ._measures import BASELINE, IK, LLAMA_CPP, MEASURES, ONNX, OPENVINO, OURS, STOCK, Row, Settings, Subject
 from ._report import Results, describe, table
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _COUNT = click.IntRange(min=1)
 _FIRST_MODEL_ONLY = ("python", "context")
 _FOREIGN_MEASURES = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class _Peers:
+    """The flags that say what llama-main is measured against. Each pair starts with a model's label."""
+
+    ggufs: Sequence[tuple[str, Path]]
+    stock_exports: Sequence[tuple[str, Path]]
+    onnx: Sequence[tuple[str, Path]]
+    openvino: Sequence[tuple[str, Path]]
+    drafts: Sequence[tuple[str, str]]
+    llama_cpp: Path | None
+    ik_llama_cpp: Path | None
+    peer_python: Path
+    baseline: Path | None
+    stock_measures: list[str]
+
+    def labels(self) -> set[str]:
+        return {label for label, _ in (*self.ggufs, *self.stock_exports, *self.onnx, *self.openvino, *self.drafts)}
 
 
 def _measure_names(ctx: click.Context, parameter: click.Parameter, text: str) -> list[str]:
@@ -50,6 +71,12 @@ def _measure_names(ctx: click.Context, parameter: click.Parameter, text: str) ->
     help="Another exporter's .pte of the first model, to run on native and on stock.",
 )
 @click.option("--llama-cpp", type=click.Path(exists=True, path_type=Path), help="llama-bench, or its folder.")
+@click.option("--ik-llama-cpp", type=_FILE, help="ik_llama.cpp's llama-bench, which runs the same GGUF files.")
+@click.option("--onnx", type=(str, _FOLDER), multiple=True, metavar="LABEL FOLDER", help="It, for ONNX Runtime GenAI.")
+@click.option("--openvino", type=(str, _FOLDER), multiple=True, metavar="LABEL FOLDER", help="It, for OpenVINO GenAI.")
+@click.option("--peer-python", type=_FILE, default=sys.executable, show_default=False, help="One that has those two.")
+@click.option("--baseline", type=_FILE, metavar="PYTHON", help="One that has an earlier release of llama-main.")
+@click.option("--draft", "drafts", type=(str, str), multiple=True, metavar="LABEL MODEL", help="A draft model for it.")
 @click.option("--measures", default=",".join(MEASURES), callback=_measure_names, help="Memory comes with two of them.")
 @click.option(
     "--stock-measures",
@@ -60,41 +87,43 @@ def _measure_names(ctx: click.Context, parameter: click.Parameter, text: str) ->
 @click.option("--rounds", type=_COUNT, default=3)
 @click.option("--threads", type=_COUNT, default=default_threads)
 @click.option("--quant", default="q4", help="Of our export; give llama.cpp the same width.")
-@click.option("--context", type=_COUNT, default=2048)
+@click.option("--context", type=_COUNT, default=2048, help="Of the stock runner and the earlier release.")
 @click.option("--prompt-tokens", type=_COUNT, default=512)
+@click.option("--long-prompt-tokens", type=_COUNT, default=4096)
 @click.option("--new-tokens", type=_COUNT, default=128)
 @click.option("--depth", type=_COUNT, default=2000)
-@click.option("--depth-tokens", type=_COUNT, default=32, help="Steps timed at that depth.")
+@click.option("--depth-tokens", type=_COUNT, default=32, help="Steps timed at that depth, and of several sequences.")
 @click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), required=True, help="A folder.")
 def command(
     models: Sequence[tuple[str, str]],
-    ggufs: Sequence[tuple[str, Path]],
-    stock_exports: Sequence[tuple[str, Path]],
     foreign: Sequence[tuple[str, Path]],
-    llama_cpp: Path | None,
     measures: list[str],
-    stock_measures: list[str],
     output: Path,
     **options: Any,
 ) -> None:
-    """Measure llama-main, llama.cpp and ExecuTorch's runner in turn, and write engines.json, .md and .svg.
+    """Measure llama-main and each peer that is given in turn, and write engines.json, .md and .svg.
 
     Results already in the folder are kept unless they are measured again, so a long benchmark can be run in parts.
     With no --model, the table and the chart are only redrawn. `python` and `context` run on the first model alone.
     """
+    peers = _Peers(**{field.name: options.pop(field.name) for field in fields(_Peers)})
     settings = Settings(**options)
-    if unknown := {label for label, _ in (*ggufs, *stock_exports)} - dict(models).keys():
+    if unknown := peers.labels() - dict(models).keys():
         raise click.UsageError(f"No --model has the label {min(unknown)!r}.")
-    if (ggufs and not llama_cpp) or (foreign and not models):
-        raise click.UsageError("--gguf needs --llama-cpp, and --foreign needs a --model for its tokenizer.")
+    if (peers.ggufs and not (peers.llama_cpp or peers.ik_llama_cpp)) or (foreign and not models):
+        raise click.UsageError("--gguf needs a llama-bench, and --foreign needs a --model for its tokenizer.")
     if "depth" in measures and settings.depth + settings.depth_tokens >= settings.context:
         raise click.UsageError("--depth and --depth-tokens must together be less than --context.")
     results = _earlier_results(output / "engines.json", settings.threads, must_match=bool(models))
-    subjects = _subjects(models, dict(ggufs), dict(stock_exports), foreign, llama_cpp, settings)
+    subjects = [
+        _subject(label, name, peers, settings) for label, name in models
+    ]  # every export comes before any timing
+    subjects += [
+        _foreign(label, program, subjects[0].ours.files.folder, settings.threads) for label, program in foreign
+    ]
     for number, subject in enumerate(subjects):
         chosen = [name for name in measures if number == 0 or name not in _FIRST_MODEL_ONLY]
-        chosen = chosen if subject.name else [name for name in chosen if name in _FOREIGN_MEASURES]
-        for row in _run(subject, chosen, stock_measures if subject.name else chosen, settings):
+        for row in _run(subject, [name for name in chosen if subject.name or name in _FOREIGN_MEASURES], settings):
             results.add(row)
             _save(results, output)  # an interrupted run keeps what it has measured
     _save(results, output)
@@ -113,42 +142,45 @@ def _earlier_results(path: Path, threads: int, must_match: bool) -> Results:
     return Results(machine, earlier.rows if earlier else [])
 
 
-def _subjects(
-    models: Sequence[tuple[str, str]],
-    ggufs: dict[str, Path],
-    stock_exports: dict[str, Path],
-    foreign: Sequence[tuple[str, Path]],
-    llama_cpp: Path | None,
-    settings: Settings,
-) -> list[Subject]:
-    """Every export is made now, before anything is timed."""
-    threads, subjects, folders = settings.threads, [], []
-    for label, name in models:
-        files = resolve(name, quant=settings.quant, context=settings.context)
-        folders.append(files.folder)
-        ours = LlamaMain(files, threads, [name, "--quant", settings.quant, "--context", settings.context])
-        peers: dict[str, Driver] = {}
-        if llama_cpp and label in ggufs:
-            binary = llama_cpp / "llama-bench" if llama_cpp.is_dir() else llama_cpp
-            peers[LLAMA_CPP] = LlamaCpp(binary.absolute(), ggufs[label], threads)
-        peers[STOCK] = Stock(stock_exports.get(label, files.program), files.folder, threads)
-        subjects.append(Subject(label, name, ours, peers, "its own" if label in stock_exports else OURS))
-    for label, program in foreign:
-        ours = LlamaMain(ModelFiles(program, folders[0]), threads)
-        subjects.append(Subject(label, None, ours, {STOCK: Stock(program, folders[0], threads)}, "its own"))
-    return subjects
+def _subject(label: str, name: str, peers: _Peers, settings: Settings) -> Subject:
+    threads, files = settings.threads, resolve(name, quant=settings.quant, context=settings.context)
+    context = max(settings.context, settings.long_prompt_tokens + 1)
+    ours, drivers = LlamaMain(files, threads, [name, "--quant", settings.quant], context), dict[str, Driver]()
+    if gguf := dict(peers.ggufs).get(label):
+        if binary := peers.llama_cpp:
+            drivers[LLAMA_CPP] = LlamaCpp(
+                (binary / "llama-bench" if binary.is_dir() else binary).absolute(), gguf, threads
+            )
+        if peers.ik_llama_cpp:
+            drivers[IK] = IkLlamaCpp(peers.ik_llama_cpp.absolute(), gguf, threads)
+    for peer, engine, folders in ((ONNX, "onnx", peers.onnx), (OPENVINO, "openvino", peers.openvino)):
+        if folder := dict(folders).get(label):
+            drivers[peer] = Hosted(engine, folder, folder, threads, peers.peer_python.absolute())
+    if peers.baseline:
+        drivers[BASELINE] = Baseline(peers.baseline.absolute(), name, settings.quant, settings.context, threads)
+    stock_export = dict(peers.stock_exports).get(label)
+    drivers[STOCK] = Stock(stock_export or files.program, files.folder, threads, peers.stock_measures)
+    return Subject(label, name, ours, drivers, "its own" if stock_export else OURS, dict(peers.drafts).get(label))
 
 
-def _run(subject: Subject, measures: list[str], stock_measures: list[str], settings: Settings) -> Iterator[Row]:
+def _foreign(label: str, program: Path, tokenizer: Path, threads: int) -> Subject:
+    stock = Stock(program, tokenizer, threads, _FOREIGN_MEASURES)
+    return Subject(label, None, LlamaMain(ModelFiles(program, tokenizer), threads), {STOCK: stock}, "its own")
+
+
+def _run(subject: Subject, measures: list[str], settings: Settings) -> Iterator[Row]:
     with ExitStack() as stack:
         for driver in subject.drivers.values():
             stack.enter_context(closing(driver))
         for measure in measures:
-            peers = {name: peer for name, peer in subject.peers.items() if name != STOCK or measure in stock_measures}
+            peers = {name: peer for name, peer in subject.peers.items() if measure in peer.measures}
             started = perf_counter()
             for row in MEASURES[measure](replace(subject, peers=peers), settings):
-                if row.measure == "decode":  # measured beside the rate that it is held against
+                # The machine's best is measured beside the rate that is held against it.
+                if row.measure in ("decode", "depth"):
                     row.details["read_gb_per_second"] = read_bandwidth(settings.threads)
+                if row.measure == "prefill":
+                    row.details["peak_billion_products"] = peak_products(settings.threads)
                 yield row
             click.echo(f"{subject.label}: {measure} took {perf_counter() - started:.0f} s", err=True)
 

@@ -9,7 +9,8 @@ from runner.validation.bench import Machine
 from scripts.benchmarks import _drivers, engines
 from scripts.benchmarks._chart import chart
 from scripts.benchmarks._measures import Row, interleave
-from scripts.benchmarks._report import Results, judge, table
+from scripts.benchmarks._report import Results, table
+from scripts.benchmarks._targets import judge
 from tests.support import PTE
 
 MACHINE = Machine("A <fast> CPU", "avx2", 2, 20.0)
@@ -22,12 +23,18 @@ for size in filter(None, map(int, (flags["-p"] + "," + flags["-n"]).split(",")))
     time.sleep(0.1)
     print(json.dumps({"avg_ts": size}), flush=True)
 """
+LLAMA_BATCHED_BENCH = """
+import json, sys
+print("\\n" + json.dumps({"speed_tg": int(sys.argv[sys.argv.index("-npl") + 1])}))
+"""
 
 
 @pytest.fixture
 def llama_bench(tmp_path):
     (tmp_path / "llama-bench").write_text(f"#!{sys.executable}{LLAMA_BENCH}")
     (tmp_path / "llama-bench").chmod(0o755)
+    (tmp_path / "llama-batched-bench").write_text(f"#!{sys.executable}{LLAMA_BATCHED_BENCH}")
+    (tmp_path / "llama-batched-bench").chmod(0o755)
     return tmp_path / "llama-bench"
 
 
@@ -37,15 +44,25 @@ def test_rivals_take_turns_in_both_orders():
 
 
 DECODE = {"step_bytes": 10**8, "read_gb_per_second": 20}
+PREFILL = {"products": 10**8, "peak_billion_products": 100}
 
 
 @pytest.mark.parametrize(
     ("measure", "peer", "met", "missed", "details"),
     [
-        ("prefill", {"llama.cpp": [1, 100, 900]}, 200, 199, {}),
-        ("decode", {"llama.cpp": [100]}, 150, 149, DECODE),
-        ("decode", {"llama.cpp": [160]}, 171, 169, DECODE),
-        ("depth", {"llama.cpp": [10]}, 20, 19, {}),
+        ("prefill", {"llama.cpp": [1, 100, 900], "OpenVINO": [50]}, 331, 329, PREFILL),
+        ("prefill", {"llama.cpp": [600]}, 701, 699, PREFILL),
+        ("long_prefill", {"llama.cpp": [10], "ik_llama.cpp": [20]}, 60, 59, {}),
+        ("decode", {"llama.cpp": [10], "ONNX Runtime": [50]}, 106, 104, DECODE),
+        ("decode", {"llama.cpp": [160]}, 177, 175, DECODE),
+        ("depth", {"llama.cpp": [10]}, 30, 29, DECODE),
+        ("depth", {"earlier release": [10]}, 12, 11.9, DECODE),
+        ("sequences", {"one": [10]}, 30, 29, {}),
+        ("sequences", {"llama.cpp": [10]}, 25, 24, {}),
+        ("call_4", {"one": [10]}, 13.9, 14.1, {}),
+        ("call_8", {"one": [10]}, 22.9, 23.1, {}),
+        ("draft_greedy", {"plain": [100]}, 140, 139, {"large": True, "same_text": True}),
+        ("draft_greedy", {"plain": [100]}, 97, 96, {"large": False, "same_text": True}),
         ("foreign_prefill", {"stock": [100]}, 200, 199, {}),
         ("foreign_decode", {"stock": [100]}, 130, 129, {}),
         ("start", {"llama.cpp": [1]}, 1, 1.01, {"large": True}),
@@ -68,8 +85,12 @@ def test_speculation_that_changes_the_text_misses_however_fast():
 
 def test_the_table_and_the_chart_show_medians_and_keep_labels_as_text():
     samples = {"llama-main": [290, 300, 400], "llama.cpp": [200], "stock": [100]}
-    row = Row("depth", "a|<b>", samples, {"depth": 2000, "stock_file": "llama-main"})
-    line = r"| a\|<b> | 300 (290 to 400; 3) | 200 | 100 † | 1.5x llama.cpp | 2x | **no** |"
+    row = Row(
+        "depth", "a|<b>", samples, {"depth": 2000, "stock_file": "llama-main", **DECODE, "read_gb_per_second": 40}
+    )
+    line = (
+        r"| a\|<b> | 300 (290 to 400; 3) | 200 | 100 † | 1.5x llama.cpp, 30.0 of 40.0 GB/s (75%) | 3x or 88% | **no** |"
+    )
     assert line in table(Results(MACHINE, [row]))
     svg = ElementTree.fromstring(chart(Results(MACHINE, [row])))
     assert {"a|<b>", "300", "100 †"} <= set(svg.itertext()) and MACHINE.cpu in "".join(svg.itertext())
@@ -96,6 +117,10 @@ def test_runs_add_up_in_one_folder_unless_the_machine_differs(llama_bench, tmp_p
     rows = {row["measure"]: row["samples"] for row in json.loads((tmp_path / "out/engines.json").read_text())["rows"]}
     assert [rows[measure]["llama.cpp"] for measure in ("prefill", "decode", "depth")] == [[16, 16], [8, 8], [4]]
     assert 0 < rows["python"]["llama-main"][0] < 100 and len(rows["start"]) == 2
+    assert run("--measures", "sequences,calls", "--gguf", "tiny", llama_bench).exit_code == 0
+    results = Results.read(tmp_path / "out/engines.json")
+    assert results.of("sequences")[0].samples["llama.cpp"] == [8] and len(results.of("call_16")[0].samples) == 2
+    result = run("--measures", "long_prefill", "--long-prompt-tokens", 100)
     assert result.stdout.strip() == (tmp_path / "out/engines.md").read_text().strip()
     assert "Give another folder" in run("--threads", 2).stderr
 
