@@ -31,7 +31,7 @@ def variants_that_pass(*command):
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_every_variant_under_sanitizers(tmp_path, sanitizers):
-    program = build(tmp_path, f"-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all")
+    program = build(tmp_path, f"-O1 -DLLAMA_MAIN_NO_UNROLL -fsanitize={sanitizers} -fno-sanitize-recover=all")
     # Older sanitizer libraries cannot start under the wider address randomization of newer kernels.
     fixed_addresses = ["setarch", "-R"] if shutil.which("setarch") else []
     assert variants_that_pass(*fixed_addresses, program) == [*native._host().instruction_sets(), "wide"]

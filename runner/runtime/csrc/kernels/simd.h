@@ -16,7 +16,11 @@
 
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define INLINE inline ALWAYS_INLINE
+#ifdef LLAMA_MAIN_NO_UNROLL  // for the tests' builds, which would take minutes to instrument
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace llama_main {
 namespace {
