@@ -263,10 +263,12 @@ class OpenVino:
     def _generate(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
         """The seconds to the first token, and those from it to the last."""
         import numpy
-        import openvino
+        from openvino import Tensor
+        from openvino_genai import TokenizedInputs
 
-        ids = openvino.Tensor(numpy.array(prompts, numpy.int64))
-        result = self._pipeline.generate(ids, max_new_tokens=new_tokens, ignore_eos=True, do_sample=False)
+        ids = numpy.array(prompts, numpy.int64)
+        inputs = TokenizedInputs(Tensor(ids), Tensor(numpy.ones_like(ids)))
+        result = self._pipeline.generate(inputs, max_new_tokens=new_tokens, ignore_eos=True, do_sample=False)
         first = result.perf_metrics.get_ttft().mean
         return first / 1000, (result.perf_metrics.get_generate_duration().mean - first) / 1000
 
