@@ -11,8 +11,8 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from runner.errors import InputError
 from runner.sizes import parse_bytes
@@ -62,8 +62,7 @@ def size_limit() -> int:
         raise InputError(f"LLAMA_MAIN_CACHE_LIMIT: {error}. Correct it or unset it.") from error
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One file or folder of ours."""
 
     path: Path

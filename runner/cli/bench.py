@@ -64,7 +64,7 @@ def command(
             "runtime": engine.session.runtime.name,
             "context": engine.context,
             "kv": engine.session.stepper.kv,
-            "kernels": asdict(kernel_choice()) if engine.session.runtime.name == "native" else None,
+            "kernels": kernel_choice()._asdict() if engine.session.runtime.name == "native" else None,
             "load_ms": round(load_ms, 1),
             "peak_memory_bytes": peak_memory(),
             "step_bytes": weights or None,

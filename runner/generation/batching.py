@@ -26,11 +26,14 @@ class Batcher:
 
     def plan(self, tasks: Sequence[Task]) -> list[Part]:
         """`tasks` are in order of arrival, and no more than fit in a step."""
-        replies = [task for task in tasks if task.pending == 1]
-        prompts = [task for task in tasks if task.pending > 1]
-        room = self._chunk - len(replies)
-        parts = self._plan_prompts(prompts, min(room, SMALL_CHUNK if replies else self._prompt_rows)) if prompts else []
-        room -= sum(part.size for part in parts)
+        replies: list[Task] = []
+        prompts: list[Task] = []
+        for task in tasks:
+            (replies if task.pending == 1 else prompts).append(task)
+        parts, room = [], self._chunk - len(replies)
+        if prompts:
+            parts = self._plan_prompts(prompts, min(room, SMALL_CHUNK if replies else self._prompt_rows))
+            room -= sum(part.size for part in parts)
         for task in replies:
             parts.append(Part(task, 1, task.guess(room, len(replies) + len(prompts))))
             room -= len(parts[-1].guess)

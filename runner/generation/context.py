@@ -3,8 +3,8 @@
 import os
 import reprlib
 from bisect import bisect_right
-from dataclasses import dataclass
 from numbers import Integral
+from typing import NamedTuple
 
 from runner.errors import InputError
 from runner.program.format import MAX_CONTEXT
@@ -16,8 +16,7 @@ from runner.sizes import parse_bytes, spell_bytes
 _BUDGET_VARIABLE = "LLAMA_MAIN_KV_MEMORY"
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     tokens: int  # of prompt and reply together
     advice: str  # how to get more
     notice: str | None = None  # why it is less than was wanted

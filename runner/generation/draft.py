@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections import deque
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,7 @@ _LOSS_ALLOWED = 0.02  # of a reply's time may go to finding out that guessing do
 _MOST_CREDIT = 2.0  # tokens' worth of time; past gains beyond this do not excuse new losses
 
 
-@dataclass(frozen=True)
-class DraftModel:
+class DraftModel(NamedTuple):
     stepper: Stepper
     vocab_size: int
     step_cost: float  # in steps of the model that it guesses for

@@ -19,8 +19,6 @@ class StateMemory:
 
     def admit(self, ready: Sequence[Task]) -> list[Task]:
         """The oldest tasks that fit together even if they share nothing. So a later one never displaces an earlier."""
-        if len(ready) == 1:
-            return list(ready)
         admitted, total = list[Task](), 0
         for task in ready:
             total += self._stepper.sequence_bytes(len(task.ids) + LONGEST_GUESS)
@@ -32,7 +30,7 @@ class StateMemory:
     def start(self, task: Task, admitted: Sequence[Task], tasks: Sequence[Task]) -> bool:
         """See that the task has a state to go on from. False if it had better wait for another's prompt."""
         if task.state and (task.state.tokens or not task.reuse):
-            if task.held > task.wanted:  # guesses that were wrong
+            if len(task.state.tokens) > task.wanted:  # guesses that were wrong
                 task.state.truncate(task.wanted)
             return True
         task.state, start = None, task.ids[: task.wanted]
@@ -48,7 +46,9 @@ class StateMemory:
 
     def make_room(self, feeds: Sequence[Feed], admitted: Sequence[Task], tasks: Sequence[Task]) -> None:
         """Finished sequences go first, then the states of tasks that are paused or waiting, the youngest first."""
-        growth = sum(feed.state.bytes_to_add(len(feed.tokens)) for feed in feeds)
+        growth = 0
+        for feed in feeds:
+            growth += feed.state.bytes_to_add(len(feed.tokens))
         while growth and self._stepper.used_bytes() + growth > self._budget:
             if self._cache:
                 self._cache.drop_oldest()

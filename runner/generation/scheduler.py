@@ -54,9 +54,14 @@ class Scheduler:
         self._arrivals: deque[Task] = deque()
         self._interruptible = False  # the step under way is a long one, and there is room for another task
         self._stepping: int | None = None  # the thread that is running a step
-        self._changed = threading.Condition()
+        self._make_lock()
         self._closed = False
         _SCHEDULERS.add(self)
+
+    def _make_lock(self) -> None:
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting = 0  # threads that wait for the step to end
 
     def submit(self, task: Task[Output]) -> Stream[Output]:
         self.require_open()
@@ -68,25 +73,34 @@ class Scheduler:
 
     def wait_for(self, task: Task) -> None:
         """Return once the task has an output or is done."""
-        while True:
-            try:
-                with self._changed:
-                    while self._stepping and not (task.outputs or task.done):
-                        self._changed.wait()
-                    if task.done and not task.outputs:
-                        return
-                    self.require_open()
-                    if task.outputs:
-                        return
-                    self._stepping = threading.get_ident()
-                self._step()
-            finally:
-                if self._stepping == threading.get_ident():
-                    with self._changed:
-                        self._stepping = None
-                        self._changed.notify_all()
+        thread = threading.get_ident()
+        while not (task.done and not task.outputs):
+            self.require_open()
             if task.outputs:
                 return
+            try:
+                with self._lock:
+                    if self._stepping:
+                        self._wait_for_step(task)
+                        continue
+                    self._stepping = thread
+                if not (self._closed or task.outputs or task.done):  # as they may be since they were last looked at
+                    self._step()
+            finally:
+                if self._stepping == thread:
+                    with self._lock:
+                        self._stepping = None
+                        if self._waiting:
+                            self._changed.notify_all()
+
+    def _wait_for_step(self, task: Task | None = None) -> None:
+        """With the lock held, and while another thread steps."""
+        self._waiting += 1
+        try:
+            if not (task and (task.outputs or task.done)):
+                self._changed.wait()
+        finally:
+            self._waiting -= 1
 
     def require_open(self) -> None:
         if self._closed:
@@ -94,23 +108,33 @@ class Scheduler:
 
     def close(self) -> None:
         """Waits for the step under way. Streams that are still open raise when they are next read."""
-        with self._changed:
+        with self._lock:
             was_closed, self._closed = self._closed, True
-            self._changed.wait_for(lambda: self._stepping in (None, threading.get_ident()))
+            while self._stepping not in (None, threading.get_ident()):
+                self._wait_for_step()
         if not was_closed:
             self._drop_states()
             self._memory.close()
             self._stepper.runtime.close()
 
     def _step(self) -> None:
+        """The model leaves the CPU's caches cold, which makes every call here dear. Hence the plain loops."""
         started = perf_counter()
-        admitted = self._admit()
-        parts = self._batcher.plan([task for task in admitted if self._memory.start(task, admitted, self._tasks)])
-        if not parts:
+        admitted, runnable = self._admit(), []
+        for task in admitted:
+            if self._memory.start(task, admitted, self._tasks):
+                runnable.append(task)
+        if not runnable:
             return
-        feeds = [_feed(part) for part in parts]
+        parts = self._batcher.plan(runnable)
+        feeds, prompt_rows = [], 0
+        for task, size, guess in parts:
+            assert task.state
+            end = len(task.state.tokens) + size
+            feeds.append(Feed(task.state, task.ids[end - size : end] + guess, max(0, end - task.wanted) + len(guess)))
+            prompt_rows += size - 1
         self._memory.make_room(feeds, admitted, self._tasks)
-        logits = self._run(parts, feeds, has_room=len(admitted) < self._parallel)
+        logits = self._run(parts, feeds, interruptible=prompt_rows > SMALL_CHUNK and len(admitted) < self._parallel)
         seconds = perf_counter() - started
         for task in admitted:
             task.seconds += seconds
@@ -121,23 +145,27 @@ class Scheduler:
             if feed.logits:
                 self._deliver(part, logits[row : row + feed.logits])
                 row += feed.logits
-        self._retire()
+            if part.task.done:
+                self._retire(part.task)
 
     def _admit(self) -> list[Task]:
         while self._arrivals:
             self._tasks.append(self._arrivals.popleft())
-        for task in self._tasks:
+        ready = []
+        for task in self._tasks.copy():
             if not task.done:
                 task.poll()
-        self._retire()
-        ready = [task for task in self._tasks if len(task.outputs) < task.ahead]
-        return self._memory.admit(ready[: self._parallel])
+            if task.done:
+                self._retire(task)
+            elif len(task.outputs) < task.ahead:
+                ready.append(task)
+        return self._memory.admit(ready[: self._parallel]) if len(ready) > 1 else ready
 
-    def _run(self, parts: list[Part], feeds: list[Feed], has_room: bool) -> np.ndarray | None:
+    def _run(self, parts: list[Part], feeds: list[Feed], interruptible: bool) -> np.ndarray | None:
         """A newcomer need not wait for a long prompt's whole chunk: the chunk is dropped, and run again later."""
-        self._interruptible = has_room and sum(part.size for part in parts) > SMALL_CHUNK + len(parts)
+        self._interruptible = interruptible
         try:
-            logits = None if self._interruptible and self._arrivals else self._stepper.step(feeds, self._interruptible)
+            logits = None if interruptible and self._arrivals else self._stepper.step(feeds, interruptible)
         except ModelError as error:
             for part in parts:
                 part.task.fail(error)
@@ -182,10 +210,9 @@ class Scheduler:
             )
         )
 
-    def _retire(self) -> None:
-        for task in [task for task in self._tasks if task.done]:
-            self._tasks.remove(task)
-            self._memory.retire(task, self._tasks)
+    def _retire(self, task: Task) -> None:
+        self._tasks.remove(task)
+        self._memory.retire(task, self._tasks)
 
     def _drop_states(self) -> None:
         for task in self._tasks:
@@ -193,18 +220,11 @@ class Scheduler:
 
     def _after_fork(self) -> None:
         """The child has none of the parent's other threads, and one of those may have been in mid-step."""
-        self._changed = threading.Condition()
+        self._make_lock()
         if self._stepping not in (None, threading.get_ident()):
             self._stepping, self._interruptible = None, False
             self._drop_states()
             self._memory.forget()
-
-
-def _feed(part: Part) -> Feed:
-    task = part.task
-    assert task.state
-    start, end = task.held, task.held + part.size
-    return Feed(task.state, task.ids[start:end] + part.guess, max(0, end - task.wanted) + len(part.guess))
 
 
 def _after_fork() -> None:

@@ -49,7 +49,7 @@ class Task(ABC, Generic[Output]):
     @property
     def pending(self) -> int:
         """The tokens that the model has yet to read."""
-        return len(self.ids) - self.held
+        return len(self.ids) - (len(self.state.tokens) if self.state else 0)
 
     @abstractmethod
     def take(self, logits: np.ndarray, guess: list[int]) -> None:

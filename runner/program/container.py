@@ -2,8 +2,8 @@
 
 import mmap
 import struct
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from runner.errors import ModelError
 from runner.program.flatbuffer import Table, parsing
@@ -11,8 +11,7 @@ from runner.program.flatbuffer import Table, parsing
 _KINDS = {b"ET12": "an ExecuTorch program (.pte)", b"FT01": "an ExecuTorch data file (.ptd)"}
 
 
-@dataclass(frozen=True)
-class Container:
+class Container(NamedTuple):
     """A mapped file whose every segment is known to lie inside it."""
 
     path: Path

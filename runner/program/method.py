@@ -4,7 +4,6 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -32,8 +31,7 @@ _TENSOR, _STRING, _TENSOR_LISTS = 5, 6, (10, 11)
 _KERNEL_CALL, _DELEGATE_CALL = 1, 2
 
 
-@dataclass(frozen=True)
-class TensorSpec:
+class TensorSpec(NamedTuple):
     """A tensor as declared. When `dynamic`, the shape holds upper bounds."""
 
     dtype: str

@@ -1,9 +1,8 @@
 """What both runtimes offer. Neither knows a calling convention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,8 +25,7 @@ class Runtime(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """What a runtime is asked to open."""
 
     program: Program

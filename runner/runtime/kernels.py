@@ -1,7 +1,7 @@
 """Who runs XNNPACK's graphs in the native runtime: our kernels, or XNNPACK itself."""
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from runner.errors import InputError
 
@@ -14,8 +14,7 @@ _HANDICAP = 1.25
 time_ratios: dict[str, float] = {}
 
 
-@dataclass(frozen=True)
-class KernelChoice:
+class KernelChoice(NamedTuple):
     own: bool
     reason: str
     settled: bool = True  # False: no figure says which is faster here

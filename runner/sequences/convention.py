@@ -1,7 +1,7 @@
 """Recognises how a program wants to be called. The signature is trusted over the metadata."""
 
 import math
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec
@@ -13,8 +13,7 @@ _FLOATS = ("float32", "float16", "bfloat16")
 _EXPORT_AGAIN = "Export the model with `llama-main export`."
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One way to turn tokens into logits."""
 
     method: str
@@ -29,8 +28,7 @@ class Call:
     vocab_size: int
 
 
-@dataclass(frozen=True)
-class Convention:
+class Convention(NamedTuple):
     """The calls of one program. Where they differ, they share one cache."""
 
     prefill: Call
@@ -194,7 +192,7 @@ def _pair_with_decode(program: Program, entry: Call) -> tuple[Call, Call]:
         return alone, alone
     # A dynamic input's lower bound is not stored, and a separate prefill method has one.
     fewest = max(entry.fewest, _number(program, "get_min_prefill_chunk") or 2)
-    return replace(entry, fewest=fewest), _read_call(program, "decode")
+    return entry._replace(fewest=fewest), _read_call(program, "decode")
 
 
 def _share_a_cache(program: Program, *names: str) -> bool:

@@ -1,7 +1,7 @@
 """What a method remembers between calls, and so how far it can go and when it can go back."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from runner.program import Method, TensorSpec
 from runner.program.caches import cache_operands
@@ -9,8 +9,7 @@ from runner.program.caches import cache_operands
 _SLOT_WRITERS = ("aten::index_put", "aten::index_copy", "aten::slice_scatter")
 
 
-@dataclass(frozen=True)
-class StateLimits:
+class StateLimits(NamedTuple):
     """Limits in tokens. The defaults describe a linear KV cache of unknown length."""
 
     length: float = math.inf  # positions that can be written
