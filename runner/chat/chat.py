@@ -13,7 +13,7 @@ from runner.chat.calls.constraints import constrain_calls, instead_of_repeating
 from runner.chat.history import drop_oldest_turns
 from runner.chat.messages import Message, check_messages, plain_data
 from runner.chat.prompt import Prompt, PromptEncoder
-from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN, check_effort, reasoning_budget
+from runner.chat.reasoning import Markers, check_effort, markers_of, reasoning_budget
 from runner.chat.reply import ChatPiece, ChatResult
 from runner.chat.template import ChatTemplate, load_template
 from runner.chat.tools import Toolset, answered_calls, check_tools
@@ -62,7 +62,7 @@ class Chat:
         """Check and encode a conversation without running the model. `truncate` lets the oldest turns go."""
         toolset, template = check_tools(tools, tool_choice, parallel_tool_calls), self._require_template()
         source, conversation = template.source(bool(toolset.tools)), check_messages(messages)
-        syntax = syntax_of(source)
+        syntax, markers = syntax_of(source), markers_of(source)
         if continue_final_message:
             _check_unfinished(conversation[-1])
         answer_schema = options.json_schema if toolset.allowed else None
@@ -74,7 +74,7 @@ class Chat:
             prompt = self._encoder.encode(shown, shown_tools, arguments, continue_final_message)
             if continue_final_message:
                 return prompt
-            return self._steer_reasoning(prompt, arguments.get("enable_thinking"), options, THINK_OPEN in source)
+            return self._steer_reasoning(prompt, arguments.get("enable_thinking"), options, source)
 
         # A plain reply that fills the context drops turns then, and goes on. A constraint or half a stop string would
         # not carry over, so such a reply gets its room beforehand.
@@ -83,7 +83,7 @@ class Chat:
         prompt, notice = self._fit(conversation, encode, reserved) if truncate else (encode(conversation), None)
         room = min(options.max_tokens or context, max(context - len(prompt.ids), context // 4 if can_go_on else 0))
         begun = conversation[-1]["content"] if continue_final_message else ""
-        opened = _is_unclosed(begun) if begun else prompt.text.rstrip().endswith(THINK_OPEN)
+        opened = _is_unclosed(begun, markers) if begun else prompt.text.rstrip().endswith(markers.opening)
         return Turn(
             engine=self._engine,
             prompt_ids=prompt.ids,
@@ -93,6 +93,7 @@ class Chat:
             toolset=toolset,
             syntax=syntax,
             answer_schema=answer_schema,
+            markers=markers,
             starts_in_reasoning=opened,
             may_reason=opened or not (options.constrained or begun),
             reasoning_tokens=reasoning_budget(reasoning_effort, room),
@@ -146,13 +147,13 @@ class Chat:
         start = text[: MAX_CHARACTERS_PER_TOKEN * self._engine.context]
         return len(self._engine.tokenizer.encode_parts([(start, False)]))
 
-    def _steer_reasoning(self, prompt: Prompt, wanted: Any, options: Options, able: bool) -> Prompt:
+    def _steer_reasoning(self, prompt: Prompt, wanted: Any, options: Options, source: str) -> Prompt:
         """Close or open a reasoning block at the prompt's end, where the template does not do as `wanted`."""
-        end = prompt.text.rstrip()
-        if end.endswith(THINK_OPEN) and wanted is False:  # DeepSeek R1's opens the block whatever it is told
-            added = f"\n{THINK_CLOSE}\n\n"
-        elif wanted and able and options.constrained and not end.endswith((THINK_OPEN, THINK_CLOSE)):
-            added = THINK_OPEN  # the constraint would not let the model open it
+        end, (opening, closing) = prompt.text.rstrip(), markers_of(source)
+        if end.endswith(opening) and wanted is False:  # DeepSeek R1's opens the block whatever it is told
+            added = f"\n{closing}\n\n"
+        elif wanted and opening in source and options.constrained and not end.endswith((opening, closing)):
+            added = opening  # the constraint would not let the model open it
         else:
             return prompt
         return Prompt(prompt.text + added, prompt.ids + self._engine.tokenizer.encode_parts([(added, True)]))
@@ -189,5 +190,5 @@ def _check_unfinished(last: Message) -> None:
         raise InputError("continue_final_message needs the last message to be text of the assistant's. Add one.")
 
 
-def _is_unclosed(reply: str) -> bool:
-    return reply.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in reply
+def _is_unclosed(reply: str, markers: Markers) -> bool:
+    return reply.lstrip().startswith(markers.opening) and markers.closing not in reply

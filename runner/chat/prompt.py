@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 from runner.chat.calls import CALL_TAGS
 from runner.chat.messages import Message
-from runner.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from runner.chat.reasoning import REASONING_TAGS, THINK
 from runner.chat.template import ChatTemplate
 from runner.errors import ContextError, InputError
 from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN, tokenizer_errors
 from tokenizer import Tokenizer
 
 # The model writes these itself, so in its earlier replies they stay what they were. None of them opens a turn.
-REPLY_TAGS = (THINK_OPEN, THINK_CLOSE, *CALL_TAGS)
+REPLY_TAGS = (*REASONING_TAGS, *CALL_TAGS)
 # Rare ideographs: they have no case, are not whitespace, and Python's repr leaves them as they are.
 _STAND_INS = range(0x20000, 0x2A6D0)
 _SAMPLE_CHARACTERS = 8  # for each position of the context: twice what real text takes to fill it
@@ -141,7 +141,7 @@ class PromptEncoder:
 
 
 def _without_reasoning(message: Message) -> str:
-    return message["content"].rpartition(THINK_CLOSE)[2] if message["role"] == "assistant" else message["content"]
+    return message["content"].rpartition(THINK.closing)[2] if message["role"] == "assistant" else message["content"]
 
 
 def _any_of(texts: Iterable[str]) -> str:

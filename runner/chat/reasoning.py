@@ -1,10 +1,21 @@
-"""Separates a reasoning model's `<think>` block from its answer as the text streams, and gives it a budget."""
+"""Separates a model's block of reasoning from its answer as the text streams, and gives it a budget."""
 
 import math
+from typing import NamedTuple
 
 from runner.errors import InputError
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+class Markers(NamedTuple):
+    """What a model writes around its reasoning."""
+
+    opening: str
+    closing: str
+
+
+THINK = Markers("<think>", "</think>")
+_GEMMA4, _MISTRAL = Markers("<|channel>thought", "<channel|>"), Markers("[THINK]", "[/THINK]")
+REASONING_TAGS = (*THINK, *_MISTRAL, "<|channel>", _GEMMA4.closing)  # as the tokenizers have them
 # For each reasoning_effort, the most tokens of reasoning, and its largest share of the room for the whole reply.
 _EFFORTS = {
     "minimal": (64, 1 / 8),
@@ -14,6 +25,10 @@ _EFFORTS = {
     "xhigh": (16384, 7 / 8),
     "max": (math.inf, 7 / 8),
 }
+
+
+def markers_of(template_source: str) -> Markers:
+    return next((markers for markers in (_GEMMA4, _MISTRAL) if markers.closing in template_source), THINK)
 
 
 def check_effort(effort: object) -> None:
@@ -39,9 +54,9 @@ def split_before(text: str, tag: str) -> tuple[str, str]:
 class ReasoningParser:
     """Only a block that opens the reply is reasoning. The result does not depend on how the text is cut up."""
 
-    def __init__(self, opened: bool = False) -> None:
+    def __init__(self, opened: bool = False, markers: Markers = THINK) -> None:
         """`opened` says that the prompt ends inside the block."""
-        self.thinking = opened
+        self.markers, self.thinking = markers, opened
         self.undecided = not opened  # the text so far may yet be the opening tag
         self._after_tag = opened  # whitespace there is layout, not text
         self._held = ""
@@ -64,20 +79,20 @@ class ReasoningParser:
         return (rest.rstrip(), "") if self.thinking else ("", rest)
 
     def _decide(self) -> bool:
-        start = self._held.lstrip()
-        if start.startswith(THINK_OPEN):
-            self._held, self.thinking, self._after_tag = start.removeprefix(THINK_OPEN), True, True
-        elif THINK_OPEN.startswith(start):
+        start, opening = self._held.lstrip(), self.markers.opening
+        if start.startswith(opening):
+            self._held, self.thinking, self._after_tag = start.removeprefix(opening), True, True
+        elif opening.startswith(start):
             return False
         self.undecided = False
         return True
 
     def _take_reasoning(self) -> str:
-        reasoning, closed, self._held = self._take().partition(THINK_CLOSE)
+        reasoning, closed, self._held = self._take().partition(self.markers.closing)
         if closed:
             self.thinking, self._after_tag = False, True
             return reasoning.rstrip()
-        reasoning, self._held = split_before(reasoning, THINK_CLOSE)
+        reasoning, self._held = split_before(reasoning, self.markers.closing)
         return reasoning
 
     def _take(self) -> str:

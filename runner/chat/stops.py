@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runner.chat.prompt import REPLY_TAGS
-from runner.chat.reasoning import THINK_CLOSE, ReasoningParser
+from runner.chat.reasoning import ReasoningParser
 from runner.generation.stopping import StopStrings
 
 
@@ -33,7 +33,7 @@ class ReplyStops(StopStrings):
     def begin_answer(self) -> str:
         """Get ready for that run. Gives the tag that closes the reasoning, unless the model wrote it."""
         assert self._thoughts
-        closing = THINK_CLOSE if self._thoughts.thinking else ""
+        closing = self._thoughts.markers.closing if self._thoughts.thinking else ""
         self._thoughts.push(closing)
         self.found = self._paused = self._pause_before_answer = self._end_of_turn.found = False
         return closing

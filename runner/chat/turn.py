@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.chat.calls import CallSyntax
-from runner.chat.reasoning import ReasoningParser
+from runner.chat.reasoning import Markers, ReasoningParser
 from runner.chat.reply import ChatPiece, ChatResult, collect_reply
 from runner.chat.sorting import ReplySorter
 from runner.chat.stops import ReplyStops
@@ -35,7 +35,8 @@ class Turn:
     toolset: Toolset
     syntax: type[CallSyntax]
     answer_schema: Mapping[str, Any] | None  # where a grammar stands for "calls, or an answer that fits this"
-    starts_in_reasoning: bool  # the prompt ends inside <think>
+    markers: Markers
+    starts_in_reasoning: bool  # the prompt ends between them
     may_reason: bool
     reasoning_tokens: float
     make_room: MakeRoom | None
@@ -104,7 +105,7 @@ class _Runs:
         return limit - self._stats.generated_tokens if limit and self._stats else limit
 
     def _thoughts(self) -> ReasoningParser | None:
-        return ReasoningParser(self._turn.starts_in_reasoning) if self._turn.may_reason else None
+        return ReasoningParser(self._turn.starts_in_reasoning, self._turn.markers) if self._turn.may_reason else None
 
     def _start(self, options: Options) -> Stream[Piece] | Relay[Piece]:
         ids, options = self._prompt + self._written, replace(options, max_tokens=self._tokens_left)

@@ -1,12 +1,27 @@
 """The syntaxes in which models call tools. To add one, write a `CallSyntax` in a file of its own and list it here."""
 
+from runner.chat.calls.gemma4 import Gemma4Calls
+from runner.chat.calls.granite3 import Granite3Calls
 from runner.chat.calls.hermes import HermesCalls
+from runner.chat.calls.lfm2 import Lfm2Calls
 from runner.chat.calls.llama3 import Llama3Calls
+from runner.chat.calls.mistral import MistralCalls, MistralListCalls
 from runner.chat.calls.prompted import PromptedCalls
+from runner.chat.calls.qwen3_5 import Qwen35Calls
 from runner.chat.calls.syntax import CallSyntax
 
 # The first that a template teaches is taken, and the last suits any.
-_SYNTAXES: tuple[type[CallSyntax], ...] = (HermesCalls, Llama3Calls, PromptedCalls)
+_SYNTAXES: tuple[type[CallSyntax], ...] = (
+    HermesCalls,
+    Qwen35Calls,
+    Lfm2Calls,
+    Gemma4Calls,
+    Granite3Calls,
+    MistralCalls,
+    MistralListCalls,
+    Llama3Calls,
+    PromptedCalls,
+)
 CALL_TAGS = tuple(dict.fromkeys(tag for syntax in _SYNTAXES for tag in syntax.tags))
 
 

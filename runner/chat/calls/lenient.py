@@ -42,6 +42,18 @@ def read_calls(text: str, toolset: Toolset, *, tagged: bool) -> list[ToolCall]:
     return [call for call in calls if call] if all(calls) else []
 
 
+def read_value(text: str) -> Any:
+    """One value, in JSON or as a Python literal. Raises ValueError for anything else."""
+    try:
+        return _JSON.decode(text)
+    except _UNREADABLE:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return plain_data(_literal(ast.parse(text.strip(), mode="eval").body), "A value")
+        except _UNREADABLE as error:
+            raise ValueError(text) from error
+
+
 def _values(text: str) -> list[Any]:
     if text.startswith("<function=") and not _FUNCTION_TAG.sub("", text):
         return [{"name": name, "arguments": arguments} for name, arguments in _FUNCTION_TAG.findall(text)]

@@ -54,8 +54,12 @@ class CallSyntax(ABC):
 
     def flush(self) -> Found:
         held, self._start = self._start or "", None
-        calls = read_calls(held, self._toolset, tagged=False)
+        calls = self._read(held, tagged=False)
         return ("", calls) if calls else self._scan(held, last=True)
+
+    def _read(self, text: str, tagged: bool) -> list[ToolCall]:
+        """The calls that make up all of `text`, or none."""
+        return read_calls(text, self._toolset, tagged=tagged)
 
     def _scan(self, text: str, last: bool) -> Found:
         """Take tagged calls out of the next text. Unless it is the `last`, some may be held back."""
@@ -77,3 +81,9 @@ def function_rules(toolset: Toolset, arguments_key: str) -> str:
         choices.append(f'{opening} arguments_{index} "}}"')
         rules.append(f"arguments_{index}: {json_rule(toolset.schema(name))}\n")
     return f"function: {' | '.join(choices)}\n{''.join(rules)}"
+
+
+def json_list_rules(toolset: Toolset) -> str:
+    """Lark rules for `body`: a JSON list of calls."""
+    more = '(", " function)*' if toolset.parallel else ""
+    return f'body: " "? "[" function {more} "]"\n' + function_rules(toolset, "arguments")

@@ -1,0 +1,102 @@
+"""Gemma 4's calls: <|tool_call>call:f{key:<|"|>text<|"|>,other:[1,true]}<tool_call|>.
+
+That is JSON with bare keys, in alphabetical order, and with a token for quotes so that a string needs no escapes.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from runner.chat.calls.arguments import Rules, alternatives, properties_of
+from runner.chat.calls.tagged import TaggedCalls, literal
+from runner.chat.tools import ToolCall, Toolset
+from runner.schemas.reading import Schema
+
+OPEN, CLOSE, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+_CALL = re.compile(r"\s*call:([\w.-]+)(\{.*\})\s*", re.DOTALL)
+_BARE_KEY = re.compile(r'(?<=[{,])\s*+([^{}[\],:"]++):')
+_MAX_COUNTED_ITEMS = 100
+
+
+class Gemma4Calls(TaggedCalls):
+    opening, closing = OPEN, CLOSE
+    tags = OPEN, CLOSE, QUOTE
+    quoted = rf"{re.escape(QUOTE)}.*?(?:{re.escape(QUOTE)}|\Z)"
+
+    @staticmethod
+    def suits(template_source: str) -> bool:
+        return OPEN in template_source
+
+    @classmethod
+    def body_rules(cls, toolset: Toolset, special_tokens: Mapping[str, int]) -> str:
+        rules = Rules(special_tokens)
+        functions = (f"{literal(name)} {_Values(rules, toolset.schema(name)).whole()}" for name in toolset.allowed)
+        return f'body: "call:" ({" | ".join(functions)})\n{rules}'
+
+    def _read(self, text: str, tagged: bool) -> list[ToolCall]:
+        if call := _CALL.fullmatch(text):
+            text = f'{{"name": "{call[1]}", "arguments": {_as_json(call[2])}}}'
+        return super()._read(text, tagged)
+
+
+def _as_json(text: str) -> str:
+    def outside_strings(part: str) -> str:
+        return _BARE_KEY.sub(lambda key: json.dumps(key[1].strip()) + ":", re.sub(r"\bNone\b(?=[,\]}])", "null", part))
+
+    return "".join(json.dumps(part) if i % 2 else outside_strings(part) for i, part in enumerate(text.split(QUOTE)))
+
+
+class _Values:
+    """The rules for the parts of one function's schema."""
+
+    def __init__(self, rules: Rules, root: Schema) -> None:
+        self._rules, self._root = rules, root
+        self._names: dict[str, str] = {}  # by schema, so that one which refers to itself ends
+
+    def whole(self) -> str:
+        return self._value(self._root)
+
+    def _value(self, part: Any) -> str:
+        key = json.dumps(part)
+
+        def expression(name: str) -> str:
+            self._names[key] = name
+            return " | ".join(map(self._of_one_type, alternatives(part, self._root)))
+
+        return self._names.get(key) or self._rules.add(expression)
+
+    def _of_one_type(self, schema: Schema) -> str:
+        if schema["type"] == "string":
+            return f"{self._rules.tag(QUOTE)} {self._rules.text(schema, QUOTE)}"
+        if schema["type"] == "array":
+            return f'"[" {self._items(schema)} "]"'
+        if schema["type"] == "object":
+            return f'"{{" {self._members(schema)} "}}"'
+        return self._rules.json(schema, self._root)
+
+    def _items(self, schema: Schema) -> str:
+        fixed = [{"const": each} for each in schema["const"]] if "const" in schema else schema.get("prefixItems")
+        if isinstance(fixed, list):
+            return ' "," '.join(map(self._value, fixed))
+        least, most = (schema.get(key) for key in ("minItems", "maxItems"))
+        least = min(least, _MAX_COUNTED_ITEMS) if type(least) is int else 0
+        if most == 0:
+            return ""
+        limit = most - 1 if type(most) is int and most <= _MAX_COUNTED_ITEMS else ""
+        item = self._value(schema.get("items"))
+        more = f'("," {item}){{{max(least - 1, 0)},{limit}}}' if limit != 0 else ""
+        return f"({item} {more}){'' if least > 0 else '?'}"
+
+    def _members(self, schema: Schema) -> str:
+        if "const" in schema:
+            named = {key: {"const": value} for key, value in schema["const"].items()}
+            schema = {"properties": named, "required": list(named), "additionalProperties": False}
+        properties, others = properties_of(schema), schema.get("additionalProperties")
+        if not properties and others is not False:
+            member = self._rules.add(f'/[A-Za-z0-9_.-]+/ ":" {self._value(others)}')
+            return f'({member} ("," {member})*)?'
+        written = {
+            key: f"{literal(f'{key}:')} {self._value(properties[key])}" for key in sorted(properties, key=str.lower)
+        }
+        return self._rules.members(schema, written, ",")
