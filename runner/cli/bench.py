@@ -13,9 +13,11 @@ from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
+from runner.generation.session import Session
 from runner.model import find_model
 from runner.runtime.native import kernel_choice
 from runner.validation.bench import Machine, Timing, peak_memory, run_tests, step_bytes
+from runner.validation.delegates import DelegateSurvey, survey_delegates
 
 
 class _Counts(click.ParamType):
@@ -65,6 +67,7 @@ def command(
             "context": engine.context,
             "kv": engine.session.stepper.kv,
             "kernels": kernel_choice()._asdict() if engine.session.runtime.name == "native" else None,
+            "own_delegates": _survey(engine.session),
             "load_ms": round(load_ms, 1),
             "peak_memory_bytes": peak_memory(),
             "step_bytes": weights or None,
@@ -88,6 +91,8 @@ def _table(report: dict[str, Any]) -> str:
         rows.append(("peak memory", f"{report['peak_memory_bytes'] / 1e6:8,.0f} MB"))
     if choice := report["kernels"]:
         rows.append(("matrices", f"{'our kernels' if choice['own'] else 'XNNPACK'}: {choice['reason']}"))
+    if survey := report["own_delegates"]:
+        rows.append(("delegates", str(DelegateSurvey(**survey))))
     kernels = f" ({report['instruction_set']})" if report["runtime"] == "native" else ""
     cache = f"{report['kv']} cache, " if report["kv"] else ""
     rounds = len(report["tests"][0]["samples"])
@@ -111,3 +116,8 @@ def _result(test: dict[str, Any], bandwidth: float | None) -> str:
         text += f", {used:.1f} GB/s of weights"
         text += f": {used / bandwidth:.0%} of this machine's {bandwidth:.1f} GB/s" if bandwidth else ""
     return text
+
+
+def _survey(session: Session) -> dict[str, Any] | None:
+    program = session.program
+    return survey_delegates(program, [program.methods[name] for name in session.convention.methods[:1]])

@@ -22,6 +22,7 @@ from runner.device.memory import estimate_memory
 from runner.device.settings import android_settings
 from runner.program import xnnpack
 from runner.sizes import spell_bytes
+from runner.validation.delegates import DelegateSurvey
 from runner.validation.describe import describe
 from runner.validation.subject import SAMPLE_QUESTION, Subject
 
@@ -94,7 +95,8 @@ def _rows(report: dict[str, Any]) -> _Rows:
         yield "convention", report["problem"]
     yield "methods", "\n".join(_signature(name, method) for name, method in report["methods"].items()) or "none"
     elsewhere = " (not for this CPU)" if set(report["delegates"]) - {xnnpack.BACKEND} else ""
-    yield "delegates", (", ".join(report["delegates"]) or "none") + elsewhere
+    survey = f"\n{DelegateSurvey(**report['own_delegates'])}" if report["own_delegates"] else ""
+    yield "delegates", (", ".join(report["delegates"]) or "none") + elsewhere + survey
     yield "operators", _operators(report["operators"])
     yield "quantization", "\n".join(report["quantization"]) or "none that can be seen"
     yield "stop ids", _stop_ids(report["stop_ids"])

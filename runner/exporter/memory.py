@@ -7,13 +7,21 @@ from typing import NamedTuple
 
 from runner.exporter.decoder import HEAD, Architecture
 from runner.exporter.methods import CHUNK
-from runner.exporter.parameters import Linear
+from runner.exporter.parameters import Linear, Table
 from runner.exporter.quantize import GROUP
 from runner.exporter.recipe import CACHE_TYPES
 from runner.exporter.stock_cache import cache_slots
 from runner.program import Program
 from runner.program.flatbuffer import parsing
-from runner.program.format import MAX_CONTEXT, Declaration, DeclaredState, LayerState, Recurrent, read_declaration
+from runner.program.format import (
+    MAX_CONTEXT,
+    ConvolutionState,
+    Declaration,
+    DeclaredState,
+    LayerState,
+    Recurrent,
+    read_declaration,
+)
 from runner.sizes import spell_bytes
 
 # Fitted to the peak of TextLLMRunner: `scripts/benchmark.py stock_cache memory` measures it.
@@ -49,7 +57,7 @@ class Footprint:
         packed = sum(sizes[matrix.name] for matrix in model.matrices if isinstance(matrix, Linear))
         # The last delegate has the head and most of a layer, whose file pages are resident while they are packed.
         unpacked = sizes[HEAD] + (packed - sizes[HEAD]) // len(model.layers)
-        activations = 4 * CHUNK * 4 * model.width
+        activations = 4 * CHUNK * _floats_for_each_token(model)
         loading = unpacked + activations + runner_bytes(model.vocab_size)
         return cls(Declaration(model.rope.max_context, model.state()), sum(sizes.values()), loading)
 
@@ -97,6 +105,16 @@ class Footprint:
     def least(self) -> int:
         """With the smallest cache that `longest` considers."""
         return self.peak(CacheChoice(min(CHUNK, self.declaration.longest_context), "q8"))
+
+
+def _floats_for_each_token(model: Architecture) -> int:
+    """Between delegates: the stream and attention's operands, any further table's row, and a convolution's inputs."""
+    tables = sum(each.columns for each in model.matrices if isinstance(each, Table) and each != model.embedding)
+    shifted = (
+        sum(state.channels * (state.taps + 1) for state in block.state() if isinstance(state, ConvolutionState))
+        for block in model.blocks()
+    )
+    return 4 * model.width + tables + max(shifted)
 
 
 def runner_bytes(vocab_size: int) -> int:

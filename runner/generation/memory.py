@@ -40,6 +40,8 @@ class StateMemory:
             task.state = self._cache.fork_longest(start, [other.state for other in tasks if other.state])
             task.state = (self._saved and self._saved.load(start, beyond=task.held)) or task.state
         task.state = task.state or self._stepper.new_state()
+        others = (other.ids for other in tasks if other is not task)
+        task.state.plan_snapshots(self._cache.return_points(task.ids, task.held, others))
         if not task.answered:
             task.reused = task.held
         return True

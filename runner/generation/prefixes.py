@@ -5,6 +5,10 @@ from collections.abc import Iterable
 from runner.sequences import State, common_length
 
 _MAX_STATES = 64  # every new prompt is compared with each
+# A chat template may spell the end of a prompt otherwise in the next turn, as when it drops the reasoning.
+_UNSETTLED_TOKENS = 16
+_SNAPSHOT_INTERVAL = 256
+_WORTH_A_SNAPSHOT = 32  # tokens
 
 
 class PrefixCache:
@@ -33,6 +37,17 @@ class PrefixCache:
         state.truncate(length)
         return state
 
+    def return_points(self, ids: list[int], held: int, others: Iterable[list[int]]) -> list[int]:
+        """Where later prompts are likely to part from this one, of which a state holds `held` tokens already.
+
+        That is just before its end, where it parts from the cached sequences and `others`, or else anywhere.
+        """
+        end = max(len(ids) - _UNSETTLED_TOKENS, held)
+        known = (*(state.tokens for state in self._states), *others)
+        shared = max((length for each in known if (length := common_length(each, ids)) < end), default=0)
+        points = (shared, *range(_SNAPSHOT_INTERVAL, end, _SNAPSHOT_INTERVAL))
+        return [point for point in points if held + _WORTH_A_SNAPSHOT <= point] + [end]
+
     def drop_oldest(self) -> None:
         del self._states[0]
 
@@ -41,9 +56,11 @@ class PrefixCache:
 
 
 def _usable(state: State, ids: list[int]) -> int:
-    length = common_length(state.tokens, ids)
-    return length if state.can_keep(length) else 0
+    return state.nearest(common_length(state.tokens, ids))
 
 
 def _covers(state: State, other: State) -> bool:
-    return state.tokens[: len(other.tokens)] == other.tokens and state.can_keep(len(other.tokens))
+    length = len(other.tokens)
+    if state.tokens[:length] != other.tokens:
+        return False
+    return state.nearest(length) >= max(length - _UNSETTLED_TOKENS, min(length, 1))

@@ -126,16 +126,25 @@ class Method:
 
     def graphs(self) -> list[Table | None]:
         """Each delegate's XNNGraph, or None where it is for another backend."""
-        container, graphs = self._container, []
-        for delegate in self._plan.tables(7):
-            in_segment, index = delegate.table(1).scalar(0, "b"), delegate.table(1).scalar(1, "I")
-            start, _ = container.segments[index] if in_segment else container.root.tables(3)[index].span(0)
-            graphs.append(xnnpack.graph_at(container.data, start) if delegate.string(0) == xnnpack.BACKEND else None)
-        return graphs
+        data = self._container.data
+        return [xnnpack.graph_at(data, span[0]) if span else None for span in self._xnnpack_spans()]
+
+    def xnnpack_blobs(self) -> list[memoryview]:
+        with parsing(self._container.path):
+            spans = filter(None, self._xnnpack_spans())
+            return [memoryview(self._container.data)[start : start + size] for start, size in spans]
 
     def backend_name_offsets(self) -> set[int]:
         """Where in the file the delegates' backend names are spelt."""
         return {delegate.span(0)[0] for delegate in self._plan.tables(7)}
+
+    def _xnnpack_spans(self) -> Iterator[tuple[int, int] | None]:
+        """Where each delegate starts, and its size. None where it is for another backend."""
+        container = self._container
+        for delegate in self._plan.tables(7):
+            in_segment, index = delegate.table(1).scalar(0, "b"), delegate.table(1).scalar(1, "I")
+            span = container.segments[index] if in_segment else container.root.tables(3)[index].span(0)
+            yield span if delegate.string(0) == xnnpack.BACKEND else None
 
     def _calls(self) -> Iterator[tuple[str, list[int], list[int]]]:
         """Each call's operator (empty for a delegate), the values that it reads and those that it writes."""

@@ -17,7 +17,7 @@ import numpy as np
 from runner import cache
 from runner.errors import InputError
 from runner.program.caches import Cache
-from runner.program.format import LayerState
+from runner.program.format import DeclaredState, LayerState, Recurrent, SharedState
 from runner.runtime.interface import Request
 from runner.runtime.kernels import KernelChoice, choose_kernels
 from runner.runtime.machine import default_threads
@@ -88,6 +88,14 @@ def read_bandwidth(threads: int | None = None) -> float | None:
     return None if unavailable() else _configured(threads or default_threads()).read_bandwidth()
 
 
+def survey_delegate(blob: memoryview) -> tuple[int, int, int, int] | None:
+    """The norms, rotations, gates and groups of matrices that our kernels fuse. None if they cannot run it."""
+    try:
+        return _host().survey_delegate(np.frombuffer(blob, np.uint8))
+    except RuntimeError:
+        return None
+
+
 def report_crashes(line: str) -> None:
     """From now on, a crash in native code prints this line and exits with status 1. Not for a library to call."""
     if not unavailable():
@@ -155,16 +163,31 @@ class NativeRuntime:
         except (RuntimeError, TypeError) as error:  # TypeError: a number that no sound file has
             raise self._request.load_failure("one of its caches lies outside its memory") from error
 
-    def page_layout(self, layers: Sequence[LayerState], kv: str) -> Any:
+    def page_layout(self, states: Sequence[DeclaredState], kv: str) -> Any:
         host = _host()
-        states = [host.LayerState(layer.kv_heads, layer.head_dim, layer.window or 0) for layer in layers]
-        return host.Layout(states, host.Element[kv])
+        attentions: dict[int, Any] = {}  # by their place among the states
+        for index, state in enumerate(states):
+            if isinstance(state, LayerState):
+                attentions[index] = host.LayerState(state.kv_heads, state.head_dim, state.window or 0, -1)
+            elif isinstance(state, SharedState):
+                attentions[index] = host.LayerState(0, 0, 0, list(attentions).index(state.source))
+        recurrent = [state.floats for state in states if isinstance(state, Recurrent)]
+        return host.Layout(list(attentions.values()), host.Element[kv], recurrent)
 
-    def new_sequence(self, layout: Any, length: int, shortest: int) -> Any:
-        return _host().Sequence(layout, length, shortest)
+    def new_sequence(self, layout: Any, length: int, shortest: int, snapshots: Sequence[int]) -> Any:
+        """Raises ValueError for lengths that no sequence of this layout can have."""
+        try:
+            return _host().Sequence(layout, length, shortest, list(snapshots))
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(error) from error
 
-    def step(self, method: str, feeds: list[tuple[Any, list[int], int]], interruptible: bool) -> np.ndarray | None:
-        """Add tokens to sequences, each with how many of its last tokens get logits. None if it was interrupted."""
+    def step(
+        self, method: str, feeds: list[tuple[Any, list[int], int, list[int]]], interruptible: bool
+    ) -> np.ndarray | None:
+        """Add tokens to sequences. None if it was interrupted.
+
+        A feed also says how many of its last tokens get logits, and at which lengths to keep a snapshot.
+        """
         try:
             return self._host.step(method, feeds, self._interrupt if interruptible else None)
         except RuntimeError as error:

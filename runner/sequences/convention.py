@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec
-from runner.program.format import RING_METADATA, format_version
+from runner.program.format import RING_METADATA, format_version, read_declaration
 from runner.sequences.limits import StateLimits, state_limits
 
 _INTEGERS = ("int64", "int32")
@@ -62,7 +62,9 @@ def recognise(program: Program, method: str | None = None) -> Convention:
     declared, window = _declared_context(program), _number(program, "sliding_window")
     # Reading the state walks every instruction, which start-up can spare for a file whose layout we chose.
     if ours:
-        limits = StateLimits(rewind_within=_number(program, RING_METADATA) or math.inf)
+        declaration = read_declaration(program)
+        is_recurrent = declaration and declaration.is_recurrent
+        limits = StateLimits(rewind_within=0 if is_recurrent else _number(program, RING_METADATA) or math.inf)
     else:
         limits = state_limits(program.methods[step.method], declared, window)
     context = min(declared or math.inf, limits.length)

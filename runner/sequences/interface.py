@@ -14,11 +14,17 @@ class State(Protocol):
 
     tokens: list[int]  # those that it holds. Only the state and its stepper change them
 
-    def can_keep(self, length: int) -> bool:
-        """Whether it can go back to so many tokens. A window or a recurrent layer forgets what came before."""
+    def nearest(self, length: int) -> int:
+        """The most tokens, up to `length`, that it can go back to.
+
+        A window forgets what came before it, and a recurrent layer can only return to a snapshot.
+        """
 
     def truncate(self, length: int) -> None:
-        """Keep the first `length` tokens if it can, or else none."""
+        """Keep the first `nearest(length)` tokens."""
+
+    def plan_snapshots(self, lengths: Sequence[int]) -> None:
+        """Recurrent layers should keep their state as they pass these lengths."""
 
     def fork(self) -> Self:
         """Another state with the same tokens. Where the model has room for only one, this one is left empty."""

@@ -5,24 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from runner.program.format import BATCH_METHOD, Declaration, LayerState
+from runner.program.format import BATCH_METHOD, Declaration
 from runner.runtime.native import NativeRuntime
 from runner.sequences.interface import Feed
 
 
 class PagedState:
-    """The tokens beside the host's pages for them: see csrc/state/sequence.h."""
+    """The tokens beside the host's pages and snapshots for them: see csrc/state/sequence.h."""
 
     def __init__(self, sequence: Any, tokens: list[int]) -> None:
         self.sequence, self.tokens = sequence, tokens
+        self.planned_snapshots: Sequence[int] = ()
 
-    def can_keep(self, length: int) -> bool:
-        return length >= self.sequence.shortest()
+    def nearest(self, length: int) -> int:
+        return self.sequence.nearest(length)
 
     def truncate(self, length: int) -> None:
-        length = length if self.can_keep(length) else 0
+        length = self.nearest(length)
         del self.tokens[length:]
         self.sequence.truncate(length)
+
+    def plan_snapshots(self, lengths: Sequence[int]) -> None:
+        self.planned_snapshots = lengths
 
     def fork(self) -> "PagedState":
         return PagedState(self.sequence.fork(), self.tokens.copy())
@@ -37,16 +41,20 @@ class PagedStepper:
     def __init__(self, runtime: NativeRuntime, declaration: Declaration, chunk: int, kv: str) -> None:
         self.runtime, self.chunk, self.kv = runtime, chunk, kv
         self.longest_context = declaration.longest_context
-        self.can_speculate = runtime.exact_rows
-        self._layout = runtime.page_layout([each for each in declaration.layers if isinstance(each, LayerState)], kv)
+        self._is_recurrent = declaration.is_recurrent
+        self.can_speculate = runtime.exact_rows and not self._is_recurrent
+        self._layout = runtime.page_layout(declaration.layers, kv)
 
-    def new_state(self, tokens: Sequence[int] = (), shortest: int = 0) -> PagedState:
-        """With tokens, its pages are blank: the caller fills them from a saved state's."""
-        return PagedState(self.runtime.new_sequence(self._layout, len(tokens), shortest), list(tokens))
+    def new_state(self, tokens: Sequence[int] = (), shortest: int = 0, snapshots: Sequence[int] = ()) -> PagedState:
+        """With tokens, its pages and snapshots are blank: the caller fills them from a saved state's."""
+        return PagedState(self.runtime.new_sequence(self._layout, len(tokens), shortest, snapshots), list(tokens))
 
     def step(self, feeds: Sequence[Feed], interruptible: bool = False) -> np.ndarray | None:
         states: list[Any] = [feed.state for feed in feeds]
-        parts = [(state.sequence, feed.tokens, feed.logits) for state, feed in zip(states, feeds, strict=True)]
+        parts = [
+            (state.sequence, feed.tokens, feed.logits, self._snapshots(state, len(feed.tokens)))
+            for state, feed in zip(states, feeds, strict=True)
+        ]
         try:
             logits = self.runtime.step(BATCH_METHOD, parts, interruptible)
             if logits is not None:
@@ -57,6 +65,16 @@ class PagedStepper:
             for state in states:
                 state.truncate(len(state.tokens))
             raise
+
+    def _snapshots(self, state: PagedState, count: int) -> list[int]:
+        """The planned lengths that lie inside a step of `count` tokens. One at its start is simply kept."""
+        if not self._is_recurrent:
+            return []
+        start = len(state.tokens)
+        if start in state.planned_snapshots:
+            state.sequence.keep_snapshot()
+        inside = sorted({length for length in state.planned_snapshots if start < length < start + count})
+        return inside[-self._layout.snapshots_in_call :]
 
     def interrupt(self) -> None:
         self.runtime.interrupt()

@@ -1,7 +1,7 @@
 """The states of long prompts on disk, so that the next process need not read the same text again.
 
-A file is one line of JSON, the host's pages as they lie in memory, and a CRC-32 of both. The line holds the prompt's
-ids, so only the user may read it. Any trouble with the disk costs time and nothing else.
+A file is one line of JSON, the host's pages and snapshots as they lie in memory, and a CRC-32 of both. The line holds
+the prompt's ids, so only the user may read it. Any trouble with the disk costs time and nothing else.
 """
 
 import json
@@ -10,7 +10,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -32,6 +32,7 @@ class Header:
     model: str  # for the list of the cache
     shortest: int  # the fewest tokens that the state can go back to
     tokens: list[int]
+    snapshots: list[int] = field(default_factory=list)  # if there are any, it can go back only to these lengths
 
     @classmethod
     def read(cls, file: BinaryIO) -> "Header":
@@ -40,8 +41,10 @@ class Header:
             header = cls(**json.loads(file.readline(_MAX_HEADER_BYTES)))
         except (TypeError, RecursionError) as error:
             raise ValueError(error) from error
-        types = [type(header.model), type(header.shortest), type(header.tokens)]
-        if types != [str, int, list] or not 0 <= header.shortest <= len(header.tokens):
+        types = [type(header.model), type(header.shortest), type(header.tokens), type(header.snapshots)]
+        if types != [str, int, list, list] or not 0 <= header.shortest <= len(header.tokens):
+            raise ValueError(header)
+        if any(type(length) is not int for length in header.snapshots):
             raise ValueError(header)
         return header
 
@@ -51,6 +54,8 @@ class Header:
     def usable(self, ids: list[int]) -> int:
         """How many of `ids` the state can give, if that is enough to read it for."""
         length = common_length(self.tokens, ids)
+        if self.snapshots:
+            length = max((each for each in self.snapshots if each <= length), default=0)
         return length if length >= self.shortest and _worthwhile(length, len(self.tokens)) else 0
 
 
@@ -99,8 +104,12 @@ class SavedPrompts:
                         path.unlink()
 
     def _read(self, path: Path, header: Header) -> PagedState | None:
-        state = self._stepper.new_state(header.tokens, header.shortest)
         with suppress(OSError), path.open("rb") as file:
+            try:
+                state = self._stepper.new_state(header.tokens, header.shortest, header.snapshots)
+            except ValueError:
+                path.unlink()
+                return None
             file.readline(_MAX_HEADER_BYTES)
             checksum = zlib.crc32(header.line())
             for page in state.sequence.pages():
@@ -123,7 +132,8 @@ class SavedPrompts:
         with suppress(OSError, RunnerError):
             self._write(state)
             for path, header in earlier:
-                if tokens[: len(header.tokens)] == header.tokens and state.can_keep(len(header.tokens)):
+                length = len(header.tokens)
+                if tokens[:length] == header.tokens and state.nearest(length) == length:
                     path.unlink(missing_ok=True)
             self._trim()
 
@@ -131,7 +141,7 @@ class SavedPrompts:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         name = os.urandom(8).hex()
         temporary = self._folder / f"{self._key}.{name}.tmp"
-        line = Header(self._model, state.sequence.shortest(), state.tokens).line()
+        line = Header(self._model, state.sequence.shortest(), state.tokens, state.sequence.snapshots()).line()
         try:
             with open(temporary, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 checksum = 0

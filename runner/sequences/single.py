@@ -22,13 +22,16 @@ class SingleState:
         self._stepper = stepper
         self.tokens: list[int] = []
 
-    def can_keep(self, length: int) -> bool:
+    def nearest(self, length: int) -> int:
         stepper = self._stepper
-        return stepper.has_cache and (length == len(self.tokens) or stepper.can_go_back(length))
+        return length if stepper.has_cache and (length == len(self.tokens) or stepper.can_go_back(length)) else 0
 
     def truncate(self, length: int) -> None:
         if length < len(self.tokens):
             self._stepper.go_back(length)
+
+    def plan_snapshots(self, lengths: Sequence[int]) -> None:
+        """The file has no room for any."""
 
     def fork(self) -> "SingleState":
         heir = SingleState(self._stepper)

@@ -9,6 +9,7 @@ from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec, xnnpack
 from runner.runtime import native
 from runner.sequences.convention import Convention
+from runner.validation.delegates import survey_delegates
 from runner.validation.subject import Subject
 
 _WEIGHT_TYPES = {
@@ -55,6 +56,7 @@ def describe(subject: Subject) -> dict[str, Any]:
         "problem": problem,
         "methods": {name: _method(method) for name, method in program.methods.items()},
         "delegates": backends,
+        "own_delegates": survey_delegates(program, generating_methods(subject)),
         "runs_here": problem is None and set(backends) <= {xnnpack.BACKEND} and all(operators.values()),
         "operators": operators,
         "quantization": quantization(subject),

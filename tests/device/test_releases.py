@@ -21,7 +21,7 @@ from runner.device.runs.targets import run_as_app
 from runner.errors import InputError, ModelError
 from runner.validation.agreement import greedy
 from runner.validation.subject import Subject
-from tests.exporter import tiny
+from tests.exporter import families, tiny
 from tests.support import PTE, assert_refused, unpack_tokenizer
 from tests.validation.support import MODEL, command, patched_model, tiny_tokenizer
 
@@ -76,11 +76,13 @@ def first_right(use_release, file, texts, expected):
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    """Untied 4-bit weights, and with them every operator that an export can have."""
+    """Untied 4-bit weights, and with them every operator that an export can have, but for the delta rule."""
     settings = {"sliding_window": 16, "query_pre_attn_scalar": 40, "sliding_window_pattern": 2}
     folder = tmp_path_factory.mktemp("model") / "checkpoint"
     tiny.make(folder, "gemma3_text", **settings, tie_word_embeddings=False, final_logit_softcapping=3.0)
-    return [tiny.export(folder, kv, quant="q4", context=400, kv=kv) for kv in ("fp32", "q8")]
+    found = [tiny.export(folder, kv, quant="q4", context=400, kv=kv) for kv in ("fp32", "q8")]
+    model_type, settings = families.CASES["lfm2"]
+    return [*found, tiny.export(tiny.make(folder.with_name("lfm2"), model_type, **settings), quant="q4", context=400)]
 
 
 def test_the_operators_and_nodes_of_each_wheel(use_release, exports):

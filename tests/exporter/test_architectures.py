@@ -5,9 +5,11 @@ import pytest
 import tokenizers
 import transformers
 
+from runner.exporter.calibration import Calibration
+from runner.exporter.checkpoint import open_checkpoint
 from runner.generation import Engine, Options, collect
 from runner.program import read_program
-from tests.exporter import tiny
+from tests.exporter import families, tiny
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -51,6 +53,7 @@ CASES = {
         "phi3",
         PHI4 | {"rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75} | longrope(6)},
     ),
+    **families.CASES,
 }
 
 
@@ -70,6 +73,17 @@ def test_logits_match_transformers(case, runtime):
     np.testing.assert_allclose(tiny.run(path, "forward", runtime), expected[last], atol=1e-3, rtol=0)
 
 
+def test_the_calibration_runs_the_same_model(case):
+    folder, model, _ = case
+    checkpoint = open_checkpoint(folder)
+    calibration = Calibration(checkpoint, np.array([tiny.IDS]))
+    for block in checkpoint.model.blocks():
+        calibration.run(block, 0)
+    [(head, inputs)] = calibration.head_input().items()
+    logits, cap = calibration.project(inputs, head)[0], checkpoint.model.logit_cap
+    np.testing.assert_allclose(cap * np.tanh(logits / cap) if cap else logits, tiny.logits_of(model), atol=1e-3, rtol=0)
+
+
 @pytest.fixture(scope="module")
 def letters(tmp_path_factory):
     """A tokenizer with one letter for each id. The runner's callback fails on the split characters of a real one."""
@@ -87,7 +101,10 @@ def test_executorchs_own_runner_gives_the_same_greedy_text(case, letters):
     (_, model, path), (tokenizer_path, oracle) = case, letters
     ids, pieces = tiny.IDS[:50], []
     settings = GenerationConfig(max_new_tokens=8, temperature=0.0, echo=False)
-    TextLLMRunner(str(path), str(tokenizer_path)).generate(oracle.decode(ids), settings, pieces.append)
+    runner = TextLLMRunner(str(path), str(tokenizer_path))
+    runner.generate(oracle.decode(tiny.IDS[60:]), settings, lambda piece: None)
+    runner.reset()  # which only sets the position to 0, so the file must clear its own recurrent state
+    runner.generate(oracle.decode(ids), settings, pieces.append)
     new, stop_ids = [], set(read_program(path).metadata["get_eos_ids"])
     while len(new) < 8 and stop_ids.isdisjoint(new):
         new.append(int(tiny.logits_of(model, ids + new)[-1].argmax()))
@@ -96,7 +113,9 @@ def test_executorchs_own_runner_gives_the_same_greedy_text(case, letters):
 
 @pytest.mark.parametrize("runtime", ["native", "stock"])
 @pytest.mark.parametrize("quant", ["q8", "q4"])
+@pytest.mark.parametrize("case", [name for name in CASES if name not in families.CASES], indirect=True)
 def test_quantized_exports_stay_close(case, quant, runtime):
+    """The deeper models of families.py magnify rounding. test_families.py holds them to the same rounded weights."""
     folder, model, _ = case
     expected = tiny.logits_of(model)
     error = tiny.run(tiny.export(folder, quant + runtime, quant=quant), runtime=runtime) - expected
@@ -114,6 +133,7 @@ OLD_CONFIGS = {
         GEMMA,
         {"rope_theta": 2e4, "rope_local_base_freq": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
+    **families.OLD_CONFIGS,
 }
 
 
@@ -122,7 +142,7 @@ def test_configs_as_transformers_4_wrote_them(model_type, tmp_path):
     settings, old = OLD_CONFIGS[model_type]
     folder = tiny.make(tmp_path / "checkpoint", model_type, **settings)
     newer = ("rope_parameters", "layer_types", "no_rope_layers", "dtype", "rms_norm_eps", "tie_word_embeddings")
-    tiny.edit_config(folder, drop=newer[: -1 if model_type == "phi3" else None], **old)
+    tiny.edit_config(folder, drop=("per_layer_config", *newer[: -1 if model_type == "phi3" else None]), **old)
     tiny.assert_matches(tiny.export(folder), tiny.logits_of(tiny.load(folder)))
 
 

@@ -42,6 +42,9 @@ def randomize(model):
         for name, tensor in model.named_parameters():
             noise = torch.randn(tensor.shape, generator=generator)
             tensor.copy_(tensor + 0.3 * noise if "norm" in name else noise / 8)
+        for name, tensor in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                tensor.uniform_(0.5, 1.5, generator=generator)
     return model.eval()
 
 

@@ -43,7 +43,15 @@ def random_request(generator, earlier):
 
 @pytest.mark.parametrize(
     ("family", "kv", "memory"),
-    [("llama", "fp16", "1G"), ("llama", "q8", "200K"), ("gemma3", "fp32", "1G"), ("gemma3", "fp16", "300K")],
+    [
+        ("llama", "fp16", "1G"),
+        ("llama", "q8", "200K"),
+        ("gemma3", "fp32", "1G"),
+        ("gemma3", "fp16", "300K"),
+        ("lfm2", "fp16", "1G"),
+        ("qwen3.5-grouped", "fp32", "1500K"),
+        ("gemma4", "q8", "1G"),
+    ],
 )
 def test_any_history_gives_the_tokens_of_a_fresh_run_alone(checkpoints, monkeypatch, tmp_path, family, kv, memory):
     monkeypatch.setenv("LLAMA_MAIN_CACHE", str(tmp_path))

@@ -31,16 +31,20 @@ def run(path, inputs, runtime="native", **options):
 
 
 def write_operator(path, operator, arguments, out, returned=()):
-    """Arrays among the arguments become the inputs, which are returned. The outputs are `out` and those `returned`."""
+    """Arrays among the arguments become the inputs, which are returned. The outputs are `out` and those `returned`.
+
+    `out` is an array, or a tuple for an operator that has several.
+    """
     plan = _AnyTypePlan("forward")
     make = {np.ndarray: plan.like, list: plan.integers}
     values = [make.get(type(argument), plan.scalar)(argument) for argument in arguments]
     inputs = {value: each for value, each in zip(values, arguments, strict=True) if isinstance(each, np.ndarray)}
-    result = plan.call(operator, *values, plan.like(out))
+    results = [plan.like(each) for each in (out if isinstance(out, tuple) else [out])]
+    plan.call(operator, *values, *results, outs=len(results))
     with open(path, "wb") as file:
         container = Container(file, 16384)
         container.write([b"unused"])
-        container.finish([plan.finish(list(inputs), [result, *(values[i] for i in returned)])], Span(0, 0), [0])
+        container.finish([plan.finish(list(inputs), [*results, *(values[i] for i in returned)])], Span(0, 0), [0])
     return list(inputs.values())
 
 

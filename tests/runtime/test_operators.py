@@ -108,3 +108,37 @@ def test_bad_arguments_are_refused(tmp_path, operator, arguments, complaint):
     inputs = write_operator(tmp_path / "m.pte", f"llama::{operator}.out", arguments, Q)
     with pytest.raises(ModelError, match=f"m.pte failed in forward: .*{complaint}"):
         run(tmp_path / "m.pte", inputs)
+
+
+def delta_rule_arguments(tokens, key_dim, value_dim, group=1, by_channel=False):
+    q, k, v = (
+        random(2, 3 * group, tokens, key_dim),
+        random(2, 3, tokens, key_dim, seed=1),
+        random(2, 3, tokens, value_dim, seed=2),
+    )
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    decay, beta = (1 / (1 + np.exp(-random(*shape, seed=3) - 1)) for shape in (k.shape[: 3 + by_channel], k.shape[:3]))
+    state = random(2, 3, key_dim, value_dim, seed=4)
+    return [q, k, v, decay, beta, state], (np.empty((*q.shape[:3], value_dim), np.float32), state)
+
+
+@pytest.mark.parametrize("shape", [(1, 128, 128), (37, 20, 83), (5, 16, 7, 2), (9, 12, 70, 1, True)], ids=str)
+def test_gated_delta_rule(tmp_path, each_instruction_set, shape):
+    assert_as_stock(tmp_path / "op.pte", "gated_delta_rule", *delta_rule_arguments(*shape), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("index", range(6))
+def test_a_gated_delta_rule_whose_tensors_do_not_fit_is_refused(tmp_path, index):
+    arguments, out = delta_rule_arguments(4, 8, 8)
+    arguments[index] = arguments[index][:, :, :3].copy()
+    with pytest.raises(ModelError, match="gated delta rule"):
+        run(tmp_path / "op.pte", write_operator(tmp_path / "op.pte", "llama::gated_delta_rule.out", arguments, out))
+
+
+def test_a_convolution_outside_a_batch_is_executorchs_own(tmp_path):
+    x, weight = random(1, 1, 9), random(1, 1, 3)
+    arguments = [x, weight, None, [1], [0], [1], False, [0], 1]
+    inputs = write_operator(tmp_path / "op.pte", "aten::convolution.out", arguments, np.empty((1, 1, 7), np.float32))
+    np.testing.assert_allclose(
+        run(tmp_path / "op.pte", inputs)[0][0, 0], np.correlate(x[0, 0], weight[0, 0]), atol=1e-5
+    )

@@ -71,6 +71,15 @@ def test_the_command_gives_json_or_a_table():
     assert deep["gb_per_second"] == pytest.approx(deep["median"] * report["step_bytes"] / 1e9)
     assert report["threads"] == 1 and report["load_ms"] > 0 and report["peak_memory_bytes"] > 10**7
     table = llama_main("bench", *flags).stdout
-    for words in (report["cpu"], "first token", "prefill 32", "decode 4 at depth 50", "GB/s", "load", "peak memory"):
+    for words in (
+        report["cpu"],
+        "first token",
+        "prefill 32",
+        "decode 4 at depth 50",
+        "GB/s",
+        "load",
+        "peak memory",
+        "fusions",
+    ):
         assert words in table
     assert_refused(llama_main("bench", PTE / "kv-dynamic.pte", "-p", "16,x"), "'x'")

@@ -3,6 +3,8 @@ import random
 
 import pytest
 
+from runner.program import read_program
+from runner.runtime import open_runtime
 from tests.support import PTE, assert_refused
 from tests.validation.support import MODEL, command, patched_model
 
@@ -28,9 +30,26 @@ def test_every_fixture(capfd, name):
     assert report["memory"]["total"] > report["bytes"]
 
 
+@pytest.mark.parametrize("name", FIXTURES)
+def test_the_count_of_our_delegates_is_that_of_a_real_load(capfd, monkeypatch, name):
+    monkeypatch.setenv("LLAMA_MAIN_KERNELS", "own")
+    fixture = FIXTURES[name]
+    survey = inspected(capfd, PTE / fixture["file"])["own_delegates"]
+    data_paths = [PTE / fixture["data_file"]] if fixture["data_file"] else []
+    loaded = open_runtime(read_program(PTE / fixture["file"]), ["forward"], data_paths=data_paths, choice="native")
+    assert ((survey["own"], survey["forwarded"]) if survey else (0, 0)) == loaded.delegate_counts()
+
+
 def test_as_text(capfd):
     text = command(capfd, "inspect", PTE / "kv-chunked.pte").stdout
-    for words in ("15 tokens in one call", "int64 up to [1, 15]", "XnnpackBackend", "3 <|im_end|>", "custom_sdpa"):
+    for words in (
+        "15 tokens in one call",
+        "int64 up to [1, 15]",
+        "XnnpackBackend",
+        "3 <|im_end|>",
+        "custom_sdpa",
+        "fit our kernels",
+    ):
         assert words in text
 
 

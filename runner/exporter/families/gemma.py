@@ -1,10 +1,12 @@
-"""Gemma 3."""
+"""Gemma 3, and Gemma 4, whose layers have embeddings of their own and whose last layers share keys and values."""
 
 from dataclasses import replace
 
 from runner.exporter.blocks.attention import Attention
+from runner.exporter.blocks.layer_input import LayerInput, Rescale
 from runner.exporter.decoder import Architecture, Layer
-from runner.exporter.families.llama import Layout, prefix
+from runner.exporter.families.llama import MAX_HEAD_DIM, Layout, prefix
+from runner.exporter.parameters import Linear, Norm, Part, Table, Vector, input_scales, parameters_of
 from runner.exporter.rope import read_rope
 from runner.exporter.settings import Settings
 
@@ -41,3 +43,88 @@ def gemma3(config: Settings) -> Architecture:
     windows = layout.windows((index + 1) % pattern != 0 for index in range(layout.count))
     attentions = ((local if window else layout).attention(i, window, scale) for i, window in enumerate(windows))
     return _model(layout, [_layer(layout, i, layout.with_head_norms(each)) for i, each in enumerate(attentions)])
+
+
+def gemma4(config: Settings) -> Architecture:
+    layout = Layout.read(config, "hidden_activation", _ropes(config)[0])
+    windows = [*layout.windows((index + 1) % 6 != 0 for index in range(layout.count))[:-1], None]
+    first_shared = layout.count - config.count("num_kv_shared_layers", 0, least=0, most=layout.count - 1)
+    attentions: list[Attention] = []
+    layers: list[Layer] = []
+    unused: set[str] = set()
+    for index, window in enumerate(windows):
+        own = _layout_of_layer(config, index, window)
+        attention = _gemma4_attention(own, index, window)
+        if index >= first_shared:
+            dropped = attention.key, attention.value, attention.key_norm
+            unused.update(name for parameter in parameters_of(dropped) for name in parameter.stored())
+            attention = _sharing(config, attention, attentions[:first_shared])
+            own = replace(own, mlp_width=own.mlp_width * (1 + config.flag("use_double_wide_mlp")))
+        attentions.append(attention)
+        rescale = Rescale(Vector(prefix(index) + "layer_scalar", (1,)))
+        layers.append((*_layer(own, index, attention), *_layer_input(layout, index), rescale))
+    return replace(_model(layout, layers), unused=frozenset(unused))
+
+
+def _layout_of_layer(config: Settings, index: int, window: int | None) -> Layout:
+    """Layers that see everything have wider heads. transformers reads that in two forms, and saves the first."""
+    changes = {}
+    if config.get("per_layer_config") is not None:
+        by_layer = config.section("per_layer_config")
+        if not all(key.isdecimal() for key in map(str, by_layer.values)):
+            raise config.unsupported("per_layer_config")
+        keys = (key for key in by_layer.values if str(key).lstrip("0") == str(index).lstrip("0"))
+        changes = by_layer.section(next(keys, "")).values
+        if changes.keys() - {"head_dim", "num_key_value_heads"}:
+            raise config.unsupported("per_layer_config")
+    elif not window:
+        changes = {"head_dim": config.count("global_head_dim", 512, most=MAX_HEAD_DIM)}
+        if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
+            changes["num_key_value_heads"] = config.count("num_global_key_value_heads")
+    full, sliding = _ropes(config)
+    return Layout.read(Settings(config.values | changes, config.name), "hidden_activation", sliding if window else full)
+
+
+def _gemma4_attention(layout: Layout, index: int, window: int | None) -> Attention:
+    attention = layout.with_head_norms(layout.attention(index, window, scale=1.0))
+    return replace(
+        attention,
+        value=None if layout.config.flag("attention_k_eq_v") and not window else attention.value,
+        value_norm=Norm.weightless(prefix(index) + "self_attn.v_norm", layout.head_dim, layout.eps),
+        output_scales=input_scales(attention.output),
+    )
+
+
+def _sharing(config: Settings, attention: Attention, earlier: list[Attention]) -> Attention:
+    """It reads the keys and values of the last layer of its kind that has its own."""
+    for index, source in reversed(list(enumerate(earlier))):
+        if source.state() == attention.state():
+            matrices = {"key": None, "value": None, "key_norm": None, "value_norm": None}
+            return replace(attention, lookback=source.lookback, shared_state=index, **matrices)  # type: ignore[arg-type]
+    raise config.invalid("num_kv_shared_layers", "small enough to leave a layer of each kind unshared")
+
+
+def _layer_input(layout: Layout, index: int) -> list[LayerInput]:
+    config, width = layout.config, layout.width
+    size = config.count("hidden_size_per_layer_input", least=0, most=MAX_HEAD_DIM)
+    if not size:
+        return []
+    columns, first, module = layout.count * size, index * size, "model.per_layer_model_projection"
+    part = Part(module, columns, first, size, columns)
+    projection = Linear(f"{module}[{index}]", size, width, scale=width**-0.5, part=part)
+    gate = Linear(prefix(index) + "per_layer_input_gate", size, width)
+    output = Linear(prefix(index) + "per_layer_projection", width, size)
+    # The table's row and the projection are added and divided by the root of 2.
+    block = LayerInput(
+        table=Table("model.embed_tokens_per_layer", config.count("vocab_size_per_layer_input"), columns),
+        first_column=first,
+        table_scale=(size / 2) ** 0.5,
+        projection=projection,
+        projection_norm=Norm.of("model.per_layer_projection_norm", size, layout.eps, scale=0.5**0.5),
+        gate=gate,
+        activation=layout.activation,
+        output=output,
+        output_norm=layout.norm(prefix(index) + "post_per_layer_input_norm"),
+        scales=tuple(map(input_scales, (projection, gate, output))),
+    )
+    return [block]

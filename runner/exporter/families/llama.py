@@ -141,6 +141,14 @@ def mistral(config: Settings) -> Architecture:
     return layout.model_around(_mistral_attentions(layout))
 
 
+def ministral3(config: Settings) -> Architecture:
+    layout, rope = Layout.read(config), rope_settings(config)
+    growth = None
+    if rope.get("llama_4_scaling_beta"):
+        growth = rope.number("llama_4_scaling_beta"), rope.count("original_max_position_embeddings")
+    return layout.model_around(replace(each, query_growth=growth) for each in _mistral_attentions(layout))
+
+
 def phi3(config: Settings) -> Architecture:
     layout = Layout.read(config)
     queries, keys = layout.heads * layout.head_dim, layout.kv_heads * layout.head_dim

@@ -1,11 +1,20 @@
-"""Qwen2 and Qwen3."""
+"""Qwen2, Qwen3, and Qwen3.5, most of whose layers are gated delta nets."""
 
 from dataclasses import replace
 
+import numpy as np
+
 from runner.exporter.blocks.attention import Attention
+from runner.exporter.blocks.convolution import oldest_first
+from runner.exporter.blocks.delta_net import DeltaNet
 from runner.exporter.decoder import Architecture
-from runner.exporter.families.llama import Layout, uses_window
+from runner.exporter.families.llama import MAX_HEAD_DIM, Layout, prefix, uses_window
+from runner.exporter.parameters import Linear, Norm, Vector
 from runner.exporter.settings import Settings
+from runner.program.format import MAX_TAPS
+
+MAX_HEADS = 256
+_LENGTH_EPS = 1e-6  # added to a query's or key's squared length, whatever the config says
 
 
 def _attentions(layout: Layout) -> list[Attention]:
@@ -22,3 +31,59 @@ def qwen2(config: Settings) -> Architecture:
 def qwen3(config: Settings) -> Architecture:
     layout = Layout.read(config)
     return layout.model_around(map(layout.with_head_norms, _attentions(layout)))
+
+
+def qwen3_5(config: Settings) -> Architecture:
+    config.choice("hidden_act", ("silu", "swish"), "silu")
+    if not config.flag("attn_output_gate", True):
+        raise config.unsupported("attn_output_gate")
+    layout = replace(Layout.read(config), norm_offset=1.0)
+    if config.get("layer_types") is None:
+        interval = config.count("full_attention_interval", 4)
+        attends = [(index + 1) % interval == 0 for index in range(layout.count)]
+    else:
+        kinds = config.each("layer_types", layout.count, ("full_attention", "linear_attention"))
+        attends = [kind == "full_attention" for kind in kinds]
+    mixers = (_gated_attention(layout, i) if attends[i] else _delta_net(layout, i) for i in range(layout.count))
+    return layout.model((mixer, layout.feed_forward(index)) for index, mixer in enumerate(mixers))
+
+
+def _gated_attention(layout: Layout, index: int) -> Attention:
+    attention = layout.with_head_norms(layout.attention(index))
+    both = replace(attention.query, rows=2 * attention.query.rows)
+    query, gate = both.split(layout.head_dim, layout.head_dim, repeats=layout.heads)
+    return replace(attention, query=query, gate=gate)
+
+
+def _delta_net(layout: Layout, index: int) -> DeltaNet:
+    config, module, width = layout.config, prefix(index) + "linear_attn", layout.width
+    key_heads, heads = (config.count(f"linear_num_{each}_heads", most=MAX_HEADS) for each in ("key", "value"))
+    key_dim, value_dim = (config.count(f"linear_{each}_head_dim", most=MAX_HEAD_DIM) for each in ("key", "value"))
+    if heads % key_heads:
+        raise config.invalid("linear_num_key_heads", f"a divisor of linear_num_value_heads ({heads})")
+    keys, values = key_heads * key_dim, heads * value_dim
+    taps = config.count("linear_conv_kernel_dim", least=2, most=MAX_TAPS)
+
+    def unit_length(name: str, scale: float) -> Norm:
+        """RMSNorm gives a length of sqrt(key_dim), and takes a mean where this takes a sum."""
+        return Norm.weightless(f"{module}.{name}", key_dim, _LENGTH_EPS / key_dim, scale * key_dim**-0.5)
+
+    return DeltaNet(
+        norm=layout.norm(prefix(index) + "input_layernorm"),
+        key_heads=key_heads,
+        heads=heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        inputs=tuple(Linear(f"{module}.in_proj_qkv", 2 * keys + values, width).split(keys, keys, values)),
+        taps=Vector(f"{module}.conv1d.weight", (2 * keys + values, 1, taps), convert=oldest_first),
+        query_norm=unit_length("q_norm", key_dim**-0.5),
+        key_norm=unit_length("k_norm", 1),
+        copies=Vector(f"{module}.copies", (heads // key_heads, 1), learned=False),
+        beta=Linear(f"{module}.in_proj_b", heads, width, role="control"),
+        step=Linear(f"{module}.in_proj_a", heads, width, role="control"),
+        step_bias=Vector(f"{module}.dt_bias", (heads,)),
+        decay_rates=Vector(f"{module}.A_log", (heads,), scale=-1, convert=np.exp),
+        head_norm=Norm.of(f"{module}.norm", value_dim, layout.eps),
+        gate=Linear(f"{module}.in_proj_z", values, width),
+        output=Linear(f"{module}.out_proj", width, values),
+    )

@@ -12,6 +12,7 @@
 #include "compute/dispatch.h"
 #include "compute/peaks.h"
 #include "compute/pool.h"
+#include "delegate/graph.h"
 #include "host/host.h"
 #include "host/log.h"
 #include "host/operators.h"
@@ -67,8 +68,8 @@ struct Interrupt {
   std::atomic<bool> requested{false};
 };
 
-// A sequence, the tokens to add to it, and how many of the last of those get logits.
-using Feed = std::tuple<Sequence*, std::vector<int64_t>, size_t>;
+// A sequence, the tokens to add to it, how many of the last of those get logits, and where to keep snapshots.
+using Feed = std::tuple<Sequence*, std::vector<int64_t>, size_t, std::vector<int>>;
 
 // The logits [rows, vocabulary], with one row even if none is asked for. Nothing if it was interrupted.
 std::optional<Output> step(nb::pointer_and_handle<Host> self, const std::string& method, const std::vector<Feed>& feeds,
@@ -76,8 +77,8 @@ std::optional<Output> step(nb::pointer_and_handle<Host> self, const std::string&
   Batch batch;
   std::vector<int64_t> tokens, rows;
   std::vector<float> positions;
-  for (const auto& [sequence, ids, wanted] : feeds) {
-    batch.add(*sequence, ids.size());
+  for (const auto& [sequence, ids, wanted, snapshots] : feeds) {
+    batch.add(*sequence, ids.size(), snapshots);
     for (size_t i = 0; i < ids.size(); i++) {
       if (i + wanted >= ids.size()) rows.push_back(tokens.size());
       tokens.push_back(ids[i]), positions.push_back(sequence->length() + i);
@@ -102,13 +103,31 @@ std::optional<Output> step(nb::pointer_and_handle<Host> self, const std::string&
   return as_output({ScalarType::Float, {rows.size(), outputs[0].shape[2]}, outputs[0].data}, self.h);
 }
 
-// The bytes of a sequence's pages, to save or to fill. They are valid while the sequence does not change.
+// The bytes of a sequence's pages and snapshots, to save or to fill. They are valid while the sequence does not change.
 std::vector<Output> pages_of(nb::pointer_and_handle<Sequence> self) {
   std::vector<Output> found;
   for (const Sequence::Pages& pages : self.p->groups())
     for (const auto& page : pages)
       if (page) found.push_back(as_output({ScalarType::Byte, {page->size()}, page->data()}, self.h));
+  for (const auto& snapshot : self.p->snapshots())
+    found.push_back(as_output({ScalarType::Byte, {self.p->layout()->snapshot_bytes()}, snapshot->data()}, self.h));
   return found;
+}
+
+std::vector<int> snapshot_lengths(const Sequence& sequence) {
+  std::vector<int> lengths;
+  for (const auto& snapshot : sequence.snapshots()) lengths.push_back(snapshot->length());
+  return lengths;
+}
+
+// The norms, rotations, gates and groups of matrices that our backend would fuse. Nothing if it would forward it.
+std::optional<std::tuple<int, int, int, int>> survey_delegate(const Input& blob) {
+  const Bytes bytes{static_cast<const uint8_t*>(blob.data()), blob.nbytes()};
+  // Reading a graph notes where its weights are, and looks at none.
+  std::optional<Graph> graph = read_graph(bytes, [&](std::string_view) { return Bytes{bytes.data, SIZE_MAX / 2}; });
+  if (!graph) return std::nullopt;
+  const Fusions found = fuse(*graph);
+  return std::tuple(found.norms, found.rotations, found.gates, found.joined_matrices);
 }
 
 void open_host(Host* self, const std::vector<nb::bytes>& paths, const std::vector<std::string>& methods,
@@ -159,17 +178,21 @@ NB_MODULE(_host, m) {
       .value("fp32", Element::kFloat)
       .value("fp16", Element::kHalf)
       .value("q8", Element::kInt8);
-  nb::class_<LayerState>(m, "LayerState").def(nb::init<int, int, int>());
+  nb::class_<LayerState>(m, "LayerState").def(nb::init<int, int, int, int>());
   nb::class_<CacheTensor>(m, "CacheTensor").def(nb::init<size_t, size_t, int, int, int, bool>());
   nb::class_<Layout>(m, "Layout")
-      .def(nb::init<const std::vector<LayerState>&, Element>())
+      .def(nb::init<const std::vector<LayerState>&, Element, const std::vector<size_t>&>())
+      .def_ro_static("snapshots_in_call", &Layout::kSnapshotsInCall)
       .def("sequence_bytes", &Layout::sequence_bytes)
       .def("used_bytes", [](const Layout& layout) { return layout.used_bytes.load(); });
   nb::class_<Sequence>(m, "Sequence")
-      .def(nb::init<std::shared_ptr<Layout>, int, int>())
+      .def(nb::init<std::shared_ptr<Layout>, int, int, const std::vector<int>&>())
       .def("fork", [](const Sequence& sequence) { return sequence; })
       .def("length", &Sequence::length)
       .def("shortest", &Sequence::shortest)
+      .def("nearest", &Sequence::nearest)
+      .def("snapshots", snapshot_lengths)
+      .def("keep_snapshot", &Sequence::keep_snapshot)
       .def("truncate", &Sequence::truncate)
       .def("bytes_to_reserve", &Sequence::bytes_to_reserve)
       .def("pages", pages_of);
@@ -184,6 +207,7 @@ NB_MODULE(_host, m) {
       .def("step", step, nb::arg(), nb::arg(), nb::arg().none())
       .def("reset", &Host::reset, WithoutGil())
       .def("delegates", [](const Host& host) { return std::tuple(host.delegates().own, host.delegates().forwarded); });
+  m.def("survey_delegate", survey_delegate);
   m.def("operators", operators);
   m.def("instruction_sets", instruction_sets);
   m.def("configure", configure, WithoutGil());

@@ -181,6 +181,8 @@ void test_elementwise() {
       {Op::kAdd, [](double a, double b) { return a + b; }},
       {Op::kDivide, [](double a, double b) { return a / b; }},
       {Op::kSiluTimes, [](double a, double b) { return a / (1 + std::exp(-a)) * b; }},
+      {Op::kTimesSigmoid, [](double a, double b) { return a / (1 + std::exp(-b)); }},
+      {Op::kFloor, [](double a, double) { return std::floor(a); }},
       {Op::kRsqrt, [](double a, double) { return 1 / std::sqrt(a); }},
       {Op::kSigmoid, [](double a, double) { return 1 / (1 + std::exp(-a)); }},
       {Op::kTanh, [](double a, double) { return std::tanh(a); }},
@@ -205,10 +207,17 @@ void test_fused(size_t half) {
   const auto x = normal(2 * dim), cos = normal(dim), sin = normal(dim);
   const std::vector<float> share(dim, 1.f / dim);
   std::vector<float> out(2 * dim);
-  kernels().rotate(x.data(), cos.data(), sin.data(), 2, dim, out.data());
-  for (size_t i = 0; i < 2 * dim; i++)
-    expect_near(out[i], double(x[i]) * cos[i % dim] + double(x[i / dim * dim + (i + half) % dim]) * sin[i % dim],
-                32 * kEpsilon, "rotation");
+  for (size_t pairs : {half, half / 3}) {
+    kernels().rotate(x.data(), cos.data(), sin.data(), 2, dim, pairs, out.data());
+    for (size_t i = 0; i < 2 * dim; i++) {
+      const size_t column = i % dim, partner = column < 2 * pairs ? (column + pairs) % (2 * pairs) : column;
+      expect_near(out[i], double(x[i]) * cos[column] + double(x[i - column + partner]) * sin[column], 32 * kEpsilon,
+                  "rotation");
+    }
+  }
+  kernels().gelu_gate(x.data(), cos.data(), 0.07f, 1.6f, dim, out.data());
+  for (size_t i = 0; i < dim; i++)
+    expect_near(out[i], x[i] / (1 + std::exp(-x[i] * (0.07 * x[i] * x[i] + 1.6))) * cos[i], 64 * kEpsilon, "GELU gate");
   double squares = 0;
   for (size_t i = 0; i < dim; i++) squares += double(x[i]) * x[i];
   expect_near(kernels().dot(x.data(), x.data(), dim), squares, 8 * kEpsilon * squares, "dot product");
@@ -265,7 +274,7 @@ int main(int argc, char** argv) {
   all.push_back(&variants::wide);
   for (const Kernels* variant : all) {
     use_kernels(*variant);
-    test_matrices(), test_attentions(), test_elementwise(), test_sequences();
+    test_matrices(), test_attentions(), test_elementwise(), test_sequences(), test_recurrent();
     for (size_t half : {3, 16, 45}) test_fused(half);
     std::printf("tested %s\n", variant->name);
   }

@@ -119,7 +119,11 @@ void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
     case Node::kRotate:
       return for_rows(shape, shape.count(2), [&](size_t token) {
         const size_t at = token * shape.count(2);
-        k.rotate(x + at, in(1) + token * width, in(2) + token * width, shape.sizes[2], width, out + at);
+        k.rotate(x + at, in(1) + token * width, in(2) + token * width, shape.sizes[2], width, node.pairs, out + at);
+      });
+    case Node::kGeluGate:
+      return parallel_ranges(shape.count(), 1, [&](size_t begin, size_t end) {
+        k.gelu_gate(x + begin, in(1) + begin, *in(2), *in(3), end - begin, out + begin);
       });
     case Node::kReshape:
       if (x == out) return;

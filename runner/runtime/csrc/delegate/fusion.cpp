@@ -15,21 +15,32 @@ class Fuser {
     }
   }
 
-  void run() {
+  Fusions run() {
     for (Node& node : graph_.nodes) {
       if (node.kind == Node::kLinear)
         join_linear(node);
       else if (is(&node, Op::kMultiply))
-        fuse_silu(node) || fuse_norm(node);
+        fuse_gate(node) || fuse_norm(node) || fuse_sigmoid(node);
       else if (is(&node, Op::kAdd))
         fuse_rotation(node);
     }
     auto& nodes = graph_.nodes;
     nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [](const Node& node) { return node.out.empty(); }),
                 nodes.end());
+    return count();
   }
 
  private:
+  Fusions count() const {
+    Fusions found;
+    for (const Node& node : graph_.nodes) {
+      found.norms += is(&node, Node::kRmsNorm), found.rotations += is(&node, Node::kRotate);
+      found.gates += is(&node, Op::kSiluTimes) || is(&node, Op::kTimesSigmoid) || is(&node, Node::kGeluGate);
+      found.joined_matrices += node.out.size() > 1;
+    }
+    return found;
+  }
+
   static bool is(const Node* node, Op op) { return node && node->kind == Node::kElementwise && node->op == op; }
   static bool is(const Node* node, Node::Kind kind) { return node && node->kind == kind; }
   const Shape& shape(int value) const { return graph_.values[value].shape; }
@@ -57,12 +68,32 @@ class Fuser {
       }
   }
 
-  // (x * sigmoid(x)) * y
-  bool fuse_silu(Node& node) {
-    Node *silu = feeder(&node, 0, Op::kMultiply), *sigmoid = feeder(silu, 1, Op::kSigmoid);
-    if (!sigmoid || sigmoid->in[0] != silu->in[0]) return false;
+  // x * sigmoid(y)
+  bool fuse_sigmoid(Node& node) {
+    Node* sigmoid = feeder(&node, 1, Op::kSigmoid);
+    if (!sigmoid) return false;
+    node.op = Op::kTimesSigmoid;
+    return replace(node, Node::kElementwise, {node.in[0], sigmoid->in[0]}, {sigmoid});
+  }
+
+  // (x * sigmoid(x)) * y, or the same with GELU
+  bool fuse_gate(Node& node) {
+    Node* activation = feeder(&node, 0, Op::kTimesSigmoid);
+    if (!activation) return false;
+    if (activation->in[0] != activation->in[1]) return fuse_gelu(node, activation);
     node.op = Op::kSiluTimes;
-    return replace(node, Node::kElementwise, {silu->in[0], node.in[1]}, {silu, sigmoid});
+    return replace(node, Node::kElementwise, {activation->in[0], node.in[1]}, {activation});
+  }
+
+  // (x * sigmoid(x * (x² * cubic + linear))) * y
+  bool fuse_gelu(Node& node, Node* activation) {
+    Node *product = feeder(activation, 1, Op::kMultiply), *sum = feeder(product, 1, Op::kAdd);
+    Node *cubic = feeder(sum, 0, Op::kMultiply), *square = feeder(cubic, 0, Op::kSquare);
+    const int x = activation->in[0];
+    if (!square || square->in[0] != x || product->in[0] != x || !(shape(x) == shape(node.in[1]))) return false;
+    if (!(shape(cubic->in[1]) == Shape{1, {1}} && shape(sum->in[1]) == Shape{1, {1}})) return false;
+    return replace(node, Node::kGeluGate, {x, node.in[1], cubic->in[1], sum->in[1]},
+                   {activation, product, sum, cubic, square});
   }
 
   // (x * rsqrt(x² · row + epsilon)) * weight
@@ -75,23 +106,27 @@ class Fuser {
                    {unit, rsqrt, mean, square});
   }
 
-  bool takes_half(const Node* slice, int x, size_t which) const {
-    const size_t half = shape(x).last() / 2;
-    return slice && slice->in[0] == x && shape(x).rank == 4 && shape(x).last() % 2 == 0 &&
-           slice->offsets == Shape{4, {0, 0, 0, which * half}} && slice->sizes == Shape{4, {0, 0, 0, half}};
+  static bool takes(const Node* slice, int x, size_t first, size_t count) {
+    return slice && count > 0 && slice->in[0] == x && slice->offsets == Shape{4, {0, 0, 0, first}} &&
+           slice->sizes == Shape{4, {0, 0, 0, count}};
   }
 
-  // x * cos + concat(second half of x, first half) * sin, over [batch, tokens, heads, dim]
+  // x * cos + concat(second run of x, first run, any rest) * sin, over [batch, tokens, heads, dim]
   bool fuse_rotation(Node& node) {
     Node *straight = feeder(&node, 0, Op::kMultiply), *crossed = feeder(&node, 1, Op::kMultiply);
     Node* swapped = feeder(crossed, 0, Node::kConcat);
-    if (!straight || !swapped || swapped->in.size() != 2 || swapped->axis != 3) return false;
+    if (!straight || !swapped || swapped->in.size() > 3 || swapped->axis != 3) return false;
     const int x = straight->in[0], cos = straight->in[1], sin = crossed->in[1];
     Node *second = feeder(swapped, 0, Node::kSlice), *first = feeder(swapped, 1, Node::kSlice);
+    Node* rest = swapped->in.size() == 3 ? feeder(swapped, 2, Node::kSlice) : nullptr;
+    const size_t pairs = first ? first->sizes.last() : 0, unpaired = shape(x).last() - 2 * pairs;
     Shape table = shape(x);
     table.sizes[2] = 1;
-    if (!takes_half(first, x, 0) || !takes_half(second, x, 1) || !(shape(cos) == table && shape(sin) == table))
-      return false;
+    if (shape(x).rank != 4 || !(shape(cos) == table && shape(sin) == table)) return false;
+    if (!takes(first, x, 0, pairs) || !takes(second, x, pairs, pairs)) return false;
+    if (swapped->in.size() == 3 ? !takes(rest, x, 2 * pairs, unpaired) : unpaired != 0) return false;
+    if (rest) rest->out.clear();
+    node.pairs = pairs;
     return replace(node, Node::kRotate, {x, cos, sin}, {straight, crossed, swapped, first, second});
   }
 
@@ -102,6 +137,6 @@ class Fuser {
 
 }  // namespace
 
-void fuse(Graph& graph) { Fuser(graph).run(); }
+Fusions fuse(Graph& graph) { return Fuser(graph).run(); }
 
 }  // namespace llama_main

@@ -31,14 +31,16 @@ struct Node {
     kSlice,
     kTranspose,
     kConcat,
-    kRmsNorm,  // x, the row that averages, epsilon, weight
-    kRotate,   // x, cos, sin
+    kRmsNorm,   // x, the row that averages, epsilon, weight
+    kRotate,    // x, cos, sin
+    kGeluGate,  // x, y, and the cubic and the linear coefficient of GELU's tanh form
   } kind;
   std::vector<int> in, out;
   Op op = Op::kCopy;
-  Shape sizes{};    // kReshape and kSlice, where 0 means "the rest" and "all". kTranspose: the permutation
-  Shape offsets{};  // kSlice
-  int axis = 0;     // kConcat
+  Shape sizes{};     // kReshape and kSlice, where 0 means "the rest" and "all". kTranspose: the permutation
+  Shape offsets{};   // kSlice
+  int axis = 0;      // kConcat
+  size_t pairs = 0;  // kRotate
 };
 
 struct Graph {
@@ -49,6 +51,11 @@ struct Graph {
 // Nothing if the graph has a node or a type that we leave to XNNPACK. It points into `blob` and the named data.
 std::optional<Graph> read_graph(Bytes blob, const std::function<Bytes(std::string_view)>& named_data);
 
-void fuse(Graph& graph);
+// How often each fusion fired.
+struct Fusions {
+  int norms = 0, rotations = 0, gates = 0, joined_matrices = 0;
+};
+
+Fusions fuse(Graph& graph);
 
 }  // namespace llama_main

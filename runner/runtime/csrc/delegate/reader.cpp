@@ -27,10 +27,10 @@ enum NodeType {
 };
 const std::map<int, Op> kBinary = {{1, Op::kAdd},       {8, Op::kDivide},    {12, Op::kMinimum},
                                    {15, Op::kMultiply}, {16, Op::kSubtract}, {26, Op::kMaximum}};
-const std::map<int, Op> kUnary = {{4, Op::kSigmoid}, {22, Op::kSqrt},  {27, Op::kNegate}, {28, Op::kSquare},
-                                  {30, Op::kAbs},    {40, Op::kRsqrt}, {41, Op::kLog},    {42, Op::kGelu},
-                                  {43, Op::kTanh},   {44, Op::kExp},   {45, Op::kSin},    {46, Op::kCopy},
-                                  {47, Op::kCos}};
+const std::map<int, Op> kUnary = {{4, Op::kSigmoid}, {17, Op::kFloor}, {22, Op::kSqrt},  {27, Op::kNegate},
+                                  {28, Op::kSquare}, {30, Op::kAbs},   {40, Op::kRsqrt}, {41, Op::kLog},
+                                  {42, Op::kGelu},   {43, Op::kTanh},  {44, Op::kExp},   {45, Op::kSin},
+                                  {46, Op::kCopy},   {47, Op::kCos}};
 constexpr uint32_t kNoValue = 0xFFFFFFFF;
 constexpr size_t kMaxColumns = 1 << 15;  // a longer row of bytes could overflow a 32-bit sum
 

@@ -105,8 +105,12 @@ std::vector<Pass> shape_node(const Node& node, std::vector<Value>& values) {
       fit(x.last() == in(1).count() && x.last() == in(3).count());
       out = x;
       break;
+    case Node::kGeluGate:
+      fit(x == in(1) && in(2).count() == 1 && in(3).count() == 1);
+      out = x;
+      break;
     case Node::kRotate:
-      fit(x.rank == 4 && x.last() % 2 == 0 && in(1) == in(2) &&
+      fit(x.rank == 4 && 2 * node.pairs <= x.last() && in(1) == in(2) &&
           in(1) == Shape{4, {x.sizes[0], x.sizes[1], 1, x.sizes[3]}});
       out = x;
       break;

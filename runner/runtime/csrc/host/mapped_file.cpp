@@ -23,6 +23,22 @@ void drop_pages(void*, void* data, size_t size) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
 }
 
+void bring_in(char* data, size_t size) {
+#ifdef MADV_POPULATE_READ
+  madvise(data, size, MADV_POPULATE_READ);
+#else
+  madvise(data, size, MADV_WILLNEED);
+#endif
+}
+
+// One row then costs a page or two, and not the megabytes around it.
+void expect_lookups(char* data, size_t size) {
+  madvise(data, size, MADV_RANDOM);
+#ifdef MADV_NOHUGEPAGE
+  madvise(data, size, MADV_NOHUGEPAGE);
+#endif
+}
+
 }  // namespace
 
 MappedFile::MappedFile(const std::string& path) {
@@ -53,15 +69,16 @@ MappedFile::~MappedFile() {
 
 void MappedFile::read_ahead() {
   if (reader_) return;
-  reader_ = std::make_unique<std::thread>([this] {
-    // In pieces, because the process cannot map other memory meanwhile.
-    for (size_t at = 0; at < size_ && !closing_; at += 2 * kHugePage) {
-#ifdef MADV_POPULATE_READ
-      madvise(data_ + at, std::min(2 * kHugePage, size_ - at), MADV_POPULATE_READ);
-#else
-      madvise(data_ + at, std::min(2 * kHugePage, size_ - at), MADV_WILLNEED);
-#endif
-    }
+  std::vector<size_t> pieces;  // huge pages: small pieces, because the process cannot map other memory meanwhile
+  size_t done = 0;
+  for (const auto [begin, end] : weights_) {
+    const size_t first = begin / kHugePage * kHugePage;
+    if (first > done) expect_lookups(data_ + done, first - done);
+    for (done = std::max(done, first); done < end; done += kHugePage) pieces.push_back(done);
+  }
+  reader_ = std::make_unique<std::thread>([this, pieces] {
+    for (size_t at : pieces)
+      if (!closing_) bring_in(data_ + at, std::min(kHugePage, size_ - at));
   });
   reader_process_ = getpid();
 }
@@ -80,6 +97,7 @@ void MappedFile::restore_state() const {
 
 Result<FreeableBuffer> MappedFile::load(size_t offset, size_t size, const SegmentInfo& info) const {
   if (offset > size_ || size > size_ - offset) return Error::InvalidProgram;
+  if (info.segment_type != SegmentInfo::Type::Constant) weights_[offset] = std::max(weights_[offset], offset + size);
   return FreeableBuffer(data_ + offset, size, info.segment_type == SegmentInfo::Type::Program ? nullptr : drop_pages);
 }
 

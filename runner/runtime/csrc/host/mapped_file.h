@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -22,7 +23,8 @@ class MappedFile final : public executorch::runtime::DataLoader {
   // Writes `to` over `from`, in this process's view only.
   void patch(size_t offset, std::string_view from, std::string_view to);
 
-  // Starts to bring the whole file in, on a thread of its own, so that the first call need not.
+  // Starts to bring in what the delegates have loaded, on a thread of its own, so that the first call need not.
+  // A table that is only looked up is left out: it can be half of the file.
   void read_ahead();
 
   // Repeats every load_into so far. That is how state gets its first contents.
@@ -43,6 +45,7 @@ class MappedFile final : public executorch::runtime::DataLoader {
   char* data_ = nullptr;
   size_t size_ = 0;
   mutable std::vector<Copy> copies_;
+  mutable std::map<size_t, size_t> weights_;  // from where each starts to where it ends
   std::unique_ptr<std::thread> reader_;
   pid_t reader_process_ = 0;
   std::atomic<bool> closing_{false};

@@ -30,20 +30,21 @@ class Arguments {
   int64_t integer(size_t i) const { return expect(i, at(i).isInt()).toInt(); }
   bool flag(size_t i) const { return expect(i, at(i).isBool()).toBool(); }
   double real(size_t i) const { return expect(i, at(i).isDouble()).toDouble(); }
+  int rank(size_t i) const { return expect(i, at(i).isTensor()).toTensor().dim(); }
   Tensor tensor(size_t i, int rank) const {
     const Tensor tensor = expect(i, at(i).isTensor()).toTensor();
     require(tensor.dim() == rank && is_contiguous_dim_order(tensor.dim_order().data(), rank) && tensor.const_data_ptr(),
-            "a cache or attention operator has a tensor of the wrong rank or layout");
+            "an operator that keeps state has a tensor of the wrong rank or layout");
     return tensor;
   }
 
  private:
   const EValue& at(size_t i) const {
-    require(i < values_.size(), "a cache or attention operator has too few arguments");
+    require(i < values_.size(), "an operator that keeps state has too few arguments");
     return *values_[i];
   }
   const EValue& expect(size_t i, bool right_type) const {
-    require(right_type, "a cache or attention operator has an argument of the wrong type");
+    require(right_type, "an operator that keeps state has an argument of the wrong type");
     return *values_[i];
   }
 
@@ -52,6 +53,13 @@ class Arguments {
 
 constexpr const char* kPastTheCache = "a position lies past the end of the KV cache";
 constexpr const char* kNotAsDeclared = "an attention does not have the shape that its layer declares";
+
+bool is_float(const Tensor& tensor, std::initializer_list<int64_t> sizes) {
+  return tensor.scalar_type() == ScalarType::Float &&
+         std::equal(sizes.begin(), sizes.end(), tensor.sizes().begin(), tensor.sizes().end());
+}
+
+void stop_if_asked() { require(!current->stop || !*current->stop, "it was interrupted"); }
 
 // The pages that the host keeps in place of a cache tensor, if it does.
 const StandInCache* stand_in_for(const Tensor& cache) {
@@ -197,16 +205,15 @@ void attend_in_batch(const Arguments& args, Batch& batch) {
   Tensor out = args.tensor(11, 4);
   check(resize_tensor(out, q.sizes()));
   const LayerState& layer = batch.next_layer();
-  for (const Tensor* each : {&q, &k, &v, &std::as_const(out)})
-    require(each->scalar_type() == ScalarType::Float && each->size(0) == 1 && each->size(1) == batch.rows() &&
-                each->size(3) == layer.dim,
-            kNotAsDeclared);
-  require(
-      k.size(2) == layer.kv_heads && v.size(2) == layer.kv_heads && q.size(2) > 0 && q.size(2) % layer.kv_heads == 0,
-      kNotAsDeclared);
+  const int64_t heads = q.size(2), rows = batch.rows();
+  require(heads > 0 && heads % layer.kv_heads == 0 && is_float(q, {1, rows, heads, layer.dim}) &&
+              is_float(out, {1, rows, heads, layer.dim}),
+          kNotAsDeclared);
+  for (const Tensor* each : {&k, &v})
+    require(layer.source >= 0 || is_float(*each, {1, rows, layer.kv_heads, layer.dim}), kNotAsDeclared);
   batch.attend(q.const_data_ptr<float>(), k.const_data_ptr<float>(), v.const_data_ptr<float>(), q.size(2),
                scale_of(args, 10, layer.dim), out.mutable_data_ptr<float>(), current->stop);
-  require(!current->stop || !*current->stop, "it was interrupted");
+  stop_if_asked();
 }
 
 // (query, key, value, key_cache, value_cache, start_pos, seq_len, attn_mask, dropout, is_causal, scale, out)
@@ -224,6 +231,79 @@ void custom_quantized_sdpa(const Arguments& args) {
             args.tensor(15, 4), args.flag(14));
 }
 
+// (input, weight, six options, groups, out) in the batch method: input is [1, rows, channels], weight [taps, channels].
+void convolve_in_batch(const Arguments& args) {
+  const Tensor x = args.tensor(0, 3), weight = args.tensor(1, 2);
+  Tensor out = args.tensor(9, 3);
+  check(resize_tensor(out, x.sizes()));
+  const int64_t rows = current->batch->rows(), taps = weight.size(0), channels = weight.size(1);
+  require(is_float(x, {1, rows, channels}) && is_float(out, {1, rows, channels}) &&
+              is_float(weight, {taps, channels}) && taps > 1,
+          "the input and the weights of a convolution do not fit together");
+  convolve(current->batch->next_recurrent((taps - 1) * channels), x.const_data_ptr<float>(),
+           weight.const_data_ptr<float>(), taps, channels, out.mutable_data_ptr<float>());
+  stop_if_asked();
+}
+
+constexpr const char* kDeltaMisfit = "the tensors of a gated delta rule do not fit together";
+
+// One item of (query, key, value, decay, beta, state, out), checked. Each is [items, heads, tokens, ...], or with
+// `tokens_first` [items, tokens, heads, ...].
+DeltaHeads delta_operands(const Arguments& args, int64_t item, bool tokens_first) {
+  const bool by_channel = args.rank(3) == 4;
+  const Tensor q = args.tensor(0, 4), k = args.tensor(1, 4), v = args.tensor(2, 4);
+  const Tensor decay = args.tensor(3, 3 + by_channel), beta = args.tensor(4, 3);
+  const int items = k.size(0), outer = k.size(1), inner = k.size(2), key_dim = k.size(3), value_dim = v.size(3);
+  require(k.numel() > 0 && q.numel() >= k.numel() && value_dim > 0, kDeltaMisfit);
+  const int group = tokens_first ? 1 : q.size(1) / outer;
+  Tensor out = args.tensor(6, 4);
+  const executorch::aten::SizesType sizes[] = {items, outer * group, inner, value_dim};
+  require(is_float(q, {items, outer * group, inner, key_dim}) && is_float(k, {items, outer, inner, key_dim}) &&
+              is_float(v, {items, outer, inner, value_dim}) && is_float(beta, {items, outer, inner}) &&
+              (is_float(decay, {items, outer, inner}) || is_float(decay, {items, outer, inner, key_dim})) &&
+              out.scalar_type() == ScalarType::Float,
+          kDeltaMisfit);
+  check(resize_tensor(out, {sizes, 4}));
+  auto of = [&](const Tensor& tensor) { return tensor.mutable_data_ptr<float>() + item * (tensor.numel() / items); };
+  return {of(q),
+          of(k),
+          of(v),
+          of(decay),
+          of(beta),
+          of(out),
+          tokens_first ? inner : outer,
+          key_dim,
+          value_dim,
+          group,
+          by_channel,
+          tokens_first ? 0 : inner};
+}
+
+// gated_delta_rule in the batch method, where the host has the states.
+void delta_rule_in_batch(const Arguments& args, Batch& batch) {
+  const DeltaHeads all = delta_operands(args, 0, true);
+  require(args.tensor(0, 4).size(1) == batch.rows(), kDeltaMisfit);
+  delta_rule(batch.next_recurrent(size_t(all.heads) * all.key_dim * all.value_dim), all);
+  stop_if_asked();
+}
+
+// (query, key, value, decay, beta, state, out, final state)
+void gated_delta_rule(const Arguments& args) {
+  if (current->batch) return delta_rule_in_batch(args, *current->batch);
+  const Tensor before = args.tensor(5, 4);
+  Tensor after = args.tensor(7, 4);
+  check(resize_tensor(after, before.sizes()));
+  require(after.scalar_type() == ScalarType::Float && before.const_data_ptr() != after.const_data_ptr(), kDeltaMisfit);
+  for (int64_t item = 0, items = args.tensor(1, 4).size(0); item < items; item++) {
+    const DeltaHeads all = delta_operands(args, item, false);
+    require(is_float(before, {items, all.heads, all.key_dim, all.value_dim}), kDeltaMisfit);
+    const size_t start = item * (before.numel() / items);
+    const Stretch whole{
+        {0, all.tokens_after_heads}, before.const_data_ptr<float>() + start, after.mutable_data_ptr<float>() + start};
+    delta_rule({{whole}}, all);
+  }
+}
+
 // No exception may cross ExecuTorch's frames.
 template <void (*Operator)(const Arguments&)> void guarded(KernelRuntimeContext& context, Span<EValue*> values) try {
   Operator(Arguments(values));
@@ -232,12 +312,22 @@ template <void (*Operator)(const Arguments&)> void guarded(KernelRuntimeContext&
   context.fail(Error::InvalidArgument);
 }
 
+// Outside a batch it is ExecuTorch's own.
+void convolution(KernelRuntimeContext& context, Span<EValue*> values) {
+  if (current->batch) return guarded<convolve_in_batch>(context, values);
+  static const Result<OpFunction> stock = get_op_function_from_registry("aten::convolution.out");
+  stock.ok() ? (*stock)(context, values) : context.fail(stock.error());
+}
+
 const Kernel kOperators[] = {
     Kernel("llama::update_cache.out", guarded<update_cache>),
     Kernel("llama::update_cache_with_indices.out", guarded<update_cache_with_indices>),
     Kernel("llama::custom_sdpa.out", guarded<custom_sdpa>),
     Kernel("llama::sdpa_with_kv_cache.out", guarded<sdpa_with_kv_cache>),
     Kernel("llama::custom_quantized_sdpa.out", guarded<custom_quantized_sdpa>),
+    Kernel("llama::gated_delta_rule.out", guarded<gated_delta_rule>),
+    Kernel("llama::channelwise_gated_delta_rule.out", guarded<gated_delta_rule>),
+    Kernel("aten::convolution.out", convolution),
 };
 
 }  // namespace

@@ -10,15 +10,16 @@
 
 namespace llama_main {
 
-// The `llama::` cache and attention operators, whose only copy in the wheel needs torch. They are given to each
-// method as it loads and never registered, so the stock runtime can load its own in the same process.
+// The operators that keep state: a batch's convolution, and the `llama::` ones, whose only copy in the wheel needs
+// torch. They are given to each method as it loads and never registered, so the stock runtime can load its own in the
+// same process.
 executorch::runtime::Span<const executorch::runtime::Kernel> own_operators();
 
 // The keys and values that the host keeps for a call, in place of the file's tensors.
 struct CallState {
   const std::map<const void*, StandInCache>& stand_ins;  // by the address of the tensor
   Batch* batch = nullptr;
-  const std::atomic<bool>* stop = nullptr;  // once set, it makes a batch fail at its next attention
+  const std::atomic<bool>* stop = nullptr;  // once set, it makes a batch fail at its next layer
 };
 
 executorch::runtime::Error execute(executorch::runtime::Method& method, const CallState& state);

@@ -62,6 +62,7 @@ void elementwise(Op op, size_t count, const float* a, size_t a_step, const float
     case Op::kMinimum: return binary([](F32 x, F32 y) { return min(y, x); });
     case Op::kMaximum: return binary([](F32 x, F32 y) { return max(y, x); });
     case Op::kSiluTimes: return binary([](F32 x, F32 y) { return x * sigmoid(x) * y; });
+    case Op::kTimesSigmoid: return binary([](F32 x, F32 y) { return x * sigmoid(y); });
     case Op::kCopy: return unary([](F32 x) { return x; });
     case Op::kNegate: return unary([](F32 x) { return -x; });
     case Op::kAbs: return unary([](F32 x) { return abs(x); });
@@ -73,9 +74,18 @@ void elementwise(Op op, size_t count, const float* a, size_t a_step, const float
     case Op::kGelu: return unary([](F32 x) { return gelu(x); });
     case Op::kExp: return scalar([](float x) { return __builtin_expf(x); });
     case Op::kLog: return scalar([](float x) { return __builtin_logf(x); });
+    case Op::kFloor: return scalar([](float x) { return __builtin_floorf(x); });
     case Op::kSin: return scalar([](float x) { return __builtin_sinf(x); });
     case Op::kCos: return scalar([](float x) { return __builtin_cosf(x); });
   }
+}
+
+void gelu_gate(const float* x, const float* y, float cubic, float linear, size_t count, float* out) {
+  for_vectors(
+      count, VECTOR_BODY {
+        const F32 v = load_part(x + at, bytes);
+        store_part(out + at, v * sigmoid(v * (v * v * cubic + linear)) * load_part(y + at, bytes), bytes);
+      });
 }
 
 // The total of term(at, bytes) over `count` floats, in four chains to hide the additions' latency.
@@ -113,16 +123,21 @@ void rms_norm(const float* x, const float* share, float epsilon, const float* we
       VECTOR_BODY { store_part(out + at, load_part(x + at, bytes) * scale * load_part(weight + at, bytes), bytes); });
 }
 
-void rotate(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, float* out) {
-  const size_t half = dim / 2;
-  for (size_t head = 0; head < heads; head++, x += dim, out += dim)
+void rotate(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, size_t pairs, float* out) {
+  for (size_t head = 0; head < heads; head++, x += dim, out += dim) {
     for_vectors(
-        half, VECTOR_BODY {
+        pairs, VECTOR_BODY {
           auto get = [&](const float* from) { return load_part(from + at, bytes); };
-          const F32 first = get(x), second = get(x + half);
+          const F32 first = get(x), second = get(x + pairs);
           store_part(out + at, first * get(cos) + second * get(sin), bytes);
-          store_part(out + half + at, second * get(cos + half) + first * get(sin + half), bytes);
+          store_part(out + pairs + at, second * get(cos + pairs) + first * get(sin + pairs), bytes);
         });
+    for_vectors(
+        dim - 2 * pairs, VECTOR_BODY {
+          auto get = [&](const float* from) { return load_part(from + 2 * pairs + at, bytes); };
+          store_part(out + 2 * pairs + at, get(x) * get(cos) + get(x) * get(sin), bytes);
+        });
+  }
 }
 
 }  // namespace

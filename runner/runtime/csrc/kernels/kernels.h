@@ -25,7 +25,8 @@ enum class Op : uint8_t {
   kDivide,
   kMinimum,
   kMaximum,
-  kSiluTimes,  // silu(a) * b
+  kSiluTimes,     // silu(a) * b
+  kTimesSigmoid,  // a * sigmoid(b)
   kCopy,
   kNegate,
   kAbs,
@@ -37,6 +38,7 @@ enum class Op : uint8_t {
   kGelu,
   kExp,
   kLog,
+  kFloor,
   kSin,
   kCos,
 };
@@ -131,6 +133,30 @@ constexpr size_t attention_scratch_floats(int dim) {
   return kTileRows * (3 * partial_floats(dim) + kSpanTokens) + (kPageTokens + kMaxLanes) * padded_dim(dim);
 }
 
+// ---- Recurrent layers
+
+// A vector or a number for each token.
+struct TokenRows {
+  const float* data;
+  size_t stride;
+
+  __attribute__((always_inline)) const float* at(int token) const { return data + token * stride; }
+};
+
+// One head of the gated delta rule, over one or more tokens. Its state M is [key_dim, value_dim].
+// For each token: M *= decay, M += outer(key, beta * (value - key @ M)), out = query @ M.
+struct DeltaRule {
+  TokenRows query, key, value, decay, beta;
+  float* out;
+  size_t out_stride;
+  const float* before;
+  float* after;
+  int tokens, key_dim, value_dim;
+  bool decays_by_channel;  // a token has a decay for each row of M, not one for all
+};
+
+constexpr size_t kDeltaStripFloats = 4 * kMaxLanes;  // the kernel's scratch is key_dim times this
+
 struct Kernels {
   const char* name;
   int lanes;        // floats in a vector
@@ -144,8 +170,9 @@ struct Kernels {
   double (*spin_products)(int rounds);
   // out = x * rsqrt(sum(x * x * share) + epsilon) * weight
   void (*rms_norm)(const float* x, const float* share, float epsilon, const float* weight, size_t count, float* out);
-  // out = x * cos + (x with its halves exchanged) * sin, for each of `heads` rows of x
-  void (*rotate)(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, float* out);
+  // out = x * cos + (x with its first two runs of `pairs` exchanged) * sin, for each of `heads` rows of x
+  void (*rotate)(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, size_t pairs,
+                 float* out);
 
   // Quantizes x as XNNPACK does, into the place of `token`, for a matrix of `bits`.
   void (*quantize)(const float* x, int columns, int bits, const Activations& into, int token);
@@ -159,6 +186,12 @@ struct Kernels {
   void (*attend_tile)(const AttentionTile& tile, const AttentionTile* next, float* scratch);
   // Joins the partials of `spans` tiles that differ only in their keys, and writes the result out.
   void (*join_spans)(const AttentionTile* tiles, int spans, float* scratch);
+
+  // out = x * sigmoid(x * (x * x * cubic + linear)) * y
+  void (*gelu_gate)(const float* x, const float* y, float cubic, float linear, size_t count, float* out);
+  // One token: out = the sum of rows[tap] * weights[tap], each of `channels` floats.
+  void (*convolve)(const float* const* rows, const float* weights, int taps, size_t channels, float* out);
+  void (*delta_rule)(const DeltaRule& rule, float* scratch);
 };
 
 }  // namespace llama_main

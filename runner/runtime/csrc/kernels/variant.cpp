@@ -3,6 +3,7 @@
 #include "elementwise.h"
 #include "matmul.h"
 #include "quantize.h"
+#include "recurrent.h"
 
 #define SPELL(name) #name
 #define NAME_OF(name) SPELL(name)
@@ -11,8 +12,9 @@ namespace llama_main::variants {
 
 extern const Kernels VARIANT;
 const Kernels VARIANT = {
-    NAME_OF(VARIANT), W,        kPanelTokens, elementwise, dot,          sum,         spin_products, rms_norm,
-    rotate,           quantize, multiply,     store_keys,  store_values, attend_tile, join_spans,
+    NAME_OF(VARIANT), W,           kPanelTokens, elementwise, dot,      sum,
+    spin_products,    rms_norm,    rotate,       quantize,    multiply, store_keys,
+    store_values,     attend_tile, join_spans,   gelu_gate,   convolve, delta_rule,
 };
 
 }  // namespace llama_main::variants

@@ -15,16 +15,29 @@ Heads in_pages(Element element, const std::vector<uint8_t*>& pages, size_t offse
   return cache;
 }
 
+Snapshots::List new_snapshots(const Sequence& sequence, int tokens, std::vector<int> lengths) {
+  require(lengths.size() <= Layout::kSnapshotsInCall, "a call is to keep too many snapshots");
+  lengths.push_back(sequence.length() + tokens);
+  Snapshots::List snapshots;
+  for (int length : lengths) {
+    require(length > (snapshots.empty() ? sequence.length() : snapshots.back()->length()),
+            "a snapshot lies outside its call");
+    snapshots.push_back(std::make_shared<Snapshot>(sequence.layout(), length));
+  }
+  return snapshots;
+}
+
 }  // namespace
 
-void Batch::add(Sequence& sequence, int tokens) {
-  require(tokens > 0 && (!layout_ || layout_ == &sequence.layout()),
+void Batch::add(Sequence& sequence, int tokens, const std::vector<int>& snapshots) {
+  require(tokens > 0 && (!layout_ || layout_ == sequence.layout().get()),
           "a call has a sequence that does not belong in it");
   for (const Member& other : members_) require(other.sequence != &sequence, "a call has one sequence twice");
-  layout_ = &sequence.layout();
+  layout_ = sequence.layout().get();
   sequence.reserve(tokens);
-  member_of_.insert(member_of_.end(), tokens, members_.size());
-  Member& member = members_.emplace_back(Member{&sequence, rows(), tokens, {}});
+  Member& member = members_.emplace_back(Member{&sequence, rows(), tokens, {}, {}});
+  member_of_.insert(member_of_.end(), tokens, members_.size() - 1);
+  if (layout_->snapshot_bytes()) member.snapshots = new_snapshots(sequence, tokens, snapshots);
   visible_.resize(layout_->groups().size());
   for (size_t group = 0; group < visible_.size(); group++) {
     auto& pages = member.pages.emplace_back();
@@ -55,7 +68,7 @@ void Batch::attend(const float* query, const float* key, const float* value, int
                            layer.kv_heads, layer.dim, scale, &visible_[layer.group][member.first_row]});
   }
   // Keys are scattered an element at a time, which costs about as much as streaming eight.
-  parallel_ranges(rows(), 8 * key_floats, [&](size_t begin, size_t end) {
+  parallel_ranges(layer.source < 0 ? rows() : 0, 8 * key_floats, [&](size_t begin, size_t end) {
     for (size_t row = begin; row < end; row++) {
       const Attention& a = attentions_[member_of_[row]];
       const int position = visible_[layer.group][row].end - 1;
@@ -66,9 +79,31 @@ void Batch::attend(const float* query, const float* key, const float* value, int
   llama_main::attend(attentions_, stop);
 }
 
+const std::vector<Stretches>& Batch::next_recurrent(size_t floats) {
+  require(layout_ && recurrent_ < layout_->recurrent().size() && layout_->recurrent()[recurrent_].floats == floats,
+          "a recurrent layer is not as it declares");
+  const size_t offset = layout_->recurrent()[recurrent_++].offset;
+  stretches_.resize(members_.size());
+  for (size_t index = 0; index < members_.size(); index++) {
+    const Member& member = members_[index];
+    const Sequence& sequence = *member.sequence;
+    const float* before = sequence.length() ? sequence.snapshots().back()->data() : layout_->empty_snapshot();
+    int row = member.first_row;
+    stretches_[index].clear();
+    for (const auto& snapshot : member.snapshots) {
+      const int end = member.first_row + snapshot->length() - sequence.length();
+      stretches_[index].push_back({{row, end}, before + offset, snapshot->data() + offset});
+      row = end, before = snapshot->data();
+    }
+  }
+  return stretches_;
+}
+
 void Batch::commit() {
-  require(layout_ && layer_ == layout_->layers().size(), "it has fewer layers than it declares");
-  for (const Member& member : members_) member.sequence->advance(member.tokens);
+  require(layout_ && layer_ == layout_->layers().size() && recurrent_ == layout_->recurrent().size(),
+          "it has fewer layers than it declares");
+  layout_->hold_spare_snapshots(members_.size());
+  for (const Member& member : members_) member.sequence->advance(member.tokens, member.snapshots);
 }
 
 }  // namespace llama_main

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "compute/recur.h"
 #include "sequence.h"
 
 namespace llama_main {
@@ -10,15 +11,19 @@ namespace llama_main {
 class Batch {
  public:
   // Reserves room in the sequence, which must outlive the batch and not change meanwhile.
-  void add(Sequence& sequence, int tokens);
-  int rows() const { return visible_.empty() ? 0 : visible_[0].size(); }
+  // `snapshots` are rising lengths within the call, at which the sequence is to keep its recurrent state.
+  void add(Sequence& sequence, int tokens, const std::vector<int>& snapshots = {});
+  int rows() const { return member_of_.size(); }
 
   // The shape of the layer that attend() takes next.
   const LayerState& next_layer() const;
   // Stores the rows' keys and values [rows, kv_heads, dim], then lets each query [rows, heads, dim] see its own
-  // sequence. If `stop` is set meanwhile, `out` is left unfinished.
+  // sequence. A layer that shares another's stores nothing. If `stop` is set meanwhile, `out` is left unfinished.
   void attend(const float* query, const float* key, const float* value, int heads, float scale, float* out,
               const std::atomic<bool>* stop = nullptr);
+
+  // Where each sequence's next recurrent state, which must have so many floats, is to be read and written.
+  const std::vector<Stretches>& next_recurrent(size_t floats);
 
   // After the last layer, adds the rows to their sequences. Without this the call leaves no trace.
   void commit();
@@ -28,14 +33,16 @@ class Batch {
     Sequence* sequence;
     int first_row, tokens;
     std::vector<std::vector<uint8_t*>> pages;  // for each group
+    Snapshots::List snapshots;                 // that the call fills
   };
 
-  const Layout* layout_ = nullptr;
+  Layout* layout_ = nullptr;
   std::vector<Member> members_;
   std::vector<int> member_of_;               // for each row
   std::vector<std::vector<Range>> visible_;  // for each group and row
   std::vector<Attention> attentions_;        // for each member, in the current layer
-  size_t layer_ = 0;
+  std::vector<Stretches> stretches_;         // likewise
+  size_t layer_ = 0, recurrent_ = 0;
 };
 
 }  // namespace llama_main

@@ -1,9 +1,10 @@
-// Where each layer's keys and values lie in the pages of a sequence.
+// Where each layer's keys and values lie in the pages of a sequence, and each recurrent state in its snapshots.
 #pragma once
 
 #include <atomic>
 #include <vector>
 
+#include "compute/buffer.h"
 #include "kernels/kernels.h"
 
 namespace llama_main {
@@ -11,7 +12,8 @@ namespace llama_main {
 // What one layer remembers, as the file declares it.
 struct LayerState {
   int kv_heads, dim;
-  int window;  // how many positions a token sees, itself included. 0 is all of them
+  int window;       // how many positions a token sees, itself included. 0 is all of them
+  int source = -1;  // the earlier layer whose keys and values it reads, if it stores none
 };
 
 // Layers with the same window keep and drop positions together, so they form a group that shares its pages.
@@ -25,25 +27,45 @@ class Layout {
   struct Layer : LayerState {
     size_t group, offset;
   };
+  struct Recurrent {
+    size_t floats, offset;
+  };
 
   // A sequence can always go back this many tokens, so a window's pages outlive it by as many.
   static constexpr int kRewindTokens = 256;
 
-  Layout(const std::vector<LayerState>& layers, Element element);
+  // Beside its present state a sequence keeps this many snapshots, and one call may add this many on its way.
+  static constexpr size_t kKeptSnapshots = 4, kSnapshotsInCall = 2;
+
+  // `recurrent` has the floats of each recurrent state, in the order of their calls.
+  Layout(const std::vector<LayerState>& layers, Element element, const std::vector<size_t>& recurrent = {});
 
   Element element() const { return element_; }
   const std::vector<Group>& groups() const { return groups_; }
   const std::vector<Layer>& layers() const { return layers_; }
+  const std::vector<Recurrent>& recurrent() const { return recurrent_; }
+
+  size_t snapshot_bytes() const { return snapshot_floats_ * sizeof(float); }
+  const float* empty_snapshot() const { return reinterpret_cast<const float*>(zeros_.data()); }
+  // Every step ends one snapshot's life and starts another's, and new memory would cost more than the step's work on
+  // it. So some is held for the next step: a snapshot's worth for each sequence of the latest.
+  void hold_spare_snapshots(size_t count);
+  Buffer take_snapshot_memory();
+  void return_snapshot_memory(Buffer memory);
 
   // The most that a sequence holds on its way to `tokens`, in calls of up to kRewindTokens.
   size_t sequence_bytes(int tokens) const;
-  // Of all the pages that exist now, each counted once.
+  // Of all the pages and snapshots that exist now, each counted once.
   std::atomic<size_t> used_bytes{0};
 
  private:
   Element element_;
   std::vector<Group> groups_;
   std::vector<Layer> layers_;
+  std::vector<Recurrent> recurrent_;
+  size_t snapshot_floats_ = 0, spare_limit_ = 0;
+  Buffer zeros_;
+  std::vector<Buffer> spare_;
 };
 
 constexpr int pages_for(int64_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }

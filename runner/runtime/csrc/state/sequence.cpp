@@ -12,8 +12,17 @@ Page::Page(std::shared_ptr<Layout> layout, size_t bytes) : layout_(std::move(lay
 
 Sequence::Sequence(std::shared_ptr<Layout> layout) : layout_(std::move(layout)), groups_(layout_->groups().size()) {}
 
-Sequence::Sequence(std::shared_ptr<Layout> layout, int length, int shortest) : Sequence(std::move(layout)) {
-  require(0 <= shortest && shortest <= length, "a saved sequence has lengths that do not fit together");
+Sequence::Sequence(std::shared_ptr<Layout> layout, int length, int shortest, const std::vector<int>& snapshots)
+    : Sequence(std::move(layout)) {
+  constexpr const char* kMisfit = "a saved sequence has lengths that do not fit together";
+  require(0 <= shortest && shortest <= length && snapshots.size() <= Layout::kKeptSnapshots + 1, kMisfit);
+  require(layout_->snapshot_bytes() && length ? !snapshots.empty() && snapshots.back() == length : snapshots.empty(),
+          kMisfit);
+  for (int each : snapshots) {
+    require(each > snapshots_.nearest(length), kMisfit);
+    snapshots_.keep_present();
+    snapshots_.advance({std::make_shared<Snapshot>(layout_, each)});
+  }
   length_ = length, shortest_ = shortest;
   for (size_t index = 0; index < groups_.size(); index++) {
     const Layout::Group& group = layout_->groups()[index];
@@ -30,8 +39,14 @@ int Sequence::first_page(const Layout::Group& group, int shortest) const {
   return group.window ? std::max(shortest - group.window + 1, 0) / kPageTokens : 0;
 }
 
+int Sequence::nearest(int length) const {
+  length = layout_->snapshot_bytes() ? snapshots_.nearest(length) : std::min(length, length_);
+  return length >= shortest_ ? length : 0;
+}
+
 void Sequence::truncate(int length) {
-  require(length == 0 || (shortest_ <= length && length <= length_), "a sequence cannot go back to that length");
+  require(length == nearest(length), "a sequence cannot go back to that length");
+  snapshots_.truncate(length);
   for (Pages& pages : groups_) pages.resize(pages_for(length));
   length_ = length;
   if (length == 0) shortest_ = 0;
@@ -44,7 +59,7 @@ bool Sequence::must_copy(const Pages& pages) const {
 }
 
 size_t Sequence::bytes_to_reserve(int count) const {
-  size_t bytes = 0;
+  size_t bytes = layout_->snapshot_bytes();
   for (size_t index = 0; index < groups_.size(); index++) {
     const int added = pages_for(length_ + count) - pages_for(length_) + must_copy(groups_[index]);
     bytes += added * layout_->groups()[index].page_bytes;
@@ -69,7 +84,8 @@ void Sequence::reserve(int count) {
   }
 }
 
-void Sequence::advance(int count) {
+void Sequence::advance(int count, const Snapshots::List& snapshots) {
+  snapshots_.advance(snapshots);
   length_ += count;
   const int shortest = length_ - Layout::kRewindTokens;
   if (shortest <= shortest_) return;

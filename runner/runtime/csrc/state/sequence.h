@@ -1,10 +1,12 @@
-// The keys and values of one sequence, in pages that it shares with its copies until one of them writes.
+// One sequence: its keys and values, in pages that it shares with its copies until one of them writes, and its
+// recurrent state.
 #pragma once
 
 #include <memory>
 
 #include "compute/buffer.h"
 #include "layout.h"
+#include "snapshots.h"
 
 namespace llama_main {
 
@@ -31,23 +33,29 @@ class Sequence {
   using Pages = std::vector<std::shared_ptr<Page>>;  // by position / kPageTokens; null where a window has moved on
 
   explicit Sequence(std::shared_ptr<Layout> layout);
-  // With new pages, which the caller fills from those of a sequence that had this length() and shortest().
-  Sequence(std::shared_ptr<Layout> layout, int length, int shortest);
+  // With new pages and snapshots, which the caller fills from those of a sequence that had these lengths.
+  Sequence(std::shared_ptr<Layout> layout, int length, int shortest, const std::vector<int>& snapshots = {});
 
-  const Layout& layout() const { return *layout_; }
+  const std::shared_ptr<Layout>& layout() const { return layout_; }
+  const Snapshots::List& snapshots() const { return snapshots_.list(); }
   const std::vector<Pages>& groups() const { return groups_; }
   int length() const { return length_; }
   // The fewest tokens, short of none, that it can go back to: the keys that came before a window are gone.
   int shortest() const { return shortest_; }
 
-  // `length` is 0, or from shortest() to length().
+  // The most tokens, up to `length`, that it can go back to.
+  int nearest(int length) const;
+  // `length` is one that nearest() gives.
   void truncate(int length);
+  // It will be able to come back to the length that it has now, until later snapshots crowd this one out.
+  void keep_snapshot() { snapshots_.keep_present(); }
 
   // Makes the next `count` positions writable. Nothing that the sequence holds changes until advance().
   void reserve(int count);
-  // What reserve() would take now.
+  // What a call would take now, without the snapshots on its way.
   size_t bytes_to_reserve(int count) const;
-  void advance(int count);
+  // With recurrent layers, `snapshots` are the states that the call left, the last after all of its tokens.
+  void advance(int count, const Snapshots::List& snapshots);
 
  private:
   int first_page(const Layout::Group& group, int shortest) const;
@@ -55,6 +63,7 @@ class Sequence {
 
   std::shared_ptr<Layout> layout_;
   std::vector<Pages> groups_;
+  Snapshots snapshots_;
   int length_ = 0, shortest_ = 0;
 };
 

@@ -1,0 +1,68 @@
+"""A transformers model with an export's rounded weights, and with XNNPACK's int8 activations."""
+
+from unittest import mock
+
+import numpy as np
+import torch
+
+from runner.exporter.parameters import Table
+from runner.exporter.quantize import GROUP, from_bf16
+from runner.exporter.weights import WeightWriter
+from tests.exporter import tiny
+
+
+def export_with_twin(folder, name, **options):
+    """The .pte, and the model whose only differences from it are in the order of fp32 sums."""
+    written, write_matrix = [], WeightWriter._write_matrix
+
+    def note(writer, matrix, conditioning):
+        write_matrix(writer, matrix, conditioning)
+        written.append((matrix, conditioning, writer._matrices[matrix.name]))
+
+    with mock.patch.object(WeightWriter, "_write_matrix", note):
+        path = tiny.export(folder, name, **options)
+    data, model, parts = path.read_bytes(), tiny.load(folder), {}
+    data = data[int.from_bytes(data[24:32], "little") :]
+    for matrix, conditioning, stored in written:
+        weight = torch.tensor(_restore(data, stored, isinstance(matrix, Table)), dtype=torch.float32)
+        columns, rows = (torch.tensor(each, dtype=torch.float32) for each in (conditioning.columns, conditioning.rows))
+        if isinstance(matrix, Table):
+            if model.get_submodule(matrix.name).weight is model.lm_head.weight:
+                parts["lm_head"] = [(slice(None), weight, columns)]
+            model.get_submodule(matrix.name).weight = torch.nn.Parameter(weight / columns)
+            continue
+        module, _, first, run, stride = matrix.part or (matrix.name, 0, 0, matrix.rows, 0)
+        places = [first + row // run * stride + row % run for row in range(matrix.rows)]
+        parts.setdefault(module, []).append((places, weight / rows[:, None] / matrix.scale, columns))
+    for module, its_parts in parts.items():
+        _replace_forward(model.get_submodule(module), its_parts)
+    return path, model
+
+
+def _restore(data, matrix, is_table):
+    def array(span, dtype):
+        return np.frombuffer(data[span.offset : span.offset + span.size], dtype).reshape(matrix.shape[0], -1)
+
+    if matrix.kind == "q8":
+        return array(matrix.data, np.int8) * array(matrix.scales, np.float32)
+    packed = array(matrix.data, np.uint8)
+    levels = np.stack([packed & 15, packed >> 4][:: -1 if is_table else 1], axis=-1).reshape(matrix.shape) - 8.0
+    scales = array(matrix.scales, np.float16) if is_table else from_bf16(array(matrix.scales, np.uint16))
+    return levels * np.repeat(scales, GROUP, axis=1)
+
+
+def _replace_forward(module, parts):
+    def forward(x):
+        out = x.new_empty(*x.shape[:-1], module.out_features)
+        for places, weight, columns in parts:
+            out[..., places] = _as_int8(x / columns) @ weight.T
+        return out if module.bias is None else out + module.bias
+
+    module.forward = forward
+
+
+def _as_int8(x):
+    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    step = (high - low) / 255
+    zero = (-128 - low / step).round()
+    return (((x / step).round() + zero).clamp(-128, 127) - zero) * step
