@@ -20,7 +20,7 @@ from runner.sizes import parse_bytes
 @click.option(
     "--kv",
     type=click.Choice(CACHE_TYPES, case_sensitive=False),
-    help="The KV cache that an app gets. q8 takes about a quarter of the memory, and is slower.  [default: fp32]",
+    help="The KV cache that an app gets. q8 takes about a quarter of the memory.  [default: fp32]",
 )
 @click.option("--memory", type=parse_bytes, metavar="SIZE", help="Choose the context and cache that fit, as in 1.5G.")
 @target_option

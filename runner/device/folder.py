@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from runner.device.cpp_tokenizer import DeviceTokenizer
 from runner.device.differences import ASSUMES_NFC, EVERYDAY_CHARACTERS, Comparison, compare
 from runner.device.releases import OLDEST, UNKNOWN_TOKEN, Need, Release, oldest_with, tokenizer_needs
@@ -59,6 +61,7 @@ class DeviceFolder:
         return lines
 
 
+@collector_paused()  # a large tokenizer is a million small lists, which every collection would walk
 def write_device_folder(
     tokenizer: Path, output: Path, wishes: Wishes | None = None, progress: Progress | None = None
 ) -> DeviceFolder:
@@ -73,8 +76,7 @@ def write_device_folder(
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".llama-main-", dir=output if output.is_dir() else output.parent) as stage:
         for name, contents in files.items():
-            text = json.dumps(contents, ensure_ascii=False, separators=(",", ":"), check_circular=False)
-            Path(stage, name).write_text(text, encoding="utf-8", errors="backslashreplace")
+            Path(stage, name).write_bytes(_as_json(contents))
         advance(_LABEL, 2, 4)
         with DeviceTokenizer(Path(stage, TOKENIZER_FILE)) as device:
             needs = tokenizer_needs(result.spec, EVERYDAY_CHARACTERS)  # while it loads
@@ -107,6 +109,13 @@ def rewrite_for(vocabulary: Vocabulary, wishes: Wishes) -> tuple[Rewritten, dict
     except ModelError as error:
         raise ModelError(f"{vocabulary.file} cannot be rewritten. {error}") from None
     return result, {"bos_token": bos, "eos_token": eos}
+
+
+def _as_json(contents: Any) -> bytes:
+    try:
+        return msgspec.json.encode(contents)  # ten times as fast as json, on tens of megabytes
+    except UnicodeEncodeError:  # half a surrogate pair, which JSON can hold only as an escape
+        return json.dumps(contents).encode()
 
 
 def _texts_ends(names: dict[int, str]) -> list[int]:

@@ -8,7 +8,7 @@ from runner.program.format import MAX_CONTEXT
 
 DEFAULT_CONTEXT = 2048
 QUANTS = ("q4", "q8", "fp32")
-CACHE_TYPES = ("fp32", "q8")  # the first is the default: the stock runner's int8 attention is the slower
+CACHE_TYPES = ("fp32", "q8")  # the first is the default: it is exact, and the stock runner prefills faster with it
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 
 from runner.device.rewrite.rules import Stage, marker, one_of, replace, replace_pattern
 from tokenizer.unicode import Form, normalize
@@ -28,11 +29,8 @@ def form_rules(form: Form) -> list[Stage]:
     decomposing: Form = "NFKD" if "K" in form else "NFD"
     composing = form.endswith("C")
     cells = _cells()
-    rules = [
-        replace(char, parts)
-        for char in _decomposable()
-        if not (composing and ord(char) in _HANGUL) and (parts := normalize(decomposing, char)) != char
-    ]
+    chars = [*_decomposable(), *(() if composing else map(chr, _HANGUL))]
+    rules = [replace(char, parts) for char in chars if (parts := normalize(decomposing, char)) != char]
     pairs = _pairs() if composing else {}
     rules += [replace(pair, whole) for pair, whole in pairs.items() if pair[1] not in cells]
     rules += [replace(mark, _OPEN + cell + _CLOSE) for mark, cell in cells.items()]
@@ -43,7 +41,9 @@ def form_rules(form: Form) -> list[Stage]:
 
 @cache
 def _decomposable() -> list[str]:
-    return [chr(code) for code in range(_LAST_DECOMPOSED + 1) if not unicodedata.is_normalized("NFKD", chr(code))]
+    """Less the Hangul syllables, which decompose by a rule and have no entry in the table."""
+    codes = chain(range(_HANGUL.start), range(_HANGUL.stop, _LAST_DECOMPOSED + 1))
+    return list(filter(unicodedata.decomposition, map(chr, codes)))
 
 
 def _cells() -> dict[str, str]:
@@ -63,6 +63,9 @@ def _cells() -> dict[str, str]:
 def _pairs() -> dict[str, str]:
     """What each pair of characters composes to, with a composite ahead of those built on it."""
     found = []
+    for whole in map(chr, _HANGUL):  # the same in every version of Unicode, so Python's quicker tables will do
+        parts = unicodedata.normalize("NFD", whole)
+        found.append((len(parts), unicodedata.normalize("NFC", parts[:-1]) + parts[-1], whole))
     for whole in _decomposable():
         parts = normalize("NFD", whole)
         if parts != whole and normalize("NFC", parts) == whole:
