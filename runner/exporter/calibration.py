@@ -10,7 +10,7 @@ from runner.exporter.blocks.attention import Attention
 from runner.exporter.blocks.block import Block
 from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.ops import Lookback, Ops
-from runner.exporter.parameters import Linear, Table, Vector
+from runner.exporter.parameters import Embedding, Linear, Vector
 from runner.exporter.rope import Rope
 from runner.exporter.tensors import row_blocks
 from tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class Calibration(Ops[np.ndarray]):
         self._vectors = checkpoint.vectors()
         self._positions = np.arange(tokens.shape[1])
         self._inputs: dict[Linear, np.ndarray] = {}
-        self._looked_up: dict[Table, np.ndarray] = {}
+        self._looked_up: dict[Embedding, np.ndarray] = {}
         # The keys and values that later layers read again.
         self._shared: dict[str, Sequence[np.ndarray]] = {
             block.lookback.cache: () for block in model.blocks() if isinstance(block, Attention) and not block.key
@@ -95,7 +95,7 @@ class Calibration(Ops[np.ndarray]):
     def number(self, value: float) -> np.ndarray:
         return np.array([value], np.float32)
 
-    def look_up(self, table: Table) -> np.ndarray:
+    def look_up(self, table: Embedding) -> np.ndarray:
         if table not in self._looked_up:
             tensor = self._checkpoint.weight(table)
             rows = np.concatenate([tensor.read(token, token + 1) for token in self._tokens.ravel().tolist()])

@@ -11,7 +11,7 @@ from runner.errors import ModelError
 from runner.exporter.adapter import Adapter
 from runner.exporter.architectures import describe, text_settings
 from runner.exporter.decoder import EMBEDDING, HEAD, Architecture
-from runner.exporter.parameters import Linear, Shapes, Table, Vector
+from runner.exporter.parameters import Embedding, Linear, Shapes, Vector
 from runner.exporter.settings import Settings
 from runner.exporter.tensors import Rows, Scaled, Tensor, read_all, read_folder, require_floats, row_blocks
 from runner.files import read_object
@@ -28,10 +28,10 @@ class Checkpoint:
     model: Architecture  # whose vocabulary and tie follow the tensors, whatever the config says
     tensors: dict[str, Tensor]
 
-    def weight(self, matrix: Linear | Table) -> Tensor:
+    def weight(self, matrix: Linear | Embedding) -> Tensor:
         return self._view(matrix, "weight") if isinstance(matrix, Linear) else self.tensors[f"{matrix.name}.weight"]
 
-    def bias(self, matrix: Linear | Table) -> np.ndarray | None:
+    def bias(self, matrix: Linear | Embedding) -> np.ndarray | None:
         return read_all(self._view(matrix, "bias")) if isinstance(matrix, Linear) and matrix.bias else None
 
     def vectors(self) -> dict[Vector, np.ndarray]:
@@ -104,7 +104,7 @@ def _some(names: Iterable[str]) -> str:
 def _check_tables(folder: Path, model: Architecture) -> None:
     """The stock lookup does not check its ids."""
     for table in model.matrices:
-        if isinstance(table, Table) and table.rows < model.vocab_size:
+        if isinstance(table, Embedding) and table.rows < model.vocab_size:
             raise ModelError(
                 f"{folder}: {table.name} has {table.rows:,} rows, but the vocabulary has {model.vocab_size:,} tokens. "
                 "Resize it too, and save the model again."

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from runner.exporter.blocks.block import Block
 from runner.exporter.ops import Ops, V
-from runner.exporter.parameters import Linear, Norm, Parameter, Shapes, Smoothing, Table, Vector, parameters_of
+from runner.exporter.parameters import Embedding, Linear, Norm, Parameter, Shapes, Smoothing, Vector, parameters_of
 from runner.exporter.rope import Rope
 from runner.program.format import DeclaredState
 
@@ -28,8 +28,8 @@ class Architecture:
     unused: frozenset[str] = frozenset()  # tensors that a checkpoint may hold, and that transformers ignores too
 
     @property
-    def embedding(self) -> Table:
-        return Table(EMBEDDING, self.vocab_size, self.width)
+    def embedding(self) -> Embedding:
+        return Embedding(EMBEDDING, self.vocab_size, self.width)
 
     @property
     def embedding_scales(self) -> Vector:
@@ -50,7 +50,7 @@ class Architecture:
         return list(dict.fromkeys(parameters_of(everything)))
 
     @property
-    def matrices(self) -> list[Linear | Table]:
+    def matrices(self) -> list[Linear | Embedding]:
         return [parameter for parameter in self.parameters if not isinstance(parameter, Vector)]
 
     def blocks(self) -> Iterator[Block]:

@@ -8,10 +8,9 @@ import numpy as np
 
 from runner.exporter.container import Container
 from runner.exporter.decoder import Architecture
-from runner.exporter.flatbuffer import Table as FlatTable
-from runner.exporter.flatbuffer import program_schema
+from runner.exporter.flatbuffer import Table, program_schema
 from runner.exporter.ops import Lookback, Ops
-from runner.exporter.parameters import Linear, Table, Vector
+from runner.exporter.parameters import Embedding, Linear, Vector
 from runner.exporter.plan import Plan
 from runner.exporter.rope import Rope
 from runner.exporter.weights import Weights
@@ -27,7 +26,7 @@ class Traced:
     per_token: bool = True
 
 
-class Graph(Ops[Traced]):
+class Recorder(Ops[Traced]):
     """What the methods share. They differ in where positions come from, and in who keeps the state."""
 
     inputs: list[int]
@@ -40,7 +39,7 @@ class Graph(Ops[Traced]):
         self._open = Delegate(self.plan, container)
         self._states_left = len(model.state())
         self._narrowed: dict[int, int] = {}
-        self._looked_up: dict[Table, Traced] = {}
+        self._looked_up: dict[Embedding, Traced] = {}
         self._rotations: dict[Rope, list[Traced]] = {}
 
     @abstractmethod
@@ -66,7 +65,7 @@ class Graph(Ops[Traced]):
         self._open.output(logits, self._logits)
         self._end_delegate()
 
-    def finish(self, segments: dict[str, int]) -> FlatTable:
+    def finish(self, segments: dict[str, int]) -> Table:
         """Write the delegates. `segments` has each graph written so far, so that the methods share equal ones."""
         for delegate in self._delegates:
             graph = delegate.graph()
@@ -85,7 +84,7 @@ class Graph(Ops[Traced]):
     def number(self, value: float) -> Traced:
         return self._constant(np.array([value]))
 
-    def look_up(self, table: Table) -> Traced:
+    def look_up(self, table: Embedding) -> Traced:
         if table not in self._looked_up:
             self._looked_up[table] = Traced(self._call_embedding(table))
         return self._looked_up[table]
@@ -179,7 +178,7 @@ class Graph(Ops[Traced]):
         self._delegates.append(self._open)
         self._open = Delegate(self.plan, self.container)
 
-    def _call_embedding(self, table: Table) -> int:
+    def _call_embedding(self, table: Embedding) -> int:
         plan, kind = self.plan, self.weights.matrices[table.name].kind
         rows = [plan.constant(constant) for constant in self.weights.table(table)]
         out = plan.temporary([1, self.chunk, table.columns])

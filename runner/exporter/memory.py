@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from runner.exporter.decoder import HEAD, Architecture
 from runner.exporter.methods import CHUNK
-from runner.exporter.parameters import Linear, Table
+from runner.exporter.parameters import Embedding, Linear
 from runner.exporter.quantize import GROUP
 from runner.exporter.recipe import CACHE_TYPES
 from runner.exporter.stock_cache import cache_slots
@@ -109,7 +109,7 @@ class Footprint:
 
 def _floats_for_each_token(model: Architecture) -> int:
     """Between delegates: the stream and attention's operands, any further table's row, and a convolution's inputs."""
-    tables = sum(each.columns for each in model.matrices if isinstance(each, Table) and each != model.embedding)
+    tables = sum(each.columns for each in model.matrices if isinstance(each, Embedding) and each != model.embedding)
     shifted = (
         sum(state.channels * (state.taps + 1) for state in block.state() if isinstance(state, ConvolutionState))
         for block in model.blocks()

@@ -7,7 +7,7 @@ import numpy as np
 
 from runner.exporter.container import Container
 from runner.exporter.decoder import Architecture
-from runner.exporter.graph import Graph, Traced
+from runner.exporter.graph import Recorder, Traced
 from runner.exporter.ops import Lookback
 from runner.exporter.stock_cache import StockCache
 from runner.exporter.stock_recurrence import StockRecurrence
@@ -17,7 +17,7 @@ from runner.program.format import BATCH_METHOD
 CHUNK = 256  # the most tokens in one call
 
 
-def record_methods(model: Architecture, weights: Weights, container: Container, context: int) -> list[Graph]:
+def record_methods(model: Architecture, weights: Weights, container: Container, context: int) -> list[Recorder]:
     methods = [
         _StockMethod("forward", model, weights, container, context, last_only=True),
         _StockMethod("forward_all", model, weights, container, context, last_only=False),
@@ -28,7 +28,7 @@ def record_methods(model: Architecture, weights: Weights, container: Container, 
     return methods
 
 
-class _StockMethod(Graph):
+class _StockMethod(Recorder):
     """For ExecuTorch's own runner: one sequence, of up to `context` positions, whose state is in planned memory."""
 
     def __init__(
@@ -70,7 +70,7 @@ class _StockMethod(Graph):
         return plan.call("aten::select_copy.int_out", tensor, plan.scalar(1), plan.scalar(-1), out)
 
 
-class _BatchMethod(Graph):
+class _BatchMethod(Recorder):
     """For our host: rows of several sequences, each with its own position, and logits for the rows that are named.
 
     Nothing in it depends on a context. The host keeps every sequence's state, so where an operator asks for one it

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from runner.exporter.parameters import Linear, Norm, Table, Vector
+from runner.exporter.parameters import Embedding, Linear, Norm, Vector
 from runner.exporter.rope import Rope
 
 V = TypeVar("V")
@@ -35,7 +35,7 @@ class Ops(ABC, Generic[V]):
     def number(self, value: float) -> V: ...
 
     @abstractmethod
-    def look_up(self, table: Table) -> V:
+    def look_up(self, table: Embedding) -> V:
         """Each token's row."""
 
     @abstractmethod
@@ -70,7 +70,10 @@ class Ops(ABC, Generic[V]):
 
     @abstractmethod
     def convolve(self, x: V, taps: Vector, first_channel: int = 0) -> V:
-        """Each channel's weighted sum over its last few tokens. `taps` is [tokens, channels], the oldest first."""
+        """Each channel's weighted sum over its last few tokens. `taps` is [tokens, channels], the oldest first.
+
+        x has the channels of `taps` from `first_channel` on.
+        """
 
     @abstractmethod
     def delta_rule(self, q: V, k: V, v: V, decay: V, beta: V) -> V:

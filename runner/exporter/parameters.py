@@ -9,7 +9,7 @@ import numpy as np
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Part(NamedTuple):
+class FusedRows(NamedTuple):
     """Some rows of a stored matrix: `run` of them from `first` on, and again every `stride` rows."""
 
     module: str
@@ -27,7 +27,7 @@ class Linear:
     bias: bool = False
     role: str = ""  # for precision.py: "key", "value", "down", or "control" for a few rows that steer a whole head
     scale: float = 1.0  # of its result, folded into its weights
-    part: Part | None = None
+    part: FusedRows | None = None
 
     def stored(self) -> Shapes:
         module, rows = (self.part.module, self.part.rows) if self.part else (self.name, self.rows)
@@ -36,12 +36,12 @@ class Linear:
     def split(self, *sizes: int, repeats: int = 1) -> list["Linear"]:
         """The matrices that a checkpoint has fused into this one. Their rows may take turns, once for each head."""
         stride = self.rows // repeats
-        parts = (Part(self.name, self.rows, sum(sizes[:i]), size, stride) for i, size in enumerate(sizes))
+        parts = (FusedRows(self.name, self.rows, sum(sizes[:i]), size, stride) for i, size in enumerate(sizes))
         return [replace(self, name=f"{self.name}[{i}]", rows=p.run * repeats, part=p) for i, p in enumerate(parts)]
 
 
 @dataclass(frozen=True)
-class Table:
+class Embedding:
     """Rows that are looked up by token id."""
 
     name: str
@@ -92,7 +92,7 @@ class Smoothing(NamedTuple):
     sharing: tuple[int, int, int] | None = None
 
 
-Parameter = Linear | Table | Vector
+Parameter = Linear | Embedding | Vector
 
 
 def input_scales(reader: Linear) -> Vector:

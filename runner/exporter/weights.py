@@ -16,7 +16,7 @@ from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.constants import Constants
 from runner.exporter.container import Container, Span
 from runner.exporter.decoder import HEAD
-from runner.exporter.parameters import Linear, Smoothing, Table, Vector
+from runner.exporter.parameters import Embedding, Linear, Smoothing, Vector
 from runner.exporter.plan import Constant
 from runner.exporter.quantize import GROUP, from_bf16, quantize_q4, quantize_q4_with_feedback, quantize_q8
 from runner.exporter.recipe import Recipe
@@ -52,7 +52,7 @@ class Weights:
     balances: dict[str, Balance]  # by the name of an int8 cache
     constants: Constants
 
-    def table(self, table: Table) -> list[Constant]:
+    def table(self, table: Embedding) -> list[Constant]:
         """Its rows, and then its scales if it has any."""
         kind, (rows, columns), data, scales, _ = self.matrices[table.name]
         register = self.constants.register
@@ -99,7 +99,7 @@ class WeightWriter:
         # The tables lie in the constant segment. A tied head points into it, at the embedding.
         constants = Constants(self._container)
         for table in model.matrices:
-            if isinstance(table, Table):
+            if isinstance(table, Embedding):
                 self._write_matrix(table, head if model.tied and table == model.embedding else Conditioning())
         if model.tied:
             self._matrices[HEAD] = self._matrices[model.embedding.name]
@@ -125,7 +125,7 @@ class WeightWriter:
             self._vectors[vector] /= divisor
         return conditionings
 
-    def _write_matrix(self, matrix: Linear | Table, conditioning: Conditioning) -> None:
+    def _write_matrix(self, matrix: Linear | Embedding, conditioning: Conditioning) -> None:
         tensor, kind = self._checkpoint.weight(matrix), self._kinds[matrix.name]
         blocks = row_blocks(tensor, FEEDBACK_BLOCK if kind == "q4" and conditioning.feedback else BLOCK)
         convert = functools.partial(_convert, tensor, kind, conditioning)
@@ -135,7 +135,7 @@ class WeightWriter:
             for first in range(0, len(blocks), BLOCKS_AHEAD):
                 for data, block_scales in self._pool.map(convert, blocks[first : first + BLOCKS_AHEAD]):
                     if block_scales is not None:
-                        if isinstance(matrix, Table) and kind == "q4":
+                        if isinstance(matrix, Embedding) and kind == "q4":
                             data, block_scales = _for_embedding_kernel(data, block_scales)
                         scales.append(block_scales)
                     yield data

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from runner.chat import load_template, sandbox
-from runner.chat.calls import syntax_of
+from runner.chat.calls import CALL_TAGS, syntax_of
 from runner.chat.prompt import PromptEncoder
 from runner.chat.tools import check_tools
 from runner.errors import InputError, ModelError
@@ -125,11 +125,12 @@ def test_control_tokens_in_any_text_stay_text(family, tokenizer):
     template = load_template(family)
     encoder = PromptEncoder(template, tokenizer, 100_000, "")
     markers = [token for token in tokenizer.added_tokens if token.strip() and token in template.source()]
-    markers = [token for token in [*markers, END_OF_TURN[family.name]] if "think" not in token and "_call" not in token]
+    markers = [token for token in [*markers, END_OF_TURN[family.name]] if "think" not in token]
     marker_ids = {tokenizer.added_tokens[token] for token in markers}
 
     def encode(text):
-        messages = [system(text), user(text), assistant(text), user(text)]
+        reply = " ".join(word for word in text.split(" ") if word not in CALL_TAGS)  # the model writes those itself
+        messages = [system(text), user(text), assistant(reply), user(text)]
         return encoder.encode(messages, [tool("f", {text: {"description": text}}, description=text)], {})
 
     # SmolLM3's template deletes "/think" from the system prompt, which would join the halves of a token.

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from runner.exporter.parameters import Table
+from runner.exporter.parameters import Embedding
 from runner.exporter.quantize import GROUP, from_bf16
 from runner.exporter.weights import WeightWriter
 from tests.exporter import tiny
@@ -24,9 +24,9 @@ def export_with_twin(folder, name, **options):
     data, model, parts = path.read_bytes(), tiny.load(folder), {}
     data = data[int.from_bytes(data[24:32], "little") :]
     for matrix, conditioning, stored in written:
-        weight = torch.tensor(_restore(data, stored, isinstance(matrix, Table)), dtype=torch.float32)
+        weight = torch.tensor(_restore(data, stored, isinstance(matrix, Embedding)), dtype=torch.float32)
         columns, rows = (torch.tensor(each, dtype=torch.float32) for each in (conditioning.columns, conditioning.rows))
-        if isinstance(matrix, Table):
+        if isinstance(matrix, Embedding):
             if model.get_submodule(matrix.name).weight is model.lm_head.weight:
                 parts["lm_head"] = [(slice(None), weight, columns)]
             model.get_submodule(matrix.name).weight = torch.nn.Parameter(weight / columns)

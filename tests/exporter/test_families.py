@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+from runner.device.releases import model_needs, oldest_with
 from runner.errors import ModelError
 from runner.exporter import check_config
 from runner.exporter.memory import CacheChoice, Footprint
@@ -193,3 +194,11 @@ def test_a_model_that_we_cannot_export_is_told_why_and_is_not_sent_to_a_dead_end
     with pytest.raises(ModelError, match="^org/name") as caught:
         check_config(config, "org/name")
     assert words in str(caught.value) and "optimum" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "oldest"), [("lfm2", "1.0"), ("gemma4", "1.0"), ("ministral3", "1.0"), ("qwen3.5", "1.5")]
+)
+def test_the_oldest_executorch_that_runs_it(checkpoints, name, oldest):
+    program = read_program(tiny.export(checkpoints(name), "oldest", quant="q8"))
+    assert str(oldest_with(model_needs([program.methods["forward"]]))) == oldest

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from runner.exporter.blocks.block import Block
 from runner.exporter.ops import Ops, V
-from runner.exporter.parameters import Linear, Norm, Smoothing, Table, Vector
+from runner.exporter.parameters import Embedding, Linear, Norm, Smoothing, Vector
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerInput(Block):
-    table: Table  # every layer's embeddings, side by side
+    table: Embedding  # every layer's embeddings, side by side
     first_column: int
     table_scale: float
     projection: Linear  # of the first layer's input, which is added to the table's row

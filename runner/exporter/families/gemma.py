@@ -5,8 +5,8 @@ from dataclasses import replace
 from runner.exporter.blocks.attention import Attention
 from runner.exporter.blocks.layer_input import LayerInput, Rescale
 from runner.exporter.decoder import Architecture, Layer
-from runner.exporter.families.llama import MAX_HEAD_DIM, Layout, prefix
-from runner.exporter.parameters import Linear, Norm, Part, Table, Vector, input_scales, parameters_of
+from runner.exporter.families.llama import MAX_HEAD_DIM, LlamaLayout, prefix
+from runner.exporter.parameters import Embedding, FusedRows, Linear, Norm, Vector, input_scales, parameters_of
 from runner.exporter.rope import read_rope
 from runner.exporter.settings import Settings
 
@@ -20,7 +20,7 @@ def _ropes(config: Settings) -> tuple[Settings, Settings]:
     return Settings(full, f"{config.name}: rope scaling"), by_kind.section("sliding_attention")
 
 
-def _layer(layout: Layout, index: int, attention: Attention) -> Layer:
+def _layer(layout: LlamaLayout, index: int, attention: Attention) -> Layer:
     """What each block returns is normalized again before it joins the stream."""
     feed_forward = layout.feed_forward(index, norm="pre_feedforward_layernorm")
     return (
@@ -29,7 +29,7 @@ def _layer(layout: Layout, index: int, attention: Attention) -> Layer:
     )
 
 
-def _model(layout: Layout, layers: list[Layer]) -> Architecture:
+def _model(layout: LlamaLayout, layers: list[Layer]) -> Architecture:
     config = layout.config
     cap = config.number("final_logit_softcapping") if config.get("final_logit_softcapping") else None
     return replace(layout.model(layers), embedding_scale=layout.width**0.5, logit_cap=cap)
@@ -37,7 +37,7 @@ def _model(layout: Layout, layers: list[Layer]) -> Architecture:
 
 def gemma3(config: Settings) -> Architecture:
     full, sliding = _ropes(config)
-    layout = replace(Layout.read(config, "hidden_activation", full), norm_offset=1.0)
+    layout = replace(LlamaLayout.read(config, "hidden_activation", full), norm_offset=1.0)
     local = replace(layout, rope=read_rope(config, sliding, layout.head_dim, "rope_local_base_freq"))
     pattern, scale = config.count("sliding_window_pattern", 6), config.number("query_pre_attn_scalar") ** -0.5
     windows = layout.windows((index + 1) % pattern != 0 for index in range(layout.count))
@@ -46,7 +46,7 @@ def gemma3(config: Settings) -> Architecture:
 
 
 def gemma4(config: Settings) -> Architecture:
-    layout = Layout.read(config, "hidden_activation", _ropes(config)[0])
+    layout = LlamaLayout.read(config, "hidden_activation", _ropes(config)[0])
     windows = [*layout.windows((index + 1) % 6 != 0 for index in range(layout.count))[:-1], None]
     first_shared = layout.count - config.count("num_kv_shared_layers", 0, least=0, most=layout.count - 1)
     attentions: list[Attention] = []
@@ -66,7 +66,7 @@ def gemma4(config: Settings) -> Architecture:
     return replace(_model(layout, layers), unused=frozenset(unused))
 
 
-def _layout_of_layer(config: Settings, index: int, window: int | None) -> Layout:
+def _layout_of_layer(config: Settings, index: int, window: int | None) -> LlamaLayout:
     """Layers that see everything have wider heads. transformers reads that in two forms, and saves the first."""
     changes = {}
     if config.get("per_layer_config") is not None:
@@ -82,10 +82,12 @@ def _layout_of_layer(config: Settings, index: int, window: int | None) -> Layout
         if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             changes["num_key_value_heads"] = config.count("num_global_key_value_heads")
     full, sliding = _ropes(config)
-    return Layout.read(Settings(config.values | changes, config.name), "hidden_activation", sliding if window else full)
+    return LlamaLayout.read(
+        Settings(config.values | changes, config.name), "hidden_activation", sliding if window else full
+    )
 
 
-def _gemma4_attention(layout: Layout, index: int, window: int | None) -> Attention:
+def _gemma4_attention(layout: LlamaLayout, index: int, window: int | None) -> Attention:
     attention = layout.with_head_norms(layout.attention(index, window, scale=1.0))
     return replace(
         attention,
@@ -104,19 +106,19 @@ def _sharing(config: Settings, attention: Attention, earlier: list[Attention]) -
     raise config.invalid("num_kv_shared_layers", "small enough to leave a layer of each kind unshared")
 
 
-def _layer_input(layout: Layout, index: int) -> list[LayerInput]:
+def _layer_input(layout: LlamaLayout, index: int) -> list[LayerInput]:
     config, width = layout.config, layout.width
     size = config.count("hidden_size_per_layer_input", least=0, most=MAX_HEAD_DIM)
     if not size:
         return []
     columns, first, module = layout.count * size, index * size, "model.per_layer_model_projection"
-    part = Part(module, columns, first, size, columns)
+    part = FusedRows(module, columns, first, size, columns)
     projection = Linear(f"{module}[{index}]", size, width, scale=width**-0.5, part=part)
     gate = Linear(prefix(index) + "per_layer_input_gate", size, width)
     output = Linear(prefix(index) + "per_layer_projection", width, size)
     # The table's row and the projection are added and divided by the root of 2.
     block = LayerInput(
-        table=Table("model.embed_tokens_per_layer", config.count("vocab_size_per_layer_input"), columns),
+        table=Embedding("model.embed_tokens_per_layer", config.count("vocab_size_per_layer_input"), columns),
         first_column=first,
         table_scale=(size / 2) ** 0.5,
         projection=projection,

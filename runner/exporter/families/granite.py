@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.exporter.decoder import Architecture, Layer
-from runner.exporter.families.llama import Layout
+from runner.exporter.families.llama import LlamaLayout
 from runner.exporter.parameters import Norm
 from runner.exporter.settings import Settings
 
 
 def granite(config: Settings) -> Architecture:
-    return _model(Layout.read(config), ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"), rotates=True)
+    return _model(LlamaLayout.read(config), ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"), rotates=True)
 
 
 def granite4(config: Settings) -> Architecture:
-    layout = replace(Layout.read(config), mlp_width=config.count("shared_intermediate_size"))
+    layout = replace(LlamaLayout.read(config), mlp_width=config.count("shared_intermediate_size"))
     config.each("layer_types", layout.count, ("attention", "full_attention"))
     rotates = config.choice("position_embedding_type", ("rope", "nope"), "nope") == "rope"
     return _model(layout, ("shared_mlp.input_linear", "shared_mlp.output_linear"), rotates)
 
 
-def _model(layout: Layout, feed_forward_modules: Sequence[str], rotates: bool) -> Architecture:
+def _model(layout: LlamaLayout, feed_forward_modules: Sequence[str], rotates: bool) -> Architecture:
     """Each multiplier goes into weights that are there anyway."""
     config = layout.config
     residual = config.number("residual_multiplier", 1.0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from runner.exporter.blocks.attention import Attention
 from runner.exporter.blocks.convolution import ShortConvolution, oldest_first
 from runner.exporter.decoder import Architecture, Layer
-from runner.exporter.families.llama import Layout, prefix
+from runner.exporter.families.llama import LlamaLayout, prefix
 from runner.exporter.parameters import Linear, Vector
 from runner.exporter.settings import Settings
 from runner.program.format import MAX_TAPS
@@ -19,7 +19,7 @@ def lfm2(config: Settings) -> Architecture:
         "rms_norm_eps": config.number("norm_eps"),
         "tie_word_embeddings": config.flag("tie_embedding", config.flag("tie_word_embeddings")),
     }
-    layout = Layout.read(Settings(config.values | as_llama, config.name))
+    layout = LlamaLayout.read(Settings(config.values | as_llama, config.name))
 
     def layer(index: int, attends: bool) -> Layer:
         mixer = _attention(layout, index) if attends else _convolution(layout, index)
@@ -49,13 +49,13 @@ def _attends(config: Settings, count: int) -> list[bool]:
     return [index in indices for index in range(count)]
 
 
-def _attention(layout: Layout, index: int) -> Attention:
+def _attention(layout: LlamaLayout, index: int) -> Attention:
     attention = layout.with_head_norms(layout.attention(index), "layernorm")
     output = replace(attention.output, name=prefix(index) + "self_attn.out_proj")
     return replace(attention, norm=layout.norm(prefix(index) + "operator_norm"), output=output)
 
 
-def _convolution(layout: Layout, index: int) -> ShortConvolution:
+def _convolution(layout: LlamaLayout, index: int) -> ShortConvolution:
     module, width, bias = prefix(index) + "conv", layout.width, layout.config.flag("conv_bias")
     taps = layout.config.count("conv_L_cache", least=2, most=MAX_TAPS)
     input_gate, output_gate, channels = Linear(f"{module}.in_proj", 3 * width, width, bias).split(width, width, width)

@@ -21,7 +21,7 @@ def prefix(index: int) -> str:
 
 
 @dataclass(frozen=True)
-class Layout:
+class LlamaLayout:
     """The settings that a family's layers have in common, and the blocks that follow from them."""
 
     config: Settings
@@ -37,7 +37,7 @@ class Layout:
     norm_offset: float = 0.0
 
     @classmethod
-    def read(cls, config: Settings, activation_key: str = "hidden_act", rope: Settings | None = None) -> "Layout":
+    def read(cls, config: Settings, activation_key: str = "hidden_act", rope: Settings | None = None) -> "LlamaLayout":
         width, heads = config.count("hidden_size"), config.count("num_attention_heads")
         kv_heads = config.count("num_key_value_heads", heads)
         head_dim = config.count("head_dim", width // heads, most=MAX_HEAD_DIM)
@@ -127,22 +127,22 @@ def uses_window(config: Settings) -> bool:
 
 
 def llama(config: Settings) -> Architecture:
-    layout = Layout.read(config)
+    layout = LlamaLayout.read(config)
     return layout.model_around(map(layout.attention, range(layout.count)))
 
 
-def _mistral_attentions(layout: Layout) -> list[Attention]:
+def _mistral_attentions(layout: LlamaLayout) -> list[Attention]:
     windows = layout.windows([layout.config.get("sliding_window") is not None] * layout.count)
     return [layout.attention(index, window) for index, window in enumerate(windows)]
 
 
 def mistral(config: Settings) -> Architecture:
-    layout = Layout.read(config)
+    layout = LlamaLayout.read(config)
     return layout.model_around(_mistral_attentions(layout))
 
 
 def ministral3(config: Settings) -> Architecture:
-    layout, rope = Layout.read(config), rope_settings(config)
+    layout, rope = LlamaLayout.read(config), rope_settings(config)
     growth = None
     if rope.get("llama_4_scaling_beta"):
         growth = rope.number("llama_4_scaling_beta"), rope.count("original_max_position_embeddings")
@@ -150,7 +150,7 @@ def ministral3(config: Settings) -> Architecture:
 
 
 def phi3(config: Settings) -> Architecture:
-    layout = Layout.read(config)
+    layout = LlamaLayout.read(config)
     queries, keys = layout.heads * layout.head_dim, layout.kv_heads * layout.head_dim
 
     def layer(index: int, attention: Attention) -> Layer:
@@ -163,7 +163,7 @@ def phi3(config: Settings) -> Architecture:
 
 
 def smollm3(config: Settings) -> Architecture:
-    layout = Layout.read(config)
+    layout = LlamaLayout.read(config)
     if config.get("no_rope_layers") is None:
         interval = config.count("no_rope_layer_interval", 4)
         rotates = [(index + 1) % interval != 0 for index in range(layout.count)]

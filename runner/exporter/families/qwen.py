@@ -8,7 +8,7 @@ from runner.exporter.blocks.attention import Attention
 from runner.exporter.blocks.convolution import oldest_first
 from runner.exporter.blocks.delta_net import DeltaNet
 from runner.exporter.decoder import Architecture
-from runner.exporter.families.llama import MAX_HEAD_DIM, Layout, prefix, uses_window
+from runner.exporter.families.llama import MAX_HEAD_DIM, LlamaLayout, prefix, uses_window
 from runner.exporter.parameters import Linear, Norm, Vector
 from runner.exporter.settings import Settings
 from runner.program.format import MAX_TAPS
@@ -17,19 +17,19 @@ MAX_HEADS = 256
 _LENGTH_EPS = 1e-6  # added to a query's or key's squared length, whatever the config says
 
 
-def _attentions(layout: Layout) -> list[Attention]:
+def _attentions(layout: LlamaLayout) -> list[Attention]:
     first = layout.config.count("max_window_layers", 28, least=0)
     windows = layout.windows(uses_window(layout.config) and index >= first for index in range(layout.count))
     return [layout.attention(index, window) for index, window in enumerate(windows)]
 
 
 def qwen2(config: Settings) -> Architecture:
-    layout = Layout.read(Settings(config.values | {"attention_bias": True, "mlp_bias": False}, config.name))
+    layout = LlamaLayout.read(Settings(config.values | {"attention_bias": True, "mlp_bias": False}, config.name))
     return layout.model_around(replace(each, output=replace(each.output, bias=False)) for each in _attentions(layout))
 
 
 def qwen3(config: Settings) -> Architecture:
-    layout = Layout.read(config)
+    layout = LlamaLayout.read(config)
     return layout.model_around(map(layout.with_head_norms, _attentions(layout)))
 
 
@@ -37,7 +37,7 @@ def qwen3_5(config: Settings) -> Architecture:
     config.choice("hidden_act", ("silu", "swish"), "silu")
     if not config.flag("attn_output_gate", True):
         raise config.unsupported("attn_output_gate")
-    layout = replace(Layout.read(config), norm_offset=1.0)
+    layout = replace(LlamaLayout.read(config), norm_offset=1.0)
     if config.get("layer_types") is None:
         interval = config.count("full_attention_interval", 4)
         attends = [(index + 1) % interval == 0 for index in range(layout.count)]
@@ -48,14 +48,14 @@ def qwen3_5(config: Settings) -> Architecture:
     return layout.model((mixer, layout.feed_forward(index)) for index, mixer in enumerate(mixers))
 
 
-def _gated_attention(layout: Layout, index: int) -> Attention:
+def _gated_attention(layout: LlamaLayout, index: int) -> Attention:
     attention = layout.with_head_norms(layout.attention(index))
     both = replace(attention.query, rows=2 * attention.query.rows)
     query, gate = both.split(layout.head_dim, layout.head_dim, repeats=layout.heads)
     return replace(attention, query=query, gate=gate)
 
 
-def _delta_net(layout: Layout, index: int) -> DeltaNet:
+def _delta_net(layout: LlamaLayout, index: int) -> DeltaNet:
     config, module, width = layout.config, prefix(index) + "linear_attn", layout.width
     key_heads, heads = (config.count(f"linear_num_{each}_heads", most=MAX_HEADS) for each in ("key", "value"))
     key_dim, value_dim = (config.count(f"linear_{each}_head_dim", most=MAX_HEAD_DIM) for each in ("key", "value"))
