@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.device.differences import EVERYDAY_CHARACTERS
 from runner.device.folder import DEVICE_FOLDER, Wishes, rewrite_for, write_device_folder
 from runner.device.memory import check_memory
-from runner.device.releases import Need, Release, lacking, oldest_with, parse_release, tokenizer_needs
+from runner.device.releases import Need, Release, lacking, model_needs, oldest_with, parse_release, tokenizer_needs
 from runner.errors import InputError, ModelError, RunnerError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
@@ -68,6 +68,7 @@ def export_for_app(
     notices: list[str] = []
 
     def finish(stage: Path) -> None:
+        notices.extend(_confirm_operators(stage, order.release))
         if order.budget:
             notices.append(_confirm_fit(stage, order.budget.limit))
         if order.with_tokenizer:
@@ -93,8 +94,18 @@ def _confirm_fit(stage: Path, limit: int) -> str:
     return f"It takes {verdict.detail}."
 
 
+def _confirm_operators(stage: Path, release: Release | None) -> list[str]:
+    needs = model_needs([read_program(stage / PROGRAM).methods["forward"]])
+    if release and (missing := lacking(needs, release)):
+        raise ModelError(
+            f"ExecuTorch {release} cannot run this model: it lacks {'; '.join(map(str, missing))}. "
+            f"Build the app on {oldest_with(needs)} or later, or use a model of another family."
+        )
+    return [f"The model needs {need}." for need in needs]
+
+
 def _refuse_before_download(name_or_path: str | os.PathLike[str], revision: str | None, release: Release) -> None:
-    """Every release runs our .pte, so only the tokenizer can stand in the way, and that is a small download."""
+    """It is nearly always the tokenizer that stands in the way, and that is a small download."""
     try:
         result, _ = rewrite_for(Vocabulary(resolve_tokenizer(name_or_path, revision)), Wishes(release=release))
     except RunnerError:  # an adapter may use its base's. The export finds out, and words any error

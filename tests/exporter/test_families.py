@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+import runner
 from runner.device.releases import model_needs, oldest_with
 from runner.errors import ModelError
 from runner.exporter import check_config
@@ -202,3 +203,9 @@ def test_a_model_that_we_cannot_export_is_told_why_and_is_not_sent_to_a_dead_end
 def test_the_oldest_executorch_that_runs_it(checkpoints, name, oldest):
     program = read_program(tiny.export(checkpoints(name), "oldest", quant="q8"))
     assert str(oldest_with(model_needs([program.methods["forward"]]))) == oldest
+
+
+def test_a_target_that_lacks_the_delta_rule_is_refused(checkpoints, tmp_path):
+    with pytest.raises(ModelError, match=r"1\.4 cannot run this model: it lacks the operator llama::gated_delta_rule"):
+        runner.export(checkpoints("qwen3.5"), tmp_path / "out", target="1.4")
+    assert not (tmp_path / "out" / "model.pte").exists()
