@@ -110,6 +110,9 @@ template <int Step> void store_heads(const float* x, int heads, int dim, const H
   const size_t slot = position % kPageTokens, start = Step == 1 ? slot * padded_dim(dim) : slot;
   for (int head = 0; head < heads; head++, x += dim) {
     uint8_t* to = block_of(cache, position, head, dim) + start * element_bytes(cache.element);
+    // Each element of a key goes to a line of its own, and stores wait for theirs one after another.
+    if (Step > 1)
+      for (int d = 0; d < dim; d++) __builtin_prefetch(to + d * Step * element_bytes(cache.element), 1);
     if (cache.element == Element::kFloat) {
       scatter<Step>(x, dim, to, [](F32 v) { return v; });
     } else if (cache.element == Element::kHalf) {
