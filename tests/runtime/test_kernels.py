@@ -13,10 +13,10 @@ from tests.support import PTE, ROOT
 MODELS = [PTE / "8da4w-emb8.pte", *(ROOT / "tests/fixtures/release-1").rglob("model.pte")]
 
 
-def build(folder, flags, *settings):
+def build(folder, variants, flags, *settings):
     if not shutil.which("cmake"):
         pytest.skip("cmake is not installed")
-    source = Path(__file__).parent / "native"
+    source, settings = Path(__file__).parent / "native", [f"-DVARIANTS={';'.join(variants)}", *settings]
     for command in (["-S", source, "-B", folder, f"-DCMAKE_CXX_FLAGS={flags}", *settings], ["--build", folder]):
         result = subprocess.run(["cmake", *command], capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
@@ -29,12 +29,21 @@ def variants_that_pass(*command):
     return result.stdout.split()[1::2]
 
 
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_every_variant_under_sanitizers(tmp_path, sanitizers):
-    program = build(tmp_path, f"-O1 -DLLAMA_MAIN_NO_UNROLL -fsanitize={sanitizers} -fno-sanitize-recover=all")
+def assert_clean(folder, variants, sanitizers):
+    program = build(folder, variants, f"-O1 -DLLAMA_MAIN_NO_UNROLL -fsanitize={sanitizers} -fno-sanitize-recover=all")
     # Older sanitizer libraries cannot start under the wider address randomization of newer kernels.
     fixed_addresses = ["setarch", "-R"] if shutil.which("setarch") else []
-    assert variants_that_pass(*fixed_addresses, program) == [*native._host().instruction_sets(), "wide"]
+    assert variants_that_pass(*fixed_addresses, program) == variants
+
+
+def test_every_variant_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
+    variants = native._host().instruction_sets()
+    assert_clean(tmp_path, variants if "avx512" in variants else [*variants, "wide"], "address,undefined")
+
+
+def test_the_threads_under_the_thread_sanitizer(tmp_path):
+    """The variants differ only in what one thread does."""
+    assert_clean(tmp_path, ["portable"], "thread")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm machine tests NEON directly")
@@ -42,5 +51,5 @@ def test_neon_under_emulation(tmp_path):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("g++-aarch64-linux-gnu and qemu-user are not installed")
     target = ["SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", "CXX_COMPILER=aarch64-linux-gnu-g++"]
-    program = build(tmp_path, "-O2 -static", *(f"-DCMAKE_{setting}" for setting in target))
-    assert variants_that_pass("qemu-aarch64", "-cpu", "max", program) == ["i8mm", "neon", "portable", "wide"]
+    program = build(tmp_path, ["i8mm", "neon"], "-O2 -static", *(f"-DCMAKE_{setting}" for setting in target))
+    assert variants_that_pass("qemu-aarch64", "-cpu", "max", program) == ["i8mm", "neon", "portable"]

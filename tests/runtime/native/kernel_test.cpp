@@ -271,7 +271,9 @@ int main(int argc, char** argv) {
   set_thread_count(3);
   for (int i = 1; i < argc; i++) test_damaged_graphs(argv[i]);
   std::vector<const Kernels*> all = supported_kernels();
+#ifdef BUILT_wide
   all.push_back(&variants::wide);
+#endif
   for (const Kernels* variant : all) {
     use_kernels(*variant);
     test_matrices(), test_attentions(), test_elementwise(), test_sequences(), test_recurrent();

@@ -11,40 +11,57 @@ namespace variants {
 extern const Kernels portable, avx2, avxvnni, avx512, avx512vnni, neon, i8mm;
 }
 
-#ifdef HAVE_I8MM
-static bool has_i8mm() {
-#if defined(__APPLE__)
+namespace {
+
+// Which of the variants this CPU can run.
+struct Features {
+  bool avx512vnni = false, avx512 = false, avxvnni = false, avx2 = false, i8mm = false, neon = false;
+};
+
+[[maybe_unused]] Features cpu_features() {
+  Features has;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  has.avx512 = has.avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+               __builtin_cpu_supports("avx512vl");
+  has.avx512vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
+#ifdef BUILT_avxvnni  // a compiler that cannot build it does not know the name either
+  has.avxvnni = has.avx2 && __builtin_cpu_supports("avxvnni");
+#endif
+#elif defined(__aarch64__) && defined(__linux__)
+  has.neon = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  has.i8mm = has.neon && getauxval(AT_HWCAP2) & 1 << 13;  // HWCAP2_I8MM, which older headers lack
+#elif defined(__aarch64__) && defined(__APPLE__)
   int answer = 0;
   size_t size = sizeof answer;
-  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &answer, &size, nullptr, 0) == 0 && answer;
-#elif defined(__linux__)
-  return getauxval(AT_HWCAP2) & 1 << 13;  // HWCAP2_I8MM, which older headers lack
-#else
-  return false;
+  has.neon = true;
+  has.i8mm = sysctlbyname("hw.optional.arm.FEAT_I8MM", &answer, &size, nullptr, 0) == 0 && answer;
 #endif
+  return has;
 }
-#endif
+
+}  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
-#ifdef HAVE_I8MM
-  if (has_i8mm()) found.push_back(&variants::i8mm);
+#ifdef BUILT_avx512vnni
+  if (cpu_features().avx512vnni) found.push_back(&variants::avx512vnni);
 #endif
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512vnni")) found.push_back(&variants::avx512vnni);
-  if (avx512) found.push_back(&variants::avx512);
-#ifdef HAVE_AVXVNNI
-  if (avx2 && __builtin_cpu_supports("avxvnni")) found.push_back(&variants::avxvnni);
+#ifdef BUILT_avx512
+  if (cpu_features().avx512) found.push_back(&variants::avx512);
 #endif
-  if (avx2) found.push_back(&variants::avx2);
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&variants::neon);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  found.push_back(&variants::neon);
+#ifdef BUILT_avxvnni
+  if (cpu_features().avxvnni) found.push_back(&variants::avxvnni);
+#endif
+#ifdef BUILT_avx2
+  if (cpu_features().avx2) found.push_back(&variants::avx2);
+#endif
+#ifdef BUILT_i8mm
+  if (cpu_features().i8mm) found.push_back(&variants::i8mm);
+#endif
+#ifdef BUILT_neon
+  if (cpu_features().neon) found.push_back(&variants::neon);
 #endif
   found.push_back(&variants::portable);
   return found;
