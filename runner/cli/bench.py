@@ -14,7 +14,7 @@ from runner.cli.options import model_options, open_model
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
 from runner.generation.session import Session
-from runner.model import find_model
+from runner.loading import find_model
 from runner.runtime.native import kernel_choice
 from runner.validation.bench import Machine, Timing, peak_memory, run_tests, step_bytes
 from runner.validation.delegates import DelegateSurvey, survey_delegates

@@ -110,7 +110,7 @@ def _generate(flags: SimpleNamespace, sampling: dict[str, Any]) -> None:
         **flags.loading,
     )
     if flags.draft is not None:
-        from runner.model import add_draft
+        from runner.loading import add_draft
 
         add_draft(engine, flags.draft, threads)
     load_end = _now()

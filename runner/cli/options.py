@@ -148,7 +148,7 @@ def explain_crashes(model: str) -> None:
 def open_model(name_or_path: str, loading: dict[str, Any]) -> "Engine":
     """Find, export and load a model, with progress and notices on stderr."""
     from runner.cli.progress import terminal_progress
-    from runner.model import open_engine
+    from runner.loading import open_engine
 
     explain_crashes(name_or_path)
     with terminal_progress() as progress:

@@ -67,16 +67,16 @@ def command(
     piped = "" if sys.stdin.isatty() else piped_text("The piped input")
     text = _joined(piped, argument_text(prompt or ""))
 
-    from runner.chat.sandbox import sandbox
-
     if not raw:
+        from runner.chat.sandbox import sandbox
+
         sandbox.start()  # first, so that it starts up beside the imports and the load
-    from runner.chat import Chat
+        from runner.chat import Chat
 
     with closing(open_model(or_default(model), loading)) as engine, exit_on_interrupt(), _naming_the_input(piped):
         options = engine.options(**sampling)
-        chat = Chat(engine, engine.folder, chat_template)
-        if raw or chat.template is None:
+        chat = None if raw else Chat(engine, engine.folder, chat_template)
+        if chat is None or chat.template is None:
             if not raw:
                 notify("This model has no chat template, so it continues the prompt as it is. --raw hides this notice.")
             _continue(engine, f"{system}\n\n{text}" if system else text, options, as_json)

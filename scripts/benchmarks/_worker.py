@@ -100,7 +100,7 @@ class Native:
         return weights - width * session.vocab_size
 
     def add_draft(self, model: str) -> None:
-        from runner.model import add_draft
+        from runner.loading import add_draft
 
         add_draft(self._engine, model, self._threads)
 

@@ -18,7 +18,7 @@ from runner import cache
 from runner.files import read_text
 from runner.generation import Engine, Options
 from runner.generation.sampling import log_sum_exp
-from runner.model import open_engine
+from runner.loading import open_engine
 from runner.program.format import KV_TYPES
 from runner.sources import resolve
 

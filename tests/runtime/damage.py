@@ -75,6 +75,6 @@ def outcomes(count, seed):
 
 
 if __name__ == "__main__":
-    importlib.import_module("runner.cli.drop_in"), importlib.import_module("runner.model"), native.unavailable()
+    importlib.import_module("runner.cli.drop_in"), importlib.import_module("runner.loading"), native.unavailable()
     for outcome, times in outcomes(int(sys.argv[1]), sys.argv[2:] and sys.argv[2] or 0).items():
         print(f"{outcome}: {times}")
