@@ -16,6 +16,7 @@ from runner.sizes import parse_bytes
 @click.option("-o", "--output", metavar="DIR", required=True, help="The folder for model.pte and the tokenizer.")
 @click.option("--quant", type=click.Choice(QUANTS), help="[default: q8 for a small model, q4 for a large one]")
 @click.option("--calibrate", is_flag=True, help="Take longer, for 4-bit weights that are closer to the original.")
+@click.option("--calibration-data", metavar="FILE", help="Calibrate on your own text, or chats as JSON Lines.")
 @click.option("--context", type=int, metavar="N", help="The most tokens of prompt and reply in an app. [default: 2048]")
 @click.option(
     "--kv",
@@ -33,8 +34,10 @@ def command(model: str, output: str, context: int | None, kv: str | None, memory
     """
     from runner.device.export import Order, export_for_app
     from runner.exporter.budget import Budget
+    from runner.validation.corpus import read_corpus
 
-    recipe = Recipe.of(flags["quant"], context, flags["calibrate"], kv)
+    data = None if flags["calibration_data"] is None else read_corpus(flags["calibration_data"]).sequences
+    recipe = Recipe.of(flags["quant"], context, flags["calibrate"], kv, data)
     budget = None if memory is None else Budget(memory, context, kv)
     order = Order(recipe, budget, flags["target"], with_tokenizer=True)
     with terminal_progress() as progress:

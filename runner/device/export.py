@@ -12,10 +12,12 @@ from runner.errors import InputError, ModelError, RunnerError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
 from runner.program import read_program
+from runner.program.format import NOTES_METADATA
 from runner.sizes import parse_bytes
 from runner.sources import Progress, resolve_tokenizer
 from runner.sources.publish import publish
 from runner.sources.store import PROGRAM
+from runner.validation.corpus import read_corpus
 from runner.validation.subject import Subject, Vocabulary
 
 
@@ -41,19 +43,22 @@ def export(
     kv: str | None = None,
     memory: int | str | None = None,
     target: str | None = None,
+    calibration_data: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Write a Hugging Face checkpoint or LoRA adapter as `output/model.pte`, with its tokenizer's files.
 
     `context` and `kv` ("fp32" or "q8") describe the cache that ExecuTorch's own runner gets. `memory`, in bytes or
     as in "1.5G", settles whichever of the two is left out. With `target`, an ExecuTorch release such as "1.2",
     `output/device/tokenizer.json` is written too, and a model that this release would get wrong is refused.
+    `calibration_data` is a file of your own text or chats to calibrate on, and implies `calibrate`.
 
     >>> export("HuggingFaceTB/SmolLM2-360M-Instruct", "smol", quant="q4")
     PosixPath('smol/model.pte')
     """
     budget = None if memory is None else Budget(_limit(memory), context, kv)
     release = None if target is None else parse_release(target)
-    order = Order(Recipe.of(quant, context, calibrate, kv), budget, release, with_tokenizer=release is not None)
+    data = None if calibration_data is None else read_corpus(calibration_data).sequences
+    order = Order(Recipe.of(quant, context, calibrate, kv, data), budget, release, with_tokenizer=release is not None)
     return export_for_app(name_or_path, output, order, revision, progress)[0]
 
 
@@ -68,6 +73,7 @@ def export_for_app(
     notices: list[str] = []
 
     def finish(stage: Path) -> None:
+        notices.extend(read_program(stage / PROGRAM).metadata.get(NOTES_METADATA, ()))
         notices.extend(_confirm_operators(stage, order.release))
         if order.budget:
             notices.append(_confirm_fit(stage, order.budget.limit))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner.exporter.recipe import CACHE_TYPES, DEFAULT_CONTEXT, QUANTS, Recipe
+from runner.exporter.recipe import CACHE_TYPES, DEFAULT_CONTEXT, QUANTS, CalibrationData, Recipe
 from runner.program.format import FORMAT_VERSION
 
 __all__ = ["CACHE_TYPES", "DEFAULT_CONTEXT", "FORMAT_VERSION", "QUANTS", "Recipe", "check_config", "export_checkpoint"]
@@ -28,6 +28,7 @@ def export_checkpoint(
     context: int = DEFAULT_CONTEXT,
     base: Path | None = None,
     calibrate: bool = False,
+    calibration_data: CalibrationData | None = None,
     kv: str = Recipe.kv,
     source: str = "",
     progress: Callable[[int, int], None] | None = None,
@@ -39,4 +40,4 @@ def export_checkpoint(
     from runner.exporter.export import export
 
     folders = [Path(folder), *([Path(base)] if base else [])]
-    return export(folders, Path(out_dir), Recipe(quant, context, calibrate, kv), source, progress)
+    return export(folders, Path(out_dir), Recipe(quant, context, calibrate, kv, calibration_data), source, progress)

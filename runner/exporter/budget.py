@@ -32,7 +32,7 @@ class Budget:
         quant = choose_quant(model, recipe)
         asked, context = footprint(quant), self.context and fit_context(model, self.context, name)
         if choice := asked.choose(self.limit, context, self.kv):
-            return replace(recipe, quant=quant, context=choice.context, kv=choice.kv)
+            return replace(recipe, context=choice.context, kv=choice.kv)
 
         smallest = footprint("q4")
         if fits := asked.what_fits(self.limit):

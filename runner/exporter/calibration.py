@@ -1,6 +1,7 @@
 """Run the fp32 model over a short text, one block at a time, to see what each matrix is multiplied by."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from tokenizer import Tokenizer
 
 TEXT = Path(__file__).with_name("calibration.txt")
 SEQUENCE = 256  # tokens; a default export runs one sequence, a calibrated one the whole text
+OWN_SEQUENCES = 32  # the most that are taken from the user's own data
 MATMUL_BLOCK = 2**21  # weights
 
 OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -35,8 +37,14 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def sample_tokens(tokenizer: Tokenizer | None, vocab_size: int, whole: bool) -> np.ndarray:
+def sample_tokens(
+    tokenizer: Tokenizer | None, vocab_size: int, whole: bool, own: Iterable[list[int]] | None = None
+) -> np.ndarray:
     """[sequences, SEQUENCE] ids. Each sequence opens as a prompt would, with the tokenizer's BOS if it adds one."""
+    if own is not None:  # the user's, end to end
+        ids = list(islice(chain.from_iterable(own), OWN_SEQUENCES * SEQUENCE))
+        length = min(len(ids), SEQUENCE)
+        return np.minimum(np.reshape(ids[: len(ids) // length * length], (-1, length)), vocab_size - 1)
     if tokenizer is None:  # which channels are large depends little on the text
         return np.random.default_rng(0).integers(vocab_size, size=(1, SEQUENCE))
     opening = tokenizer.encode("")[:1]

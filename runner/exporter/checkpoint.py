@@ -27,6 +27,8 @@ class Checkpoint:
     config: Settings
     model: Architecture  # whose vocabulary and tie follow the tensors, whatever the config says
     tensors: dict[str, Tensor]
+    # The matrices and tables that are written with their own levels (grid.py). Nothing may rescale, rotate or tune one.
+    kept: frozenset[str] = frozenset()
 
     def weight(self, matrix: Linear | Embedding) -> Tensor:
         return self._view(matrix, "weight") if isinstance(matrix, Linear) else self.tensors[f"{matrix.name}.weight"]

@@ -12,6 +12,7 @@ from runner.exporter.checkpoint import Checkpoint, open_checkpoint
 from runner.exporter.companions import copy_companions
 from runner.exporter.container import Container
 from runner.exporter.decoder import Architecture
+from runner.exporter.grid import Grids
 from runner.exporter.memory import Footprint
 from runner.exporter.methods import CHUNK, record_methods
 from runner.exporter.plan import metadata_plan
@@ -19,7 +20,7 @@ from runner.exporter.precision import choose_kinds, choose_quant
 from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
 from runner.exporter.stock_cache import cache_slots
 from runner.exporter.weights import WeightWriter
-from runner.program.format import RING_METADATA, LayerState
+from runner.program.format import NOTES_METADATA, RING_METADATA, LayerState
 from tokenizer import Tokenizer, TokenizerError
 
 MAX_THREADS = 8  # past this the interpreter's lock is the limit
@@ -61,9 +62,10 @@ def _write(
     source: str,
     progress: Callable[[int, int], None] | None,
 ) -> None:
+    grids = Grids(checkpoint, {}) if recipe.quant == "fp32" else Grids.of(checkpoint)
+    quant = choose_quant(checkpoint.model, recipe, grids.quant)
+    checkpoint, kinds = grids.keep(quant, choose_kinds(checkpoint.model, quant, recipe.calibrate))
     model, context, chunk = checkpoint.model, recipe.context, min(CHUNK, recipe.context)
-    quant = choose_quant(model, recipe)
-    kinds = choose_kinds(model, quant, recipe.calibrate)
     footprint = Footprint.of(model, kinds)
     windows = (layer.window for layer in footprint.declaration.layers if isinstance(layer, LayerState))
     shortest_cache = min((cache_slots(window, context, chunk) for window in windows), default=context)
@@ -72,7 +74,8 @@ def _write(
         raise ModelError(f"{folders[0]} has no tokenizer to read the calibration text with. Add its tokenizer.json.")
     calibration = None
     if (quant, recipe.kv) != ("fp32", "fp32"):
-        calibration = Calibration(checkpoint, sample_tokens(tokenizer, model.vocab_size, recipe.calibrate))
+        own = recipe.calibration_data and recipe.calibration_data(path.parent)
+        calibration = Calibration(checkpoint, sample_tokens(tokenizer, model.vocab_size, recipe.calibrate, own))
     metadata = {
         "get_max_seq_len": chunk,
         "get_max_context_len": context,
@@ -89,6 +92,7 @@ def _write(
         "get_llama_main_kv": recipe.kv,
         "get_llama_main_source": source.encode(errors="surrogateescape")[:1024].decode(errors="ignore"),
         "get_llama_main_quant": quant + "-calibrated" * recipe.calibrate,
+        NOTES_METADATA: grids.report(checkpoint.kept),
     }
     with path.open("xb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
         container = Container(file, _program_bytes(model, recipe) + 64 * len(stop_ids))

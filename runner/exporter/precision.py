@@ -9,8 +9,10 @@ Q4_FROM_PARAMETERS = 1_000_000_000  # smaller models lose more at 4 bits, and ar
 MIXED_SHARE = 0.11  # of the layers' weights may take 8 bits, which keeps a file within 1.1 times llama.cpp's Q4_0
 
 
-def choose_quant(model: Architecture, recipe: Recipe) -> str:
-    return recipe.quant or ("q4" if recipe.calibrate or model.count_parameters() >= Q4_FROM_PARAMETERS else "q8")
+def choose_quant(model: Architecture, recipe: Recipe, own: str | None = None) -> str:
+    """`own` is the kind that the checkpoint's weights already have."""
+    by_size = "q4" if model.count_parameters() >= Q4_FROM_PARAMETERS else "q8"
+    return recipe.quant or ("q4" if recipe.calibrate else own or by_size)
 
 
 def choose_kinds(model: Architecture, quant: str, mixed: bool) -> dict[str, str]:

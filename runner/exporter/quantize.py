@@ -33,7 +33,7 @@ def quantize_q4(weight: np.ndarray, importance: np.ndarray) -> Quantized:
     rows = len(weight)
     groups = np.ascontiguousarray(weight.reshape(-1, GROUP).T)  # a group in each column, so that sums vectorize
     scales = _search_scales(groups, np.tile(importance.reshape(-1, GROUP).T, rows))
-    return _pack(_levels(groups, from_bf16(scales))).T.reshape(rows, -1), scales.reshape(rows, -1)
+    return pack_levels(_levels(groups, from_bf16(scales))).T.reshape(rows, -1), scales.reshape(rows, -1)
 
 
 class Feedback(NamedTuple):
@@ -65,7 +65,7 @@ def quantize_q4_with_feedback(weight: np.ndarray, importance: np.ndarray, feedba
         for k, target in enumerate(targets, start):
             levels[order[k]] = rounded = _levels(target + shares[k, start:k] @ errors[start:k], scale)
             errors[k] = columns[k] - rounded * scale
-    return _pack(levels).T, scales.T
+    return pack_levels(levels).T, scales.T
 
 
 def _levels(values: np.ndarray, scales: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -73,7 +73,7 @@ def _levels(values: np.ndarray, scales: np.ndarray, out: np.ndarray | None = Non
     return np.rint(out, out=out).clip(-8, 7, out=out)
 
 
-def _pack(levels: np.ndarray) -> np.ndarray:
+def pack_levels(levels: np.ndarray) -> np.ndarray:
     codes = (levels + 8).astype(np.uint8)
     return codes[0::2] | (codes[1::2] << 4)
 

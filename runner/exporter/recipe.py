@@ -1,7 +1,9 @@
 """The choices of one export."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 
 from runner.errors import InputError
 from runner.program.format import MAX_CONTEXT
@@ -9,6 +11,9 @@ from runner.program.format import MAX_CONTEXT
 DEFAULT_CONTEXT = 2048
 QUANTS = ("q4", "q8", "fp32")
 CACHE_TYPES = ("fp32", "q8")  # the first is the default: it is exact, and the stock runner prefills faster with it
+
+# Given the folder of the export's tokenizer and template: the ids of each of the user's chats or texts, with any BOS.
+CalibrationData = Callable[[Path], Iterable[list[int]]]
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,20 @@ class Recipe:
     context: int = DEFAULT_CONTEXT
     calibrate: bool = False
     kv: str = CACHE_TYPES[0]
+    calibration_data: CalibrationData | None = None  # it implies `calibrate`
 
     @classmethod
-    def of(cls, quant: str | None, context: int | None, calibrate: bool = False, kv: str | None = None) -> "Recipe":
+    def of(
+        cls,
+        quant: str | None,
+        context: int | None,
+        calibrate: bool = False,
+        kv: str | None = None,
+        data: CalibrationData | None = None,
+    ) -> "Recipe":
         """None stands for the default."""
-        return cls(quant, DEFAULT_CONTEXT if context is None else context, calibrate, cls.kv if kv is None else kv)
+        context = DEFAULT_CONTEXT if context is None else context
+        return cls(quant, context, calibrate, cls.kv if kv is None else kv, data)
 
     def __post_init__(self) -> None:
         quant, context = self.quant, self.context
@@ -35,6 +49,7 @@ class Recipe:
         if not isinstance(context, Integral) or not 2 <= int(context) <= MAX_CONTEXT:
             raise InputError(f"context is {context!r}, but must be a whole number of tokens from 2 to {MAX_CONTEXT:,}.")
         object.__setattr__(self, "context", int(context))  # it may be numpy's
+        object.__setattr__(self, "calibrate", self.calibrate or self.calibration_data is not None)
         if self.calibrate and quant not in (None, "q4"):
             raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")
         if self.kv not in CACHE_TYPES:

@@ -41,7 +41,12 @@ def condition(
     matrices: dict[Linear, Conditioning] = {}
     divisors: dict[Vector, np.ndarray] = {}
     for readers, source, sharing in smoothings:
-        found = _condition([checkpoint.weight(matrix) for matrix in readers], inputs[readers[0]], feedback, sharing)
+        if all(matrix.name in checkpoint.kept for matrix in readers):
+            matrices |= dict.fromkeys(readers, Conditioning())
+            continue
+        exponent = 0 if any(each.name in checkpoint.kept for each in (*readers, source)) else EXPONENT
+        weights = [checkpoint.weight(matrix) for matrix in readers]
+        found = _condition(weights, inputs[readers[0]], feedback, exponent, sharing)
         matrices |= dict.fromkeys(readers, found)
         divisor = found.columns.reshape(sharing)[:, 0].ravel() if sharing else found.columns
         if isinstance(source, Vector):
@@ -67,7 +72,7 @@ def balance_attention(queries: np.ndarray, keys: np.ndarray) -> list[np.ndarray]
 
 
 def _condition(
-    matrices: list[Tensor], inputs: np.ndarray, feedback: bool, shared: tuple[int, int, int] | None = None
+    matrices: list[Tensor], inputs: np.ndarray, feedback: bool, exponent: float, shared: tuple[int, int, int] | None
 ) -> Conditioning:
     # Tokens count by their size, so the huge first one dominates in a few layers. Evening them out measured worse.
     energy = _floored(np.square(inputs).mean(axis=0))
@@ -76,7 +81,7 @@ def _condition(
     if shared:
         ratio = energy.reshape(shared).mean(axis=1) / weight_energy.reshape(shared).mean(axis=1)
         ratio = np.repeat(ratio, shared[1], axis=0).ravel()
-    columns = (ratio / np.median(ratio)) ** np.float32(EXPONENT)
+    columns = (ratio / np.median(ratio)) ** np.float32(exponent)
     importance = energy / np.square(columns)
     if not feedback or len(columns) % GROUP:
         return Conditioning(columns, importance=importance)

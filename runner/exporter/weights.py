@@ -16,6 +16,7 @@ from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.constants import Constants
 from runner.exporter.container import Container, Span
 from runner.exporter.decoder import HEAD
+from runner.exporter.grid import quantize_on_grid
 from runner.exporter.parameters import Embedding, Linear, Smoothing, Vector
 from runner.exporter.plan import Constant
 from runner.exporter.quantize import GROUP, from_bf16, quantize_q4, quantize_q4_with_feedback, quantize_q8
@@ -128,7 +129,9 @@ class WeightWriter:
     def _write_matrix(self, matrix: Linear | Embedding, conditioning: Conditioning) -> None:
         tensor, kind = self._checkpoint.weight(matrix), self._kinds[matrix.name]
         blocks = row_blocks(tensor, FEEDBACK_BLOCK if kind == "q4" and conditioning.feedback else BLOCK)
-        convert = functools.partial(_convert, tensor, kind, conditioning)
+        convert = functools.partial(
+            _convert, tensor, kind, None if matrix.name in self._checkpoint.kept else conditioning
+        )
         scales: list[np.ndarray] = []
 
         def chunks() -> Iterator[np.ndarray]:
@@ -165,12 +168,14 @@ def _for_embedding_kernel(data: np.ndarray, scales: np.ndarray) -> tuple[np.ndar
 
 
 def _convert(
-    tensor: Tensor, kind: str, conditioning: Conditioning, block: tuple[int, int]
+    tensor: Tensor, kind: str, conditioning: Conditioning | None, block: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """The data and the scales of a block of rows."""
+    """The data and the scales of a block of rows. A matrix that is kept has no conditioning."""
     weight = tensor.read(*block)
     if kind == "fp32":
         return weight, None
+    if conditioning is None:
+        return quantize_on_grid(weight, kind)
     weight *= conditioning.columns
     weight *= np.broadcast_to(conditioning.rows, tensor.shape[0])[slice(*block), None]
     if kind == "q8":

@@ -12,6 +12,7 @@ from runner.program.program import Program
 FORMAT_VERSION = 2
 BATCH_METHOD = "forward_batch"
 RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring, if they have one
+NOTES_METADATA = "get_llama_main_notes"  # sentences on what became of weights that were already quantized
 MAX_CONTEXT = 2**20
 KV_TYPES = ("fp32", "fp16", "q8")  # in which a host can keep keys and values
 MAX_TAPS = 16  # of a convolution

@@ -86,6 +86,7 @@ class Checkpoint:
             context=recipe.context,
             base=self.base.place.folder if self.base else None,
             calibrate=recipe.calibrate,
+            calibration_data=recipe.calibration_data,
             kv=recipe.kv,
             source=self.public_name,
             progress=progress and (lambda done, total: progress(self.export_label, done, total)),

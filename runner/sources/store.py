@@ -12,6 +12,8 @@ from runner import cache
 from runner.cache import key_of, signature
 from runner.errors import ModelError
 from runner.exporter import FORMAT_VERSION
+from runner.program import read_program
+from runner.program.format import NOTES_METADATA
 from runner.sources import disk
 from runner.sources.checkpoint import Checkpoint, Recipe
 from runner.sources.layout import ModelFiles, Progress
@@ -24,6 +26,7 @@ def cached_export(checkpoint: Checkpoint, recipe: Recipe, progress: Progress | N
     """`context` is the one that it will be loaded with. One that is too long is refused before the weights come."""
     key = key_of(checkpoint.place.name, recipe.quant, recipe.context)
     folder = cache.cache_dir() / "exports" / f"{key}-{key_of(checkpoint.version(), FORMAT_VERSION)}"
+    notices: tuple[str, ...] = ()
     if not _is_whole(folder):
         cache.size_limit()  # a mistake in it should not wait for the end of the export
         checkpoint.fetch(context or recipe.context)
@@ -33,9 +36,10 @@ def cached_export(checkpoint: Checkpoint, recipe: Recipe, progress: Progress | N
             if not (disk.is_full(error) or disk.is_unwritable(error)):
                 raise
             return _temporary_export(checkpoint, recipe, progress, error)
+        notices = tuple(read_program(folder / PROGRAM).metadata.get(NOTES_METADATA, ()))
     with suppress(OSError):
         os.utime(folder)  # its place in the queue for eviction
-    return ModelFiles(folder / PROGRAM, folder)
+    return ModelFiles(folder / PROGRAM, folder, notices=notices)
 
 
 def _is_whole(folder: Path) -> bool:

@@ -46,7 +46,7 @@ def test_the_caches_of_two_real_models():
 def test_the_faster_cache_is_chosen_where_it_fits():
     assert (settled(4000, 8192).kv, settled(1600, 8192).kv, settled(4000, 8192, "q8").kv) == ("fp32", "q8", "q8")
     assert settled(1600).kv == "q8" and settled(1600).context > 3 * settled(1600, kv="fp32").context
-    assert settled(20000) == Recipe("q4", 131072, kv="fp32")
+    assert settled(20000) == Recipe(None, 131072, kv="fp32")
 
 
 def test_what_does_not_fit_is_told_what_would():

@@ -113,7 +113,7 @@ def _layer_input(layout: LlamaLayout, index: int) -> list[LayerInput]:
         return []
     columns, first, module = layout.count * size, index * size, "model.per_layer_model_projection"
     part = FusedRows(module, columns, first, size, columns)
-    projection = Linear(f"{module}[{index}]", size, width, scale=width**-0.5, part=part)
+    projection = Linear(f"{module}[{index}]", size, width, part=part)
     gate = Linear(prefix(index) + "per_layer_input_gate", size, width)
     output = Linear(prefix(index) + "per_layer_projection", width, size)
     # The table's row and the projection are added and divided by the root of 2.
@@ -127,6 +127,6 @@ def _layer_input(layout: LlamaLayout, index: int) -> list[LayerInput]:
         activation=layout.activation,
         output=output,
         output_norm=layout.norm(prefix(index) + "post_per_layer_input_norm"),
-        scales=tuple(map(input_scales, (projection, gate, output))),
+        scales=(replace(input_scales(projection), scale=width**-0.5), input_scales(gate), input_scales(output)),
     )
     return [block]

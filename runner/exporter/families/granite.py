@@ -21,20 +21,21 @@ def granite4(config: Settings) -> Architecture:
 
 
 def _model(layout: LlamaLayout, feed_forward_modules: Sequence[str], rotates: bool) -> Architecture:
-    """Each multiplier goes into weights that are there anyway."""
+    """Each multiplier goes into vectors that are there anyway, so the matrices stay as they were trained.
+
+    Rather than multiply every block's result, the stream is divided once. The norms see no change but in their eps.
+    """
     config = layout.config
     residual = config.number("residual_multiplier", 1.0)
+    layout = replace(layout, eps=layout.eps / residual**2)
 
     def layer(index: int) -> Layer:
         attention = layout.attention(index, scale=config.number("attention_multiplier", 1.0))
-        feed_forward = layout.feed_forward(index, feed_forward_modules)
-        return (
-            replace(attention, output=replace(attention.output, scale=residual), rope=layout.rope if rotates else None),
-            replace(feed_forward, down=replace(feed_forward.down, scale=residual)),
-        )
+        attention = replace(attention, rope=layout.rope if rotates else None)
+        return attention, layout.feed_forward(index, feed_forward_modules)
 
     return replace(
         layout.model(map(layer, range(layout.count))),
-        embedding_scale=config.number("embedding_multiplier", 1.0),
+        embedding_scale=config.number("embedding_multiplier", 1.0) / residual,
         final_norm=Norm.of("model.norm", layout.width, layout.eps, scale=1 / config.number("logits_scaling", 1.0)),
     )

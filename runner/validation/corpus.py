@@ -1,0 +1,159 @@
+"""The user's own data, to calibrate on or to score: plain text, or chats in the shapes that trainers read."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from runner.chat.messages import Message, check_messages, plain_data
+from runner.errors import InputError, ModelError
+from runner.files import read_text
+from runner.generation.engine import tokenizer_errors
+from runner.validation.subject import Vocabulary
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+_SHAPES = '"messages", "conversations", "prompt" with "completion", "instruction" with "output", or "text"'
+
+
+@dataclass(frozen=True)
+class Example:
+    """A chat, or else a `text`."""
+
+    place: str  # as in "line 3", and empty for a whole file
+    text: str = ""
+    messages: list[Message] = field(default_factory=list)
+    first_reply: int = 0  # the messages before this one are a prompt, whoever wrote them
+    tools: list[Any] | None = None
+    arguments: dict[str, Any] | None = None  # for the template
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    examples: list[Example]
+
+    def sequences(self, folder: Path) -> Iterator[list[int]]:
+        """The ids of each example under the tokenizer and the template in `folder`, with any BOS."""
+        vocabulary = Vocabulary(folder)
+        for example in self.examples:
+            with _blaming(self.name, example.place), tokenizer_errors(InputError):
+                if example.messages:
+                    yield vocabulary.tokenizer.encode_parts([(_render(vocabulary, example, example.messages), True)])
+                else:
+                    yield vocabulary.raw_prompt(example.text).ids
+
+
+def read_corpus(path: str | PathLike[str]) -> Corpus:
+    name, text = fspath(path), read_text(path).replace("\r\n", "\n")
+    if not text.strip():
+        raise InputError(f"{name} is empty. Give plain text, or chats as JSON Lines.")
+    if not (name.lower().endswith(_JSON_SUFFIXES) or _JSON_START.match(text)):
+        return Corpus(name, [Example("", text)])
+    examples = []
+    for place, record in _records(name, text):
+        with _blaming(name, place):
+            examples.append(_example(place, record))
+    if not examples:
+        raise InputError(f"{name} is an empty list. Give plain text, or chats as JSON Lines.")
+    return Corpus(name, examples)
+
+
+@contextmanager
+def _blaming(name: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}{', ' * bool(place)}{place}: {error}") from error
+
+
+def _render(vocabulary: Vocabulary, example: Example, messages: list[Message], prompting: bool = False) -> str:
+    if vocabulary.template is None:
+        raise ModelError("The model has no chat template to lay chats out with. Give plain text.")
+    return vocabulary.template.render(
+        messages, tools=example.tools, add_generation_prompt=prompting, arguments=example.arguments
+    )
+
+
+def _records(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    """One on each line, or the items of one list, as ShareGPT's and Alpaca's files have them."""
+    if re.match(r"\s*(\[|\{[ \t]*\n)", text):
+        with _blaming(name, ""):
+            whole = _parse(text, lines=True)
+        yield from ((f"item {n}", each) for n, each in enumerate(whole if isinstance(whole, list) else [whole], 1))
+        return
+    for number, line in enumerate(text.split("\n"), 1):  # not splitlines(): a JSON string may hold U+2028
+        if line := line.removeprefix("\ufeff").strip():  # files that were joined have a mark each
+            with _blaming(name, f"line {number}"):
+                record = _parse(line)
+            yield f"line {number}", record
+
+
+def _parse(text: str, lines: bool = False) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, " * lines + f"column {error.colno}"
+        raise InputError(f"it is not valid JSON ({error.msg}: {where}). Correct it.") from None
+    except (ValueError, RecursionError):
+        raise InputError("it holds too long a number, or is nested too deeply. Correct it.") from None
+
+
+def _example(place: str, record: Any) -> Example:
+    if not isinstance(record, dict):
+        raise InputError(f"it is not a JSON object. Give one with {_SHAPES}.")
+    fields = {key: value for key, value in plain_data(record, "it").items() if value is not None}
+    prompt: Any
+    match fields:
+        case {"messages": turns} | {"conversations": turns} | {"conversation": turns}:
+            prompt, replies = [], turns
+        case {"prompt": prompt, "completion": replies}:
+            prompt, replies = _as_turns(prompt, "user"), _as_turns(replies, "assistant")
+        case {"instruction": str(instruction), "output": replies}:
+            question = f"{instruction}\n\n{fields['input']}" if fields.get("input") else instruction
+            prompt, replies = _as_turns(question, "user"), _as_turns(replies, "assistant")
+        case {"text": str(text)}:
+            return Example(place, text)
+        case _:
+            raise InputError(f"it has none of the keys that trainers read. Give {_SHAPES}.")
+    if not isinstance(prompt, list) or not isinstance(replies, list):
+        raise InputError('its turns are not a list. Give them as in [{"role": "user", "content": "Hi"}].')
+    if fields.get("system"):
+        prompt = [{"role": "system", "content": fields["system"]}, *prompt]
+    messages = check_messages([_message(turn) for turn in prompt + replies])
+    tools, arguments = _nested(fields, "tools", list), _nested(fields, "chat_template_kwargs", dict)
+    return Example(place, "", messages, len(prompt), tools, arguments)
+
+
+def _as_turns(value: Any, role: str) -> Any:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _message(turn: Any) -> Any:
+    """From ShareGPT's spelling. Whatever else is wrong with it, `check_messages` words."""
+    if not isinstance(turn, dict):
+        return turn
+    spelling = {"from": "role", "value": "content"}
+    turn = {spelling.get(key, key): value for key, value in turn.items() if value is not None}
+    if not isinstance(turn.get("role"), str):
+        return turn
+    role = turn["role"].strip().lower()
+    if role == "function_call" and isinstance(turn.get("content"), str):
+        calls = _parse(turn["content"])
+        calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
+        return {"role": "assistant", "tool_calls": calls}
+    return turn | {"role": _SHAREGPT_ROLES.get(role, role)}
+
+
+def _nested(fields: dict[str, Any], key: str, kind: type) -> Any:
+    """Data sets keep such a value as JSON text, since its keys differ from row to row."""
+    value = fields.get(key)
+    value = _parse(value) if value and isinstance(value, str) else value
+    if value and not isinstance(value, kind):
+        raise InputError(f'"{key}" must be a JSON {"list" if kind is list else "object"}. Correct it.')
+    return value or None
