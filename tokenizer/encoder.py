@@ -23,7 +23,7 @@ class Encoder:
         self._pre_tokenizer = PreTokenizer(file)
         self._subdivide = None if self._pre_tokenizer.leaves_bytes_unspelt else model.subdivide
         self._model = model
-        self._cache: dict[str, Sequence[int]] = {}  # threads that race on it only repeat some work
+        self._cache: dict[str | int, Sequence[int]] = {}  # threads that race on it only repeat some work
         normalized = [token for token in added if token.normalized]
         self.respelt = {token.id: self._normalize(token.content) for token in normalized if not token.verbatim}
         self._in_original = TokenFinder({token.content: token for token in added if not token.normalized})
@@ -43,6 +43,10 @@ class Encoder:
                 self._add(words, "", token_id)
             else:
                 self._add(words, segment and self._normalize(segment), token_id)
+        try:  # a short text seldom has a new word
+            return list(chain.from_iterable(map(self._cache.__getitem__, words)))
+        except KeyError:
+            pass
         return list(chain.from_iterable(map(self._ids_of(set(words)).__getitem__, words)))
 
     def _ids_of(self, words: set[str | int]) -> dict[str | int, Sequence[int]]:

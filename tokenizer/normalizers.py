@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 from tokenizer import byte_level, unicode
 from tokenizer.charsmap import CharsMap
@@ -14,11 +14,24 @@ Normalizer = Callable[[str], str]
 
 
 def _substitute(template: str, replacement: str) -> Normalizer:
-    return keeping_lead(lambda text: unicode.pattern(template).sub(replacement, text))
+    return keeping_lead(lambda text: unicode.pattern(template, text.isascii()).sub(replacement, text))
 
 
 def _form(form: unicode.Form) -> Normalizer:
     return keeping_lead(partial(unicode.normalize, form))
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable()
+
+
+def _chained(steps: list[Normalizer]) -> Normalizer:
+    def normalize(text: str) -> str:
+        for step in steps:
+            text = step(text)
+        return text
+
+    return steps[0] if len(steps) == 1 else normalize
 
 
 def _bert(stage: Fields) -> list[Normalizer]:
@@ -32,7 +45,8 @@ def _bert(stage: Fields) -> list[Normalizer]:
         steps += [_form("NFD"), _substitute("[<bert_accent>]+", "")]
     if lowercase:
         steps.append(keeping_lead(unicode.lowercase))
-    return steps
+    every_step, for_plain = _chained(steps), _chained(steps[-1:] if lowercase else [])
+    return [lambda text: for_plain(text) if _is_plain(text) else every_step(text)]
 
 
 def _strip(stage: Fields) -> list[Normalizer]:
@@ -81,9 +95,17 @@ def _precompiled(stage: Fields) -> list[Normalizer]:
             return whole
         return "".join(c if (rule := shortest_rule(c)) is None else rule for c in grapheme)
 
+    rewrite_one = lru_cache(maxsize=16384)(rewrite)  # longer graphemes are rare, and have no bound
+
+    @cache
+    def keeps_plain() -> bool:
+        return all(shortest_rule(chr(code)) is None for code in range(ord(" "), ord("~") + 1))
+
     def rewrite_all(text: str) -> str:
+        if _is_plain(text) and keeps_plain():
+            return text[:]
         graphemes = list(unicode.graphemes(text))
-        rewritten = {grapheme: rewrite(grapheme) for grapheme in set(graphemes)}
+        rewritten = {each: (rewrite_one if len(each) == 1 else rewrite)(each) for each in set(graphemes)}
         return "".join(map(rewritten.__getitem__, graphemes))
 
     def normalize(text: str) -> str:
@@ -149,11 +171,4 @@ _UNTYPED = {
 
 
 def build_normalizer(file: Fields) -> Normalizer:
-    steps = file.stages("normalizer", "normalizers", _BUILDERS, _UNTYPED)
-
-    def normalize(text: str) -> str:
-        for step in steps:
-            text = step(text)
-        return text
-
-    return steps[0] if len(steps) == 1 else normalize
+    return _chained(file.stages("normalizer", "normalizers", _BUILDERS, _UNTYPED))

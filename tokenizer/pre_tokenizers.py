@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import pairwise
 
 from tokenizer import byte_level, unicode
@@ -72,6 +73,16 @@ def _keeping(word: re.Pattern[str]) -> Step:
     return split
 
 
+def _keeping_classes(template: str) -> Step:
+    """`_keeping` for a pattern that names Unicode tables."""
+
+    @cache
+    def step(for_ascii: bool) -> Step:
+        return _keeping(unicode.pattern(template, for_ascii))
+
+    return lambda text: step(text.isascii())(text)
+
+
 def _rewriting(rewrite: Callable[[str], str]) -> Step:
     rewrite = keeping_lead(rewrite)
     return lambda text: [rewrite(text)]
@@ -104,6 +115,8 @@ class _Metaspace:
         self._split = _keeping(re.compile(word)) if stage.get("split", bool, True) else None
 
     def __call__(self, text: str) -> list[str]:
+        if self.scheme == "always" and type(text) is str and " " not in text and self._mark not in text:
+            return [self._mark + text]  # an earlier step has cut it into words
         text = self._replace(text)
         wanted = self.scheme == "always" or (self.scheme == "first" and isinstance(text, Leading))
         if wanted and not text.startswith(self._mark):
@@ -121,7 +134,7 @@ def _split(stage: Fields) -> list[Step]:
 
 def _digits(stage: Fields) -> list[Step]:
     repeat = "" if stage.get("individual_digits", bool) else "+"
-    return [_keeping(unicode.pattern(f"[^<numeric>]+|[<numeric>]{repeat}"))]
+    return [_keeping_classes(f"[^<numeric>]+|[<numeric>]{repeat}")]
 
 
 def _punctuation(stage: Fields) -> list[Step]:
@@ -146,7 +159,7 @@ def _by_script(text: str) -> list[str]:
 
 
 _BUILDERS: dict[str, Callable[[Fields], list[Step]]] = {
-    "BertPreTokenizer": lambda _: [_keeping(unicode.pattern("[^<whitespace><punctuation>]+|[<punctuation>]"))],
+    "BertPreTokenizer": lambda _: [_keeping_classes("[^<whitespace><punctuation>]+|[<punctuation>]")],
     "ByteLevel": _byte_level,
     "CharDelimiterSplit": lambda stage: [_keeping(re.compile(f"[^{re.escape(stage.character('delimiter'))}]+"))],
     "Digits": _digits,
@@ -155,8 +168,8 @@ _BUILDERS: dict[str, Callable[[Fields], list[Step]]] = {
     "Punctuation": _punctuation,
     "Split": _split,
     "UnicodeScripts": lambda _: [_by_script],
-    "Whitespace": lambda _: [_keeping(unicode.pattern("[<word>]+|[^<word><whitespace>]+"))],
-    "WhitespaceSplit": lambda _: [_keeping(unicode.pattern("[^<whitespace>]+"))],
+    "Whitespace": lambda _: [_keeping_classes("[<word>]+|[^<word><whitespace>]+")],
+    "WhitespaceSplit": lambda _: [_keeping_classes("[^<whitespace>]+")],
 }
 
 

@@ -29,18 +29,22 @@ def _ranges(name: str) -> Iterable[tuple[int, int]]:
     return zip(table(name)[::2], table(name)[1::2], strict=True)
 
 
-def members(name: str) -> str:
-    """A table's characters, to go between the brackets of a pattern."""
-    return "".join(f"{re.escape(chr(first))}-{re.escape(chr(last))}" for first, last in _ranges(name))
+def members(name: str, for_ascii: bool = False) -> str:
+    """A table's characters, to go between the brackets of a pattern. `for_ascii` may leave out any others."""
+    ranges = list(_ranges(name))
+    if for_ascii:
+        ranges = [each for each in ranges if each[0] < 128] or ranges[:1]
+    return "".join(f"{re.escape(chr(first))}-{re.escape(chr(last))}" for first, last in ranges)
 
 
 @cache
-def pattern(template: str) -> re.Pattern[str]:
+def pattern(template: str, for_ascii: bool = False) -> re.Pattern[str]:
     """Compile a pattern in which `<name>` stands for a table's characters.
 
-    These use `re`, which looks a large class up in a bitmap where `regex` tries its ranges one by one.
+    These use `re`, which looks a large class up in a bitmap where `regex` tries its ranges one by one. So does `re`
+    with the ranges past U+FFFF, which makes a pattern `for_ascii` text several times as fast.
     """
-    return re.compile(re.sub(r"<(\w+)>", lambda match: members(match[1]), template))
+    return re.compile(re.sub(r"<(\w+)>", lambda match: members(match[1], for_ascii), template))
 
 
 @cache

@@ -26,6 +26,8 @@ class Unigram(Model):
 
     @cached_property
     def _ids(self) -> dict[str, int]:
+        if -inf not in self._scores:
+            return self.vocabulary.ids
         return {token: index for token, index in self.vocabulary.ids.items() if self._scores[index] > -inf}
 
     @cached_property
