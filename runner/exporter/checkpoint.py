@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from runner.errors import ModelError
 from runner.exporter.adapter import Adapter
 from runner.exporter.architectures import describe, text_settings
 from runner.exporter.decoder import EMBEDDING, HEAD, Architecture
+from runner.exporter.network import Network
 from runner.exporter.parameters import Embedding, Linear, Shapes, Vector
 from runner.exporter.settings import Settings
 from runner.exporter.tensors import Rows, Scaled, Tensor, read_all, read_folder, require_floats, row_blocks
@@ -20,12 +22,13 @@ from runner.files import read_object
 _OTHER_MODULES = "vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|mtp"
 UNUSED = re.compile(rf"(model\.)?({_OTHER_MODULES})\..*|.*\.rotary_emb\.inv_freq")
 MULTIMODAL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+N = TypeVar("N", bound=Network, covariant=True)
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class StoredModel(Generic[N]):
     config: Settings
-    model: Architecture  # whose vocabulary and tie follow the tensors, whatever the config says
+    model: N
     tensors: dict[str, Tensor]
     # The matrices and tables that are written with their own levels (grid.py). Nothing may rescale, rotate or tune one.
     kept: frozenset[str] = frozenset()
@@ -55,6 +58,9 @@ class Checkpoint:
         return tensor if matrix.scale == 1 else Scaled(tensor, matrix.scale)
 
 
+Checkpoint = StoredModel[Architecture]  # whose vocabulary and tie follow the tensors, whatever the config says
+
+
 def open_checkpoint(folder: Path, adapter_folder: Path | None = None) -> Checkpoint:
     config = text_settings(read_object(folder / "config.json"), str(folder / "config.json"))
     model = describe(config)
@@ -77,16 +83,16 @@ def open_checkpoint(folder: Path, adapter_folder: Path | None = None) -> Checkpo
     rows = tensors[embedding].shape[:1] if embedding in tensors else ()
     model = replace(model, vocab_size=max((1, *rows)))
     tensors = {name: tensor for name, tensor in tensors.items() if name not in model.unused}
-    _check(adapter_folder or folder, tensors, model.stored())
+    check_tensors(adapter_folder or folder, tensors, model.stored())
     _check_tables(folder, model)
-    return Checkpoint(config, replace(model, tied=_equal(tensors[embedding], tensors[head])), tensors)
+    return StoredModel(config, replace(model, tied=_equal(tensors[embedding], tensors[head])), tensors)
 
 
 def _rename(name: str) -> str | None:
     return None if UNUSED.fullmatch(name) else MULTIMODAL_PREFIX.sub("", name)
 
 
-def _check(folder: Path, tensors: dict[str, Tensor], expected: Shapes) -> None:
+def check_tensors(folder: Path, tensors: dict[str, Tensor], expected: Shapes) -> None:
     way_out = "Check that config.json and the weights belong together and are complete."
     if missing := _some(name for name in expected if name not in tensors):
         raise ModelError(f"{folder}: missing tensor {missing}. {way_out}")

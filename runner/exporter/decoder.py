@@ -1,24 +1,18 @@
 """A whole model: an embedding, layers that are lists of blocks, and a head."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from runner.exporter.blocks.block import Block
+from runner.exporter.network import Network
 from runner.exporter.ops import Ops, V
-from runner.exporter.parameters import Embedding, Linear, Norm, Parameter, Shapes, Smoothing, Vector, parameters_of
+from runner.exporter.parameters import Embedding, Linear, Norm, Parameter, Smoothing, Vector, parameters_of
 from runner.exporter.rope import Rope
-from runner.program.format import DeclaredState
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-Layer = tuple[Block, ...]
 
 
 @dataclass(frozen=True)
-class Architecture:
-    layers: tuple[Layer, ...]
-    width: int
+class Architecture(Network):
     final_norm: Norm
     tied: bool
     rope: Rope  # of the layers that see the whole context, which it limits
@@ -49,28 +43,15 @@ class Architecture:
         everything = self.embedding, self.embedding_scales, self.layers, self.final_norm, self.head
         return list(dict.fromkeys(parameters_of(everything)))
 
-    @property
-    def matrices(self) -> list[Linear | Embedding]:
-        return [parameter for parameter in self.parameters if not isinstance(parameter, Vector)]
-
-    def blocks(self) -> Iterator[Block]:
-        return (block for layer in self.layers for block in layer)
-
-    def state(self) -> list[DeclaredState]:
-        return [entry for block in self.blocks() for entry in block.state()]
-
-    def stored(self) -> Shapes:
-        """The tensors that a checkpoint must have, a tied head included."""
-        return {name: shape for parameter in self.parameters for name, shape in parameter.stored().items()}
-
     def count_parameters(self) -> int:
-        return sum(map(math.prod, self.stored().values())) - self.tied * self.vocab_size * self.width
+        return super().count_parameters() - self.tied * self.vocab_size * self.width
 
     def embed(self, ops: Ops[V]) -> V:
         ops.embeddings = ops.multiply(ops.look_up(self.embedding), ops.vector(self.embedding_scales))
         return ops.embeddings
 
-    def logits(self, ops: Ops[V], x: V) -> V:
+    def result(self, ops: Ops[V], x: V) -> V:
+        """The logits."""
         (logits,) = ops.project(ops.norm(x, self.final_norm), self.head)
         if not self.logit_cap:
             return logits

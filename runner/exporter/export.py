@@ -1,8 +1,6 @@
 """The steps of an export, in order."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from runner.exporter.companions import copy_companions
 from runner.exporter.container import Container
 from runner.exporter.decoder import Architecture
 from runner.exporter.grid import Grids
+from runner.exporter.matrices import conversion_pool
 from runner.exporter.memory import Footprint
 from runner.exporter.methods import CHUNK, record_methods
 from runner.exporter.plan import metadata_plan
@@ -22,8 +21,6 @@ from runner.exporter.stock_cache import cache_slots
 from runner.exporter.weights import WeightWriter
 from runner.program.format import NOTES_METADATA, RING_METADATA, LayerState
 from tokenizer import Tokenizer, TokenizerError
-
-MAX_THREADS = 8  # past this the interpreter's lock is the limit
 
 
 def fit_context(model: Architecture, context: int, name: str) -> int:
@@ -94,7 +91,7 @@ def _write(
         "get_llama_main_quant": quant + "-calibrated" * recipe.calibrate,
         NOTES_METADATA: grids.report(checkpoint.kept),
     }
-    with path.open("xb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
+    with path.open("xb") as file, conversion_pool() as pool:
         container = Container(file, _program_bytes(model, recipe) + 64 * len(stop_ids))
         writer = WeightWriter(checkpoint, recipe, kinds, container, pool, progress)
         weights = writer.write(calibration)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.exporter.container import Container
-from runner.exporter.decoder import Architecture
 from runner.exporter.flatbuffer import Table, program_schema
+from runner.exporter.network import Network
 from runner.exporter.ops import Lookback, Ops
 from runner.exporter.parameters import Embedding, Linear, Vector
 from runner.exporter.plan import Plan
@@ -32,7 +32,7 @@ class Recorder(Ops[Traced]):
     inputs: list[int]
     position_tensor: int  # fp32 [1, tokens, 1, 1]
 
-    def __init__(self, name: str, model: Architecture, weights: Weights, container: Container, chunk: int) -> None:
+    def __init__(self, name: str, model: Network, weights: Weights, container: Container, chunk: int) -> None:
         self.plan, self.model, self.weights, self.container = Plan(name), model, weights, container
         self.chunk, self.tokens = chunk, self.plan.tensor([1, chunk], "LONG")
         self._delegates: list[Delegate] = []
@@ -45,24 +45,26 @@ class Recorder(Ops[Traced]):
     @abstractmethod
     def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None: ...
 
-    @abstractmethod
-    def _convolve(self, x: Traced, taps: np.ndarray) -> Traced: ...
+    # An encoder's methods need none of the next three.
 
-    @abstractmethod
-    def _delta_rule(self, operands: Sequence[Traced]) -> Traced: ...
+    def _convolve(self, x: Traced, taps: np.ndarray) -> Traced:
+        raise NotImplementedError
 
-    @abstractmethod
+    def _delta_rule(self, operands: Sequence[Traced]) -> Traced:
+        raise NotImplementedError
+
     def _wanted_rows(self, tensor: int) -> int:
-        """The tokens that get logits."""
+        """The tokens that get a result."""
+        return tensor
 
     def record(self) -> None:
         """This adds to the constant segment."""
         x = self.model.embed(self)
         for block in self.model.blocks():
             x = block.forward(self, x)
-        logits = self._inside(self.model.logits(self, x))
-        self._logits = self.plan.tensor(logits.shape, dynamic=len(logits.shape) == 3)
-        self._open.output(logits, self._logits)
+        result = self._inside(self.model.result(self, x))
+        self._output = self.plan.tensor(result.shape, dynamic=len(result.shape) == 3)
+        self._open.output(result, self._output)
         self._end_delegate()
 
     def finish(self, segments: dict[str, int]) -> Table:
@@ -73,7 +75,7 @@ class Recorder(Ops[Traced]):
             if key not in segments:
                 segments[key] = self.container.segment(self.container.write([serialize_graph(graph)]))
             self.plan.add_delegate(segments[key])
-        return self.plan.finish(self.inputs, [self._logits])
+        return self.plan.finish(self.inputs, [self._output])
 
     def op(self, name: str, *inputs: Traced) -> Traced:
         return self._result(self._open.op(name, *map(self._inside, inputs)))
@@ -112,10 +114,10 @@ class Recorder(Ops[Traced]):
         results = self._open.project(self._inside(x), [self.weights.matrices[matrix.name] for matrix in matrices])
         return [self._result(result) for result in results]
 
-    def mean_square(self, x: Traced, eps: float) -> Traced:
+    def mean(self, x: Traced, plus: float = 0.0) -> Traced:
         # The schema has no mean along the last axis, but a matrix of one row computes it.
-        squares = self._inside(self.op("Square", x))
-        return self._result(self._open.project(squares, [self.weights.averager(squares.shape[-1], eps)])[0])
+        value = self._inside(x)
+        return self._result(self._open.project(value, [self.weights.averager(value.shape[-1], plus)])[0])
 
     def reshape(self, x: Traced, axes: int, tail: list[int]) -> Traced:
         return self._result(self._open.reshape(self._inside(x), axes, tail))
@@ -123,11 +125,14 @@ class Recorder(Ops[Traced]):
     def rearrange(self, x: Traced, ranges: Sequence[tuple[int, int]]) -> Traced:
         return self._result(self._open.rearrange(self._inside(x), ranges))
 
+    def regroup(self, x: Traced, axes: list[int], order: list[int], width: int) -> Traced:
+        return self._result(self._open.regroup(self._inside(x), axes, order, width))
+
     def attend(self, q: Traced, new: Sequence[Traced], lookback: Lookback) -> Traced:
         query = self._tensor(q)
         out = self.plan.temporary(self.plan.shape(query))
         self._attend(query, [self._tensor(each) for each in new], lookback, out)
-        return self._after_state(Traced(out))
+        return self._after_state(Traced(out)) if lookback.causal else Traced(out)
 
     def convolve(self, x: Traced, taps: Vector, first_channel: int = 0) -> Traced:
         channels = self.plan.shape(self._tensor(x))[-1]
@@ -181,11 +186,16 @@ class Recorder(Ops[Traced]):
     def _call_embedding(self, table: Embedding) -> int:
         plan, kind = self.plan, self.weights.matrices[table.name].kind
         rows = [plan.constant(constant) for constant in self.weights.table(table)]
-        out = plan.temporary([1, self.chunk, table.columns])
         if kind == "fp32":
-            return plan.call("aten::embedding.out", *rows, self.tokens, *map(plan.scalar, (-1, False, False)), out)
+            return self._call_float_embedding(rows[0], self.tokens)
+        out = plan.temporary([1, self.chunk, table.columns])
         name, limit = ("embedding_byte", 128) if kind == "q8" else ("embedding_4bit", 8)
         zero_points_and_range = map(plan.scalar, (None, -limit, limit - 1))
         dtype = plan.scalar(program_schema().enum("ScalarType", "FLOAT"))
         operator = f"quantized_decomposed::{name}.dtype_out"
         return plan.call(operator, *rows, *zero_points_and_range, self.tokens, dtype, out)
+
+    def _call_float_embedding(self, rows: int, ids: int) -> int:
+        plan = self.plan
+        out = plan.temporary([1, self.chunk, plan.shape(rows)[1]])
+        return plan.call("aten::embedding.out", rows, ids, *map(plan.scalar, (-1, False, False)), out)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from runner.exporter.parameters import Embedding, Linear, Norm, Vector
+from runner.exporter.parameters import Embedding, LayerNorm, Linear, Norm, Vector
 from runner.exporter.rope import Rope
 
 V = TypeVar("V")
@@ -17,12 +17,14 @@ class Lookback(NamedTuple):
     cache: str  # names the layer that stores them
     window: int | None = None  # how many positions a token sees, itself included
     scale: float | None = None  # None is 1 / sqrt(head_dim)
+    causal: bool = True  # otherwise a token sees its whole text, and nothing is stored
 
 
 class Ops(ABC, Generic[V]):
     """Over values of any type V. Their axes are [batch, tokens, ...], unless they are the same for every token."""
 
     embeddings: V  # the first layer's input
+    pixels: V  # a vision encoder's input, [batch, colours, height, width]
 
     @abstractmethod
     def op(self, name: str, *inputs: V) -> V:
@@ -38,6 +40,10 @@ class Ops(ABC, Generic[V]):
     def look_up(self, table: Embedding) -> V:
         """Each token's row."""
 
+    def by_position(self, table: Vector) -> V:
+        """The row for each token's position. Only a text encoder has such a table."""
+        raise NotImplementedError
+
     @abstractmethod
     def positions(self) -> V:
         """[batch, tokens, 1, 1]"""
@@ -51,8 +57,8 @@ class Ops(ABC, Generic[V]):
         """Apply several linear layers to one input."""
 
     @abstractmethod
-    def mean_square(self, x: V, eps: float) -> V:
-        """The mean of the squares along the last axis, plus `eps`."""
+    def mean(self, x: V, plus: float = 0.0) -> V:
+        """Along the last axis."""
 
     @abstractmethod
     def reshape(self, x: V, axes: int, tail: list[int]) -> V:
@@ -62,7 +68,11 @@ class Ops(ABC, Generic[V]):
     def rearrange(self, x: V, ranges: Sequence[tuple[int, int]]) -> V:
         """Join these ranges of the last axis."""
 
-    # Only these three see other tokens. Each call is one entry of the model's declared state.
+    @abstractmethod
+    def regroup(self, x: V, axes: list[int], order: list[int], width: int) -> V:
+        """Read one item of a fixed size as `axes`, put those in `order`, and cut that into tokens of `width`."""
+
+    # Only these three see other tokens. In a decoder, each call is one entry of the model's declared state.
 
     @abstractmethod
     def attend(self, q: V, new: Sequence[V], lookback: Lookback) -> V:
@@ -88,7 +98,10 @@ class Ops(ABC, Generic[V]):
     def norm(self, x: V, norm: Norm | None) -> V:
         if norm is None:
             return x
-        unit = self.multiply(x, self.op("ReciprocalSquareRoot", self.mean_square(x, norm.eps)))
+        if isinstance(norm, LayerNorm):
+            centred = self.op("Subtract", x, self.mean(x))
+            return self.add(self.norm(centred, Norm(norm.weight, norm.eps)), self.vector(norm.bias))
+        unit = self.multiply(x, self.op("ReciprocalSquareRoot", self.mean(self.op("Square", x), norm.eps)))
         return self.multiply(unit, self.vector(norm.weight))
 
     def rotate(self, x: V, rope: Rope | None) -> V:
@@ -100,6 +113,8 @@ class Ops(ABC, Generic[V]):
         return self.add(self.multiply(x, cos), self.multiply(swapped, sin))
 
     def activate(self, x: V, activation: str) -> V:
+        if activation == "gelu":
+            return self.op("Gelu", x)
         gate = x
         if activation == "gelu_tanh":  # XNNPACK's Gelu is the exact one; (1 + tanh(u)) / 2 = sigmoid(2u)
             linear = math.sqrt(8 / math.pi)

@@ -83,6 +83,13 @@ class Norm:
         return cls(Vector(f"{module}.weight", (width,), scale=scale, learned=False), eps)
 
 
+@dataclass(frozen=True)
+class LayerNorm(Norm):
+    """It first takes the mean out, and at the end adds a bias."""
+
+    bias: Vector
+
+
 class Smoothing(NamedTuple):
     """Matrices that read one input, and the vector or matrix whose rows can rescale that input's channels."""
 

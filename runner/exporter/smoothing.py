@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from runner.exporter.checkpoint import Checkpoint
+from runner.exporter.checkpoint import StoredModel
+from runner.exporter.network import Network
 from runner.exporter.parameters import Linear, Smoothing, Vector
 from runner.exporter.quantize import GROUP, Feedback, error_feedback
 from runner.exporter.tensors import Tensor, row_blocks
@@ -35,7 +36,7 @@ class Conditioning:
 
 
 def condition(
-    checkpoint: Checkpoint, smoothings: Iterable[Smoothing], inputs: dict[Linear, np.ndarray], feedback: bool
+    checkpoint: StoredModel[Network], smoothings: Iterable[Smoothing], inputs: dict[Linear, np.ndarray], feedback: bool
 ) -> tuple[dict[Linear, Conditioning], dict[Vector, np.ndarray]]:
     """How to prepare each matrix, and what to divide each vector by. `inputs` are [tokens, columns]."""
     matrices: dict[Linear, Conditioning] = {}

@@ -1,8 +1,6 @@
 """Convert a checkpoint's tensors and stream them into the file, layer by layer."""
 
-import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,26 +12,14 @@ from runner.exporter.blocks.block import Block
 from runner.exporter.calibration import Calibration
 from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.constants import Constants
-from runner.exporter.container import Container, Span
+from runner.exporter.container import Container
 from runner.exporter.decoder import HEAD
-from runner.exporter.grid import quantize_on_grid
+from runner.exporter.matrices import Matrix, MatrixWriter
 from runner.exporter.parameters import Embedding, Linear, Smoothing, Vector
 from runner.exporter.plan import Constant
-from runner.exporter.quantize import GROUP, from_bf16, quantize_q4, quantize_q4_with_feedback, quantize_q8
+from runner.exporter.quantize import GROUP
 from runner.exporter.recipe import Recipe
 from runner.exporter.smoothing import Conditioning, balance_attention, condition
-from runner.exporter.tensors import BLOCK, Tensor, row_blocks
-
-FEEDBACK_BLOCK = 2**23  # weights; error feedback steps through columns, so it needs many rows at once
-BLOCKS_AHEAD = 32  # bounds the memory that converted blocks take while they wait for the disk
-
-
-class Matrix(NamedTuple):
-    kind: str
-    shape: tuple[int, ...]
-    data: Span
-    scales: Span | None = None
-    bias: Span | None = None
 
 
 class Balance(NamedTuple):
@@ -79,7 +65,8 @@ class WeightWriter:
         pool: Executor,
         progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._checkpoint, self._kinds, self._container, self._pool = checkpoint, kinds, container, pool
+        self._checkpoint, self._kinds, self._container = checkpoint, kinds, container
+        self._writer = MatrixWriter(checkpoint, container, pool, self._advance)
         self._recipe, self._vectors, model = recipe, checkpoint.vectors(), checkpoint.model
         self._matrices: dict[str, Matrix] = {}
         self._balances: dict[str, Balance] = {}
@@ -127,60 +114,9 @@ class WeightWriter:
         return conditionings
 
     def _write_matrix(self, matrix: Linear | Embedding, conditioning: Conditioning) -> None:
-        tensor, kind = self._checkpoint.weight(matrix), self._kinds[matrix.name]
-        blocks = row_blocks(tensor, FEEDBACK_BLOCK if kind == "q4" and conditioning.feedback else BLOCK)
-        convert = functools.partial(
-            _convert, tensor, kind, None if matrix.name in self._checkpoint.kept else conditioning
-        )
-        scales: list[np.ndarray] = []
-
-        def chunks() -> Iterator[np.ndarray]:
-            for first in range(0, len(blocks), BLOCKS_AHEAD):
-                for data, block_scales in self._pool.map(convert, blocks[first : first + BLOCKS_AHEAD]):
-                    if block_scales is not None:
-                        if isinstance(matrix, Embedding) and kind == "q4":
-                            data, block_scales = _for_embedding_kernel(data, block_scales)
-                        scales.append(block_scales)
-                    yield data
-
-        data, bias = self._container.write(chunks()), self._checkpoint.bias(matrix)
-        self._advance(math.prod(tensor.shape))
-        self._matrices[matrix.name] = Matrix(
-            kind,
-            tensor.shape,
-            data,
-            self._container.write(scales) if scales else None,
-            None if bias is None else self._container.write([(bias * conditioning.rows).astype(np.float32)]),
-        )
+        self._matrices[matrix.name] = self._writer.write(matrix, self._kinds[matrix.name], conditioning)
 
     def _advance(self, parameters: int) -> None:
         self._done += parameters
         if self._progress:
             self._progress(self._done, self._total)
-
-
-def _for_embedding_kernel(data: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """It wants the even column in the high nibble, and before ExecuTorch 1.4 it takes no bf16 scales.
-
-    fp16 holds a bf16 scale exactly from 2^-17 to 65,280. Below that it is off by less than 2^-25.
-    """
-    return data << 4 | data >> 4, np.minimum(from_bf16(scales), np.finfo(np.float16).max).astype(np.float16)
-
-
-def _convert(
-    tensor: Tensor, kind: str, conditioning: Conditioning | None, block: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The data and the scales of a block of rows. A matrix that is kept has no conditioning."""
-    weight = tensor.read(*block)
-    if kind == "fp32":
-        return weight, None
-    if conditioning is None:
-        return quantize_on_grid(weight, kind)
-    weight *= conditioning.columns
-    weight *= np.broadcast_to(conditioning.rows, tensor.shape[0])[slice(*block), None]
-    if kind == "q8":
-        return quantize_q8(weight)
-    importance = np.broadcast_to(conditioning.importance, tensor.shape[1])
-    if conditioning.feedback:
-        return quantize_q4_with_feedback(weight, importance, conditioning.feedback)
-    return quantize_q4(weight, importance)

@@ -9,9 +9,9 @@ import numpy as np
 
 from runner.exporter.container import Container, Span, round_up
 from runner.exporter.flatbuffer import Table, xnnpack_schema
+from runner.exporter.matrices import Matrix
 from runner.exporter.plan import Plan
 from runner.exporter.quantize import GROUP
-from runner.exporter.weights import Matrix
 
 NO_ID = 0xFFFFFFFF
 NAMED = 2**64 - 1  # the offset of data that lies outside the delegate
@@ -72,9 +72,11 @@ class Delegate:
 
     def reshape(self, x: Value, axes: int, tail: list[int]) -> Value:
         head = x.shape[:-axes]
-        new_shape = [1, 0][: len(head)] + tail  # 0 is worked out at run time: the number of tokens
-        out = self._value(head + tail)
-        return self._node("StaticReshape", out, num_dims=len(new_shape), new_shape=new_shape, input_id=x.id)
+        return self._reshape(x, head + tail, [1, 0][: len(head)] + tail)  # 0 is the number of tokens, at run time
+
+    def regroup(self, x: Value, axes: list[int], order: list[int], width: int) -> Value:
+        shape = [1, math.prod(axes) // width, width]
+        return self._reshape(self._transpose(self._reshape(x, axes, axes), order), shape, shape)
 
     def rearrange(self, x: Value, ranges: Sequence[tuple[int, int]]) -> Value:
         parts = [self._slice(x, start, stop) for start, stop in ranges]
@@ -86,7 +88,12 @@ class Delegate:
         return self._node(f"Concatenate{len(parts)}", out, axis=len(x.shape) - 1, **inputs)
 
     def swap_tokens_and_heads(self, x: Value) -> Value:
-        order = [0, 2, 1, 3][: len(x.shape)]
+        return self._transpose(x, [0, 2, 1, 3][: len(x.shape)])
+
+    def _reshape(self, x: Value, largest: list[int], sizes: list[int]) -> Value:
+        return self._node("StaticReshape", self._value(largest), num_dims=len(sizes), new_shape=sizes, input_id=x.id)
+
+    def _transpose(self, x: Value, order: list[int]) -> Value:
         out = self._value([x.shape[axis] for axis in order])
         return self._node("StaticTranspose", out, num_dims=len(order), perm=order, input_id=x.id)
 

@@ -11,6 +11,9 @@ from runner.program.program import Program
 
 FORMAT_VERSION = 2
 BATCH_METHOD = "forward_batch"
+VISION_METHOD = "vision_encoder"
+ENCODER_METADATA = "get_llama_main_encoder"  # a text encoder's width, longest text and vocabulary
+MAX_ENCODER_TOKENS = 2**14  # of one text, or patches of one tile
 RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring, if they have one
 NOTES_METADATA = "get_llama_main_notes"  # sentences on what became of weights that were already quantized
 MAX_CONTEXT = 2**20
@@ -117,6 +120,17 @@ def read_declaration(program: Program) -> Declaration | None:
         if BATCH_METHOD not in program.methods:
             raise KeyError(BATCH_METHOD)
     return Declaration(context, layers)
+
+
+def read_encoder_shape(program: Program) -> tuple[int, int, int, int]:
+    """A text encoder's width, its longest text, its vocabulary, and the most tokens in a call of `BATCH_METHOD`."""
+    with parsing(program.path):
+        width, longest, vocab_size = program.metadata[ENCODER_METADATA]
+        (_, call_tokens), _ = (each.shape for each in program.methods[BATCH_METHOD].inputs if each)
+        counts = (width, _MAX_ROW), (longest, call_tokens), (vocab_size, 2**31 - 1)
+        if "forward" not in program.methods or not all(_is_count(*each) for each in counts):
+            raise ValueError(ENCODER_METADATA)
+    return width, longest, vocab_size, call_tokens
 
 
 def _is_sound(layers: Sequence[DeclaredState], index: int) -> bool:

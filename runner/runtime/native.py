@@ -148,9 +148,10 @@ class NativeRuntime:
         """How many of the loaded delegates run on our kernels, and how many our backend passed on to XNNPACK."""
         return self._host.delegates()
 
-    def run(self, method: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def run(self, method: str, inputs: Sequence[np.ndarray], lengths: Sequence[int] = ()) -> list[np.ndarray]:
+        """With `lengths`, the tokens are several texts end to end, and each attends only to itself."""
         try:
-            return self._host.run(method, inputs)
+            return self._host.run(method, inputs, lengths)
         except RuntimeError as error:
             raise self._request.run_failure(method, str(error).rstrip(".")) from error
 

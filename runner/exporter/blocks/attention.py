@@ -1,4 +1,4 @@
-"""Causal attention with grouped heads, over every position or a window."""
+"""Attention with grouped heads: over every earlier position, over a window, or in an encoder over the whole text."""
 
 from dataclasses import dataclass
 
@@ -56,9 +56,11 @@ class Attention(Residual):
         else:
             assert self.value and not self.value_norm
             output = Smoothing((self.output,), self.value, (self.kv_heads, self.heads // self.kv_heads, self.head_dim))
-        return [Smoothing(self._readers, self.norm.weight), output]
+        return [Smoothing(self._readers, self.smoothing_source), output]
 
     def state(self) -> list[DeclaredState]:
+        if not self.lookback.causal:
+            return []
         if self.shared_state is not None:
             return [SharedState(self.shared_state)]
         return [LayerState(self.kv_heads, self.head_dim, self.lookback.window)]

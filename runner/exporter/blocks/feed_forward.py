@@ -1,10 +1,10 @@
-"""The gated feed-forward block that every family has."""
+"""The feed-forward blocks: the gated one that every decoder has, and an encoder's plain one."""
 
 from dataclasses import dataclass
 
 from runner.exporter.blocks.block import Residual
 from runner.exporter.ops import Ops, V
-from runner.exporter.parameters import Linear, Smoothing
+from runner.exporter.parameters import Linear, Smoothing, Vector
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,4 +19,19 @@ class FeedForward(Residual):
         return ops.project(ops.multiply(ops.activate(gate, self.activation), up), self.down)[0]
 
     def smoothing(self) -> list[Smoothing]:
-        return [Smoothing((self.gate, self.up), self.norm.weight), Smoothing((self.down,), self.up)]
+        return [Smoothing((self.gate, self.up), self.smoothing_source), Smoothing((self.down,), self.up)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainFeedForward(Residual):
+    up: Linear
+    activation: str
+    down_scales: Vector  # for smoothing, which cannot pass through the activation
+    down: Linear
+
+    def update(self, ops: Ops[V], x: V) -> V:
+        inner = ops.activate(ops.project(x, self.up)[0], self.activation)
+        return ops.project(ops.multiply(inner, ops.vector(self.down_scales)), self.down)[0]
+
+    def smoothing(self) -> list[Smoothing]:
+        return [Smoothing((self.up,), self.smoothing_source), Smoothing((self.down,), self.down_scales)]

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from runner.exporter.blocks.attention import Attention
 from runner.exporter.blocks.feed_forward import FeedForward
-from runner.exporter.decoder import Architecture, Layer
+from runner.exporter.decoder import Architecture
+from runner.exporter.network import Layer
 from runner.exporter.ops import Lookback
 from runner.exporter.parameters import Linear, Norm
 from runner.exporter.rope import Rope, read_rope

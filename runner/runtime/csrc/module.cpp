@@ -47,8 +47,8 @@ Output as_output(const Array& array, nb::handle owner) {
   return Output(const_cast<void*>(array.data), array.shape.size(), array.shape.data(), owner, nullptr, dtype);
 }
 
-std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& method,
-                        const std::vector<Input>& inputs) {
+std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& method, const std::vector<Input>& inputs,
+                        const std::vector<int>& lengths) {
   std::vector<Array> arrays;
   for (const Input& input : inputs) {
     const ScalarType type = find_type([&](const auto& each) { return each.second == input.dtype(); }).first;
@@ -56,7 +56,7 @@ std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& me
   }
   {
     const nb::gil_scoped_release release;
-    arrays = self.p->run(method, arrays);
+    arrays = self.p->run(method, arrays, nullptr, nullptr, lengths);
   }
   std::vector<Output> outputs;
   for (const Array& array : arrays) outputs.push_back(as_output(array, self.h));

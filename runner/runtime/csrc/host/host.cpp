@@ -139,7 +139,7 @@ void Host::stand_in_for(const std::string& name, const CacheTensor& tensor, Elem
 }
 
 std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& inputs, Batch* batch,
-                             const std::atomic<bool>* stop) {
+                             const std::atomic<bool>* stop, const std::vector<int>& lengths) {
   const std::lock_guard lock(native_lock());
   const LogCapture log;
   Loaded& target = loaded(name);
@@ -148,7 +148,7 @@ std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& 
   for (size_t i = 0; i < inputs.size(); i++) set_input(method, i, inputs[i], target.inputs[i]);
   // Ours is quicker to wake, but only ExecuTorch's can serve XNNPACK and the large float kernels.
   const PoolChoice pool(delegates_.all_own());
-  check(execute(method, {stand_ins_, batch, stop}));
+  check(execute(method, {stand_ins_, batch, stop, lengths}));
   std::vector<Array> outputs;
   for (size_t i = 0; i < method.outputs_size(); i++) {
     require(method.get_output(i).isTensor(), "the method gives something other than tensors");

@@ -52,8 +52,9 @@ class Host {
   void stand_in_for(const std::string& method, const CacheTensor& tensor, Element element);
   // The outputs are valid until the next call, and their memory for as long as the host.
   // With a batch, the method's attention goes to that, and `stop` can cut it short.
+  // With `lengths`, the rows are that many texts end to end, and each attends only to itself.
   std::vector<Array> run(const std::string& method, const std::vector<Array>& inputs, Batch* batch = nullptr,
-                         const std::atomic<bool>* stop = nullptr);
+                         const std::atomic<bool>* stop = nullptr, const std::vector<int>& lengths = {});
   void reset();
   DelegateCounts delegates() const { return delegates_; }
 

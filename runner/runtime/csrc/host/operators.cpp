@@ -1,308 +1,17 @@
 #include "operators.h"
 
-#include <executorch/runtime/core/exec_aten/util/tensor_util.h>
 #include <executorch/runtime/kernel/kernel_runtime_context.h>
 
-#include <cmath>
-#include <cstring>
-
-#include "compute/attend.h"
-#include "compute/dispatch.h"
-#include "compute/failure.h"
-#include "compute/pool.h"
+#include "batch_operators.h"
+#include "file_operators.h"
 #include "log.h"
 
 namespace llama_main {
 namespace {
 
 using namespace executorch::runtime;
-using executorch::aten::ScalarType;
-using executorch::aten::Tensor;
 
 const CallState* current = nullptr;
-
-// An operator's arguments in schema order, each checked as it is taken.
-class Arguments {
- public:
-  explicit Arguments(Span<EValue*> values) : values_(values) {}
-
-  bool given(size_t i) const { return !at(i).isNone(); }
-  int64_t integer(size_t i) const { return expect(i, at(i).isInt()).toInt(); }
-  bool flag(size_t i) const { return expect(i, at(i).isBool()).toBool(); }
-  double real(size_t i) const { return expect(i, at(i).isDouble()).toDouble(); }
-  int rank(size_t i) const { return expect(i, at(i).isTensor()).toTensor().dim(); }
-  Tensor tensor(size_t i, int rank) const {
-    const Tensor tensor = expect(i, at(i).isTensor()).toTensor();
-    require(tensor.dim() == rank && is_contiguous_dim_order(tensor.dim_order().data(), rank) && tensor.const_data_ptr(),
-            "an operator that keeps state has a tensor of the wrong rank or layout");
-    return tensor;
-  }
-
- private:
-  const EValue& at(size_t i) const {
-    require(i < values_.size(), "an operator that keeps state has too few arguments");
-    return *values_[i];
-  }
-  const EValue& expect(size_t i, bool right_type) const {
-    require(right_type, "an operator that keeps state has an argument of the wrong type");
-    return *values_[i];
-  }
-
-  Span<EValue*> values_;
-};
-
-constexpr const char* kPastTheCache = "a position lies past the end of the KV cache";
-constexpr const char* kNotAsDeclared = "an attention does not have the shape that its layer declares";
-
-bool is_float(const Tensor& tensor, std::initializer_list<int64_t> sizes) {
-  return tensor.scalar_type() == ScalarType::Float &&
-         std::equal(sizes.begin(), sizes.end(), tensor.sizes().begin(), tensor.sizes().end());
-}
-
-void stop_if_asked() { require(!current->stop || !*current->stop, "it was interrupted"); }
-
-// The pages that the host keeps in place of a cache tensor, if it does.
-const StandInCache* stand_in_for(const Tensor& cache) {
-  const auto found = current->stand_ins.find(cache.const_data_ptr());
-  if (found == current->stand_ins.end()) return nullptr;
-  require(cache.scalar_type() == ScalarType::Float && cache.size(0) == 1 &&
-              found->second.has_shape(cache.size(1), cache.size(2), cache.size(3)),
-          "a cache does not have the shape that it declares");
-  return &found->second;
-}
-
-// Copies value [batch, tokens, heads, dim] into cache [batch, length, heads, dim].
-template <class Slot> void write_cache(const Tensor& value, const Tensor& cache, Slot slot_of) {
-  require(value.scalar_type() == cache.scalar_type() && value.size(0) == cache.size(0) &&
-              value.size(2) == cache.size(2) && value.size(3) == cache.size(3),
-          "the keys or values do not have the shape and type of their cache");
-  const size_t bytes = cache.size(2) * cache.size(3) * cache.element_size();
-  const char* from = value.const_data_ptr<char>();
-  const StandInCache* pages = stand_in_for(cache);
-  for (int64_t batch = 0; batch < value.size(0); batch++)
-    for (int64_t token = 0; token < value.size(1); token++, from += bytes) {
-      const int64_t slot = slot_of(batch, token);
-      require(slot >= 0 && slot < cache.size(1), kPastTheCache);
-      if (!pages) {
-        std::memmove(cache.mutable_data_ptr<char>() + (batch * cache.size(1) + slot) * bytes, from, bytes);
-        continue;
-      }
-      const auto store = pages->holds_keys() ? kernels().store_keys : kernels().store_values;
-      store(reinterpret_cast<const float*>(from), cache.size(2), cache.size(3), pages->heads(), slot);
-    }
-}
-
-void append(const Tensor& value, const Tensor& cache, int64_t start) {
-  require(start >= 0 && start <= cache.size(1) - value.size(1), kPastTheCache);
-  write_cache(value, cache, [&](int64_t, int64_t token) { return start + token; });
-}
-
-// (value, cache, start_pos)
-void update_cache(const Arguments& args) { append(args.tensor(0, 4), args.tensor(1, 4), args.integer(2)); }
-
-// (value, cache, start_pos, indices)
-void update_cache_with_indices(const Arguments& args) {
-  const Tensor value = args.tensor(0, 4), indices = args.tensor(3, 2);
-  require(
-      indices.scalar_type() == ScalarType::Long && indices.size(0) == value.size(0) && indices.size(1) == value.size(1),
-      "the cache indices are not one int64 for each token");
-  write_cache(value, args.tensor(1, 4), [&](int64_t batch, int64_t token) {
-    return indices.const_data_ptr<int64_t>()[batch * indices.size(1) + token];
-  });
-}
-
-// A tensor [batch, tokens, heads, dim] or [batch, heads, tokens, dim], with its quantization if it is int8.
-struct Operand {
-  Tensor tensor;
-  const int8_t* zero_points = nullptr;
-  const float* scales = nullptr;
-
-  Element element() const {
-    switch (tensor.scalar_type()) {
-      case ScalarType::Float: return Element::kFloat;
-      case ScalarType::Half: return Element::kHalf;
-      case ScalarType::BFloat16: return Element::kBFloat16;
-      default: require(scales, "attention takes float32, float16 or bfloat16, or int8 with scales");
-    }
-    return Element::kInt8;
-  }
-
-  Heads of_batch(size_t batch, bool heads_first) const {
-    if (const StandInCache* pages = stand_in_for(tensor)) return pages->heads();
-    const size_t inner = tensor.size(2), row = batch * tensor.size(1) * inner;
-    void* data = tensor.mutable_data_ptr<char>() + row * tensor.size(3) * tensor.element_size();
-    return {element(),
-            data,
-            heads_first ? 1 : inner,
-            heads_first ? inner : 1,
-            scales ? scales + row : nullptr,
-            scales ? zero_points + row : nullptr};
-  }
-};
-
-Operand quantized(const Arguments& args, size_t data, size_t parameters) {
-  const Tensor tensor = args.tensor(data, 4), zero_points = args.tensor(parameters, 4),
-               scales = args.tensor(parameters + 1, 4);
-  for (const Tensor* each : {&zero_points, &scales})
-    require(std::equal(tensor.sizes().begin(), tensor.sizes().end() - 1, each->sizes().begin()) && each->size(3) == 1,
-            "quantized attention needs one scale and zero point for each token and head");
-  require(tensor.scalar_type() == ScalarType::Char && zero_points.scalar_type() == ScalarType::Char &&
-              scales.scalar_type() == ScalarType::Float,
-          "quantized attention takes int8 values and zero points, and float32 scales");
-  return {tensor, zero_points.const_data_ptr<int8_t>(), scales.const_data_ptr<float>()};
-}
-
-float scale_of(const Arguments& args, size_t scale, int dim) {
-  return args.given(scale) ? args.real(scale) : 1 / std::sqrt(double(dim));
-}
-
-// The arguments from `options` on are (attn_mask, dropout, is_causal, scale).
-void attention(const Operand& q, const Operand& k, const Operand& v, int64_t start, const Arguments& args,
-               size_t options, Tensor out, bool heads_first = false) {
-  const int token_axis = heads_first ? 2 : 1, head_axis = 3 - token_axis;
-  Attention a;
-  a.tokens = q.tensor.size(token_axis), a.heads = q.tensor.size(head_axis), a.dim = q.tensor.size(3);
-  a.kv_heads = k.tensor.size(head_axis);
-  require(k.tensor.sizes() == v.tensor.sizes() && k.tensor.size(0) == q.tensor.size(0) && k.tensor.size(3) == a.dim &&
-              a.dim > 0 && a.kv_heads > 0 && a.heads >= a.kv_heads && a.heads % a.kv_heads == 0,
-          "the query, key and value of an attention do not fit together");
-  check(resize_tensor(out, q.tensor.sizes()));
-  a.scale = scale_of(args, options + 3, a.dim);
-  const bool causal = args.flag(options + 2);
-  int keys = k.tensor.size(token_axis);
-  if (args.given(options)) {
-    const Tensor mask = args.tensor(options, 2);
-    require(!causal && mask.scalar_type() == ScalarType::Float && mask.size(0) == a.tokens && mask.size(1) == keys,
-            "an attention mask must be float32 [tokens, cache length], without is_causal");
-    a.mask = mask.const_data_ptr<float>(), a.mask_stride = keys;
-  } else {
-    require(start >= 0 && start <= keys - a.tokens, kPastTheCache);
-    keys = start + a.tokens;
-  }
-  std::vector<Range> visible;
-  for (int t = 0; t < a.tokens; t++)
-    visible.push_back(a.mask ? unmasked(a.mask + t * a.mask_stride, keys)
-                             : Range{0, causal ? int(start) + t + 1 : keys});
-  a.visible = visible.data();
-  std::vector<Attention> attentions;
-  for (int64_t batch = 0; batch < out.size(0); batch++) {
-    a.query = q.of_batch(batch, heads_first), a.out = Operand{out}.of_batch(batch, heads_first);
-    a.key = k.of_batch(batch, heads_first), a.value = v.of_batch(batch, heads_first);
-    require(!a.query.pages && !a.out.pages, "a cache is used as a query or a result");
-    attentions.push_back(a);
-  }
-  attend(attentions);
-}
-
-// (query, key, value, start_pos, attn_mask, dropout, is_causal, scale, out)
-void custom_sdpa(const Arguments& args) {
-  attention({args.tensor(0, 4)}, {args.tensor(1, 4)}, {args.tensor(2, 4)}, args.integer(3), args, 4, args.tensor(8, 4));
-}
-
-// sdpa_with_kv_cache in the batch method. The host knows each row's sequence, so only the new rows and the scale count.
-void attend_in_batch(const Arguments& args, Batch& batch) {
-  const Tensor q = args.tensor(0, 4), k = args.tensor(1, 4), v = args.tensor(2, 4);
-  Tensor out = args.tensor(11, 4);
-  check(resize_tensor(out, q.sizes()));
-  const LayerState& layer = batch.next_layer();
-  const int64_t heads = q.size(2), rows = batch.rows();
-  require(heads > 0 && heads % layer.kv_heads == 0 && is_float(q, {1, rows, heads, layer.dim}) &&
-              is_float(out, {1, rows, heads, layer.dim}),
-          kNotAsDeclared);
-  for (const Tensor* each : {&k, &v})
-    require(layer.source >= 0 || is_float(*each, {1, rows, layer.kv_heads, layer.dim}), kNotAsDeclared);
-  batch.attend(q.const_data_ptr<float>(), k.const_data_ptr<float>(), v.const_data_ptr<float>(), q.size(2),
-               scale_of(args, 10, layer.dim), out.mutable_data_ptr<float>(), current->stop);
-  stop_if_asked();
-}
-
-// (query, key, value, key_cache, value_cache, start_pos, seq_len, attn_mask, dropout, is_causal, scale, out)
-void sdpa_with_kv_cache(const Arguments& args) {
-  if (current->batch) return attend_in_batch(args, *current->batch);
-  const Tensor keys = args.tensor(3, 4), values = args.tensor(4, 4);
-  append(args.tensor(1, 4), keys, args.integer(5));
-  append(args.tensor(2, 4), values, args.integer(5));
-  attention({args.tensor(0, 4)}, {keys}, {values}, args.integer(5), args, 7, args.tensor(11, 4));
-}
-
-// (the first eight of custom_sdpa, zero points and scales of query, of key and of value, is_seq_at_dim_2, out)
-void custom_quantized_sdpa(const Arguments& args) {
-  attention(quantized(args, 0, 8), quantized(args, 1, 10), quantized(args, 2, 12), args.integer(3), args, 4,
-            args.tensor(15, 4), args.flag(14));
-}
-
-// (input, weight, six options, groups, out) in the batch method: input is [1, rows, channels], weight [taps, channels].
-void convolve_in_batch(const Arguments& args) {
-  const Tensor x = args.tensor(0, 3), weight = args.tensor(1, 2);
-  Tensor out = args.tensor(9, 3);
-  check(resize_tensor(out, x.sizes()));
-  const int64_t rows = current->batch->rows(), taps = weight.size(0), channels = weight.size(1);
-  require(is_float(x, {1, rows, channels}) && is_float(out, {1, rows, channels}) &&
-              is_float(weight, {taps, channels}) && taps > 1,
-          "the input and the weights of a convolution do not fit together");
-  convolve(current->batch->next_recurrent((taps - 1) * channels), x.const_data_ptr<float>(),
-           weight.const_data_ptr<float>(), taps, channels, out.mutable_data_ptr<float>());
-  stop_if_asked();
-}
-
-constexpr const char* kDeltaMisfit = "the tensors of a gated delta rule do not fit together";
-
-// One item of (query, key, value, decay, beta, state, out), checked. Each is [items, heads, tokens, ...], or with
-// `tokens_first` [items, tokens, heads, ...].
-DeltaHeads delta_operands(const Arguments& args, int64_t item, bool tokens_first) {
-  const bool by_channel = args.rank(3) == 4;
-  const Tensor q = args.tensor(0, 4), k = args.tensor(1, 4), v = args.tensor(2, 4);
-  const Tensor decay = args.tensor(3, 3 + by_channel), beta = args.tensor(4, 3);
-  const int items = k.size(0), outer = k.size(1), inner = k.size(2), key_dim = k.size(3), value_dim = v.size(3);
-  require(k.numel() > 0 && q.numel() >= k.numel() && value_dim > 0, kDeltaMisfit);
-  const int group = tokens_first ? 1 : q.size(1) / outer;
-  Tensor out = args.tensor(6, 4);
-  const executorch::aten::SizesType sizes[] = {items, outer * group, inner, value_dim};
-  require(is_float(q, {items, outer * group, inner, key_dim}) && is_float(k, {items, outer, inner, key_dim}) &&
-              is_float(v, {items, outer, inner, value_dim}) && is_float(beta, {items, outer, inner}) &&
-              (is_float(decay, {items, outer, inner}) || is_float(decay, {items, outer, inner, key_dim})) &&
-              out.scalar_type() == ScalarType::Float,
-          kDeltaMisfit);
-  check(resize_tensor(out, {sizes, 4}));
-  auto of = [&](const Tensor& tensor) { return tensor.mutable_data_ptr<float>() + item * (tensor.numel() / items); };
-  return {of(q),
-          of(k),
-          of(v),
-          of(decay),
-          of(beta),
-          of(out),
-          tokens_first ? inner : outer,
-          key_dim,
-          value_dim,
-          group,
-          by_channel,
-          tokens_first ? 0 : inner};
-}
-
-// gated_delta_rule in the batch method, where the host has the states.
-void delta_rule_in_batch(const Arguments& args, Batch& batch) {
-  const DeltaHeads all = delta_operands(args, 0, true);
-  require(args.tensor(0, 4).size(1) == batch.rows(), kDeltaMisfit);
-  delta_rule(batch.next_recurrent(size_t(all.heads) * all.key_dim * all.value_dim), all);
-  stop_if_asked();
-}
-
-// (query, key, value, decay, beta, state, out, final state)
-void gated_delta_rule(const Arguments& args) {
-  if (current->batch) return delta_rule_in_batch(args, *current->batch);
-  const Tensor before = args.tensor(5, 4);
-  Tensor after = args.tensor(7, 4);
-  check(resize_tensor(after, before.sizes()));
-  require(after.scalar_type() == ScalarType::Float && before.const_data_ptr() != after.const_data_ptr(), kDeltaMisfit);
-  for (int64_t item = 0, items = args.tensor(1, 4).size(0); item < items; item++) {
-    const DeltaHeads all = delta_operands(args, item, false);
-    require(is_float(before, {items, all.heads, all.key_dim, all.value_dim}), kDeltaMisfit);
-    const size_t start = item * (before.numel() / items);
-    const Stretch whole{
-        {0, all.tokens_after_heads}, before.const_data_ptr<float>() + start, after.mutable_data_ptr<float>() + start};
-    delta_rule({{whole}}, all);
-  }
-}
 
 // No exception may cross ExecuTorch's frames.
 template <void (*Operator)(const Arguments&)> void guarded(KernelRuntimeContext& context, Span<EValue*> values) try {
@@ -311,6 +20,12 @@ template <void (*Operator)(const Arguments&)> void guarded(KernelRuntimeContext&
   note_problem(error.what());
   context.fail(Error::InvalidArgument);
 }
+
+template <void (*Alone)(const Arguments&), void (*InBatch)(const Arguments&)> void either(const Arguments& args) {
+  current->batch ? InBatch(args) : Alone(args);
+}
+
+void attention(const Arguments& args) { current->lengths.empty() ? custom_sdpa(args) : attend_within_texts(args); }
 
 // Outside a batch it is ExecuTorch's own.
 void convolution(KernelRuntimeContext& context, Span<EValue*> values) {
@@ -322,17 +37,19 @@ void convolution(KernelRuntimeContext& context, Span<EValue*> values) {
 const Kernel kOperators[] = {
     Kernel("llama::update_cache.out", guarded<update_cache>),
     Kernel("llama::update_cache_with_indices.out", guarded<update_cache_with_indices>),
-    Kernel("llama::custom_sdpa.out", guarded<custom_sdpa>),
-    Kernel("llama::sdpa_with_kv_cache.out", guarded<sdpa_with_kv_cache>),
+    Kernel("llama::custom_sdpa.out", guarded<attention>),
+    Kernel("llama::sdpa_with_kv_cache.out", guarded<either<sdpa_with_kv_cache, attend_in_batch>>),
     Kernel("llama::custom_quantized_sdpa.out", guarded<custom_quantized_sdpa>),
-    Kernel("llama::gated_delta_rule.out", guarded<gated_delta_rule>),
-    Kernel("llama::channelwise_gated_delta_rule.out", guarded<gated_delta_rule>),
+    Kernel("llama::gated_delta_rule.out", guarded<either<gated_delta_rule, delta_rule_in_batch>>),
+    Kernel("llama::channelwise_gated_delta_rule.out", guarded<either<gated_delta_rule, delta_rule_in_batch>>),
     Kernel("aten::convolution.out", convolution),
 };
 
 }  // namespace
 
 Span<const Kernel> own_operators() { return kOperators; }
+
+const CallState& current_call() { return *current; }
 
 Error execute(Method& method, const CallState& state) {
   current = &state;

@@ -15,13 +15,16 @@ namespace llama_main {
 // same process.
 executorch::runtime::Span<const executorch::runtime::Kernel> own_operators();
 
-// The keys and values that the host keeps for a call, in place of the file's tensors.
+// What the host knows of a call, beyond the file's tensors.
 struct CallState {
   const std::map<const void*, StandInCache>& stand_ins;  // by the address of the tensor
   Batch* batch = nullptr;
   const std::atomic<bool>* stop = nullptr;  // once set, it makes a batch fail at its next layer
+  const std::vector<int>& lengths;          // of an encoder's texts, where the call has several
 };
 
 executorch::runtime::Error execute(executorch::runtime::Method& method, const CallState& state);
+// For the operators, while `execute` runs.
+const CallState& current_call();
 
 }  // namespace llama_main

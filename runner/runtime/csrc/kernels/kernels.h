@@ -133,6 +133,14 @@ constexpr size_t attention_scratch_floats(int dim) {
   return kTileRows * (3 * partial_floats(dim) + kSpanTokens) + (kPageTokens + kMaxLanes) * padded_dim(dim);
 }
 
+// An encoder's attention. Each array is [tokens, heads, dim].
+struct UnmaskedAttention {
+  const float *query, *key, *value;
+  float* out;
+  int heads, dim;
+  float scale;
+};
+
 // ---- Recurrent layers
 
 // A vector or a number for each token.

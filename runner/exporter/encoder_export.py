@@ -1,0 +1,129 @@
+"""Writes an encoder: a text encoder as a file of its own, or a vision encoder into a decoder's."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.exporter.calibration import sample_tokens
+from runner.exporter.checkpoint import StoredModel
+from runner.exporter.constants import Constants
+from runner.exporter.container import Container
+from runner.exporter.encoder import COLOURS, TextEncoder, VisionEncoder
+from runner.exporter.encoder_methods import record_encoder
+from runner.exporter.evaluator import Evaluator
+from runner.exporter.graph import Recorder
+from runner.exporter.matrices import Matrix, MatrixWriter, conversion_pool
+from runner.exporter.network import Network
+from runner.exporter.parameters import Embedding, Linear, Smoothing
+from runner.exporter.plan import metadata_plan
+from runner.exporter.smoothing import Conditioning, condition
+from runner.exporter.weights import Weights
+from runner.program.format import ENCODER_METADATA
+from tokenizer import Tokenizer
+
+
+def write_text_encoder(
+    stored: StoredModel[TextEncoder],
+    path: Path,
+    quant: str,
+    tokenizer: Tokenizer | None,
+    metadata: dict[str, Any],
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """`quant` is q8 or fp32. Each entry of `metadata` becomes a method that returns it."""
+    model, done = stored.model, 0
+    total = sum(matrix.rows * matrix.columns for matrix in model.matrices)
+    metadata = metadata | {
+        ENCODER_METADATA: [model.width, model.longest, model.vocab_size],
+        "get_max_seq_len": model.longest,
+        "get_vocab_size": model.vocab_size,
+    }
+
+    def advance(parameters: int) -> None:
+        nonlocal done
+        done += parameters
+        if progress:
+            progress(done, total)
+
+    with path.open("xb") as file, conversion_pool() as pool:
+        container = Container(file, program_bytes(model) + 512 * len(metadata) + len(repr(metadata).encode()))
+        writer = EncoderWriter(stored, quant, container, pool, advance)
+        writer.write_matrices(tokenizer)
+        constants = Constants(container)
+        methods = writer.record(constants)
+        constant_segment, segments = constants.close(), dict[str, int]()
+        plans = [method.finish(segments) for method in methods]
+        plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
+        container.finish(plans, constant_segment, constants.offsets)
+
+
+def program_bytes(model: Network) -> int:
+    """Room for an encoder's methods in the program."""
+    return 16384 + 512 * len(model.parameters)
+
+
+class EncoderWriter:
+    """Call `write_matrices` before the file's constant segment opens, and `record` while it is open."""
+
+    def __init__(
+        self,
+        stored: StoredModel[TextEncoder] | StoredModel[VisionEncoder],
+        quant: str,
+        container: Container,
+        pool: Executor,
+        advance: Callable[[int], None],
+    ) -> None:
+        self._stored, self._quant, self._container = stored, quant, container
+        self._writer = MatrixWriter(stored, container, pool, advance)
+        self._vectors = stored.vectors()
+        self._matrices: dict[str, Matrix] = {}
+
+    def write_matrices(self, tokenizer: Tokenizer | None = None) -> None:
+        model = self._stored.model
+        conditionings = self._smooth(tokenizer) if self._quant != "fp32" else {}
+        for matrix in model.matrices:
+            if isinstance(matrix, Linear):
+                self._write(matrix, conditionings.get(matrix, Conditioning()))
+
+    def record(self, constants: Constants) -> list[Recorder]:
+        model = self._stored.model
+        if isinstance(model, TextEncoder):
+            self._write(model.words, Conditioning())
+        return record_encoder(model, Weights(self._matrices, self._vectors, {}, constants), self._container)
+
+    def _write(self, matrix: Linear | Embedding, conditioning: Conditioning) -> None:
+        self._matrices[matrix.name] = self._writer.write(matrix, self._quant, conditioning)
+
+    def _smooth(self, tokenizer: Tokenizer | None) -> dict[Linear, Conditioning]:
+        model, conditionings = self._stored.model, dict[Linear, Conditioning]()
+        if isinstance(model, TextEncoder):
+            evaluator = Evaluator(self._stored, sample_tokens(tokenizer, model.vocab_size, False)[:, : model.longest])
+        else:
+            evaluator = Evaluator(self._stored, _sample_picture(model.image_size))
+
+        def smooth(smoothings: Iterable[Smoothing], inputs: dict[Linear, np.ndarray]) -> None:
+            found, divisors = condition(self._stored, smoothings, inputs, feedback=False)
+            conditionings.update(found)
+            for vector, divisor in divisors.items():
+                self._vectors[vector] /= divisor
+
+        for index, layer in enumerate(model.layers):
+            for block in layer:
+                smooth(block.smoothing(), evaluator.run(block, index))
+        if isinstance(model, VisionEncoder):
+            smooth([Smoothing((model.connector,), model.connector_scales)], evaluator.finish())
+        return conditionings
+
+
+def _sample_picture(size: int) -> np.ndarray:
+    """Overlapping discs of every size, which have a photograph's edges and spectrum. [1, 3, size, size], in -1..1."""
+    random, (y, x) = np.random.default_rng(0), np.ogrid[:size, :size]
+    picture = np.ones((size, size, COLOURS), np.float32)
+    for radius in size / 3 / np.arange(1, 200) ** 0.8:
+        row, column = random.uniform(0, size, 2)
+        colour = random.uniform(-0.7, 0.7) + random.uniform(-0.3, 0.3, COLOURS)
+        picture[(y - row) ** 2 + (x - column) ** 2 < radius**2] = colour
+    return picture.transpose(2, 0, 1)[None]

@@ -1,0 +1,69 @@
+"""BERT, and RoBERTa and XLM-RoBERTa, which differ from it only in where their positions start."""
+
+import operator
+import re
+from pathlib import Path
+
+from runner.exporter.checkpoint import StoredModel, check_tensors
+from runner.exporter.encoder import TextEncoder
+from runner.exporter.families.encoder_layout import EncoderLayout, Modules
+from runner.exporter.parameters import Embedding, Vector
+from runner.exporter.settings import Settings
+from runner.exporter.tensors import Tensor, read_folder, require_floats
+from runner.files import read_object
+from runner.program.format import MAX_ENCODER_TOKENS
+
+MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
+DEFAULTS = {"layer_norm_eps": 1e-12}
+MODULES = Modules(
+    "attention.self.query",
+    "attention.self.key",
+    "attention.self.value",
+    "attention.output.dense",
+    "attention.output.LayerNorm",
+    "intermediate.dense",
+    "output.dense",
+    "output.LayerNorm",
+)
+UNUSED = re.compile(r"(pooler|cls|lm_head)\..*|embeddings\.(position|token_type)_ids")  # training's heads, and buffers
+
+
+def describe_bert(config: Settings) -> TextEncoder:
+    family = config.choice("model_type", MODEL_TYPES, "")
+    config.choice("position_embedding_type", ("absolute",), "absolute")
+    for key in ("is_decoder", "add_cross_attention", "quantization_config"):
+        if config.get(key):
+            raise config.unsupported(key)
+    layout = EncoderLayout.read(Settings(DEFAULTS | config.values, config.name))
+    first = 0 if family == "bert" else config.count("pad_token_id", 1, least=0) + 1
+    rows = config.count("max_position_embeddings", 512, least=first + 1, most=first + MAX_ENCODER_TOKENS)
+
+    def table(name: str, rows: int, used: int | slice) -> Vector:
+        return Vector(f"embeddings.{name}_embeddings.weight", (rows, layout.width), convert=operator.itemgetter(used))
+
+    return TextEncoder(
+        layout.layers("encoder.layer", MODULES, post_norm=True),
+        layout.width,
+        words=Embedding("embeddings.word_embeddings", config.count("vocab_size"), layout.width),
+        positions=table("position", rows, slice(first, None)),
+        segment=table("token_type", config.count("type_vocab_size", 2), 0),
+        norm=layout.norm("embeddings.LayerNorm"),
+        longest=rows - first,
+    )
+
+
+def open_bert(folder: Path) -> StoredModel[TextEncoder]:
+    config = Settings(read_object(folder / "config.json"), str(folder / "config.json"))
+    model = describe_bert(config)
+    tensors: dict[str, Tensor] = {}
+    for stored_name, tensor in read_folder(folder).items():
+        if not UNUSED.fullmatch(name := _rename(stored_name)):
+            require_floats(tensor)
+            tensors[name] = tensor
+    check_tensors(folder, tensors, model.stored())
+    return StoredModel(config, model, tensors)
+
+
+def _rename(name: str) -> str:
+    """A checkpoint with a head has a prefix, and the oldest keep TensorFlow's names for a norm's tensors."""
+    return re.sub(r"^(bert|roberta)\.", "", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")

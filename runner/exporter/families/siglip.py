@@ -1,0 +1,95 @@
+"""The SigLIP tower of SmolVLM and SmolVLM2, with the connector that leads from it to the language model."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from runner.exporter.checkpoint import StoredModel, check_tensors
+from runner.exporter.encoder import COLOURS, VisionEncoder
+from runner.exporter.families.encoder_layout import EncoderLayout, Modules
+from runner.exporter.parameters import Linear, Vector, input_scales
+from runner.exporter.settings import Settings
+from runner.exporter.tensors import Tensor, read_folder, require_floats
+from runner.files import read_object
+from runner.program.format import MAX_ENCODER_TOKENS
+
+TOWER, CONNECTOR = "model.vision_model", "model.connector"
+MAX_PATCH_SIZE = 64
+# What transformers assumes for a key that vision_config leaves out.
+DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+TEXT_WIDTH = 4096  # and for text_config's hidden_size
+MODULES = Modules(
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.out_proj",
+    "layer_norm1",
+    "mlp.fc1",
+    "mlp.fc2",
+    "layer_norm2",
+)
+
+
+def describe_tower(config: Settings) -> VisionEncoder:
+    """`config` is the whole of config.json."""
+    section = config.section("vision_config")
+    vision = Settings(DEFAULTS | section.values, section.name)
+    if vision.count("num_channels", COLOURS) != COLOURS:
+        raise vision.unsupported("num_channels")
+    layout, patch = EncoderLayout.read(vision), vision.count("patch_size", most=MAX_PATCH_SIZE)
+    size = vision.count("image_size", most=patch * math.isqrt(MAX_ENCODER_TOKENS))
+    merge = config.count("scale_factor", 2)
+    if size % (patch * merge):
+        raise vision.invalid("image_size", f"a multiple of patch_size times scale_factor ({patch * merge})")
+    text_width = config.section("text_config").count("hidden_size", TEXT_WIDTH)
+    connector = Linear(f"{CONNECTOR}.modality_projection.proj", text_width, merge**2 * layout.width)
+    return VisionEncoder(
+        layout.layers(f"{TOWER}.encoder.layers", MODULES, post_norm=False),
+        layout.width,
+        image_size=size,
+        patch_size=patch,
+        merge=merge,
+        patches=Linear(f"{TOWER}.embeddings.patch_embedding", layout.width, COLOURS * patch**2, bias=True),
+        positions=Vector(f"{TOWER}.embeddings.position_embedding.weight", ((size // patch) ** 2, layout.width)),
+        final_norm=layout.norm(f"{TOWER}.post_layernorm"),
+        connector=connector,
+        connector_scales=input_scales(connector),
+    )
+
+
+def open_tower(folder: Path) -> StoredModel[VisionEncoder]:
+    config = Settings(read_object(folder / "config.json"), str(folder / "config.json"))
+    model = describe_tower(config)
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in read_folder(folder).items():
+        if name.startswith((f"{TOWER}.", f"{CONNECTOR}.")):
+            require_floats(tensor)
+            tensors[name] = tensor
+    kernel = f"{model.patches.name}.weight"
+    check_tensors(folder, tensors, model.stored() | {kernel: (model.width, COLOURS, *[model.patch_size] * 2)})
+    return StoredModel(config, model, tensors | {kernel: _Flattened(tensors[kernel])})
+
+
+@dataclass(frozen=True)
+class _Flattened:
+    """A convolution's kernel as a matrix."""
+
+    kernel: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.kernel.shape[0], math.prod(self.kernel.shape[1:])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.kernel.read(start, stop).reshape(stop - start, -1)

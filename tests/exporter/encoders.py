@@ -1,0 +1,69 @@
+"""Tiny random encoders, made and run by transformers, and their exports."""
+
+import torch
+import transformers
+
+from runner.exporter.constants import Constants
+from runner.exporter.container import Container
+from runner.exporter.encoder_export import EncoderWriter, program_bytes, write_text_encoder
+from runner.exporter.families.bert import open_bert
+from runner.exporter.families.siglip import open_tower
+from runner.exporter.matrices import conversion_pool
+from tests.exporter import tiny
+
+LAYERS = {"hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
+LONGEST, IMAGE_SIZE = 300, 48
+
+
+def make_bert(folder, model_type="bert", kind=transformers.AutoModel, **settings):
+    rows = LONGEST + 2 * (model_type != "bert")
+    settings = LAYERS | {"vocab_size": tiny.VOCAB, "max_position_embeddings": rows} | settings
+    model = tiny.randomize(kind.from_config(transformers.AutoConfig.for_model(model_type, **settings)))
+    with torch.no_grad():
+        for name, tensor in model.named_parameters():
+            tensor += name.endswith("LayerNorm.weight")
+    tiny.save(model, folder)
+    return model.base_model
+
+
+def export_bert(folder, quant):
+    path = folder / f"{quant}.pte"
+    write_text_encoder(open_bert(folder), path, quant, None, {})
+    return path
+
+
+def hidden_states(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).last_hidden_state[0].numpy()
+
+
+def make_smolvlm(folder, model_type="idefics3", **vision):
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        vision_config=LAYERS | {"image_size": IMAGE_SIZE, "patch_size": 8} | vision,
+        text_config={"model_type": "llama", **tiny.SHAPE},
+        scale_factor=2,
+        pad_token_id=0,
+    )
+    model = tiny.randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    tiny.save(model, folder)
+    return model.model
+
+
+def export_tower(folder, quant, path=None):
+    """A file with `vision_encoder` alone."""
+    stored, path = open_tower(folder), path or folder / f"{quant}.pte"
+    with path.open("wb") as file, conversion_pool() as pool:
+        container = Container(file, program_bytes(stored.model))
+        writer = EncoderWriter(stored, quant, container, pool, lambda _: None)
+        writer.write_matrices()
+        constants = Constants(container)
+        (method,) = writer.record(constants)
+        segment = constants.close()
+        container.finish([method.finish({})], segment, constants.offsets)
+    return path
+
+
+def tile_embeddings(model, tile):
+    with torch.no_grad():
+        return model.connector(model.vision_model(torch.tensor(tile)).last_hidden_state).numpy()

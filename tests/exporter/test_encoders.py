@@ -1,0 +1,112 @@
+"""BERT and the SigLIP tower against transformers, on the stock runtime and on ours."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import transformers
+
+from runner.errors import InputError, ModelError
+from runner.exporter.families.bert import open_bert
+from runner.exporter.families.siglip import open_tower
+from runner.program import read_program
+from runner.runtime import open_runtime
+from runner.runtime.encoder import Encoder
+from tests.exporter import encoders, tiny
+
+# More than one call holds. RoBERTa's padding, which is id 1, takes no position.
+LENGTHS = (1, 7, 300, 2, 17, 64, 65, 257, 9)
+TEXTS = [np.random.default_rng(length).integers(2, tiny.VOCAB, size=length).tolist() for length in LENGTHS]
+ERRORS = {"fp32": 2e-5, "q8": 0.04}  # 13 or 14 matrices, each of which adds 1% with its activations
+
+
+def relative_error(found, expected):
+    assert found.shape == expected.shape
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def encode(path, texts, runtime="native", threads=2):
+    with closing(Encoder(read_program(path), runtime, threads)) as encoder:
+        return list(encoder.hidden_states(texts))
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    model = encoders.make_bert(folder)
+    paths = {quant: encoders.export_bert(folder, quant) for quant in ERRORS}
+    return paths, [encoders.hidden_states(model, text) for text in TEXTS]
+
+
+@pytest.mark.parametrize("runtime", ["native", "stock"])
+@pytest.mark.parametrize("quant", ERRORS)
+def test_bert_matches_transformers(bert, quant, runtime):
+    paths, expected = bert
+    for found, wanted in zip(encode(paths[quant], TEXTS, runtime), expected, strict=True):
+        assert relative_error(found, wanted) < ERRORS[quant]
+
+
+def test_a_text_has_the_same_bits_whatever_shares_its_call(bert):
+    path = bert[0]["q8"]
+    together, backwards = encode(path, TEXTS), encode(path, TEXTS[::-1], threads=1)[::-1]
+    with closing(open_runtime(read_program(path), ["forward"], choice="native", threads=3)) as runtime:
+        for text, first, second in zip(TEXTS, together, backwards, strict=True):
+            np.testing.assert_array_equal(first, second)
+            np.testing.assert_array_equal(first, runtime.run("forward", [np.array([text])])[0][0])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("roberta", {"kind": transformers.AutoModelForMaskedLM, "type_vocab_size": 1}),
+        ("xlm-roberta", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
+        ("bert", {"kind": transformers.AutoModelForPreTraining, "hidden_size": 40, "intermediate_size": 50}),
+    ],
+)
+def test_berts_relatives_and_settings(tmp_path, model_type, options):
+    model = encoders.make_bert(tmp_path, model_type, **options)
+    for quant, limit in ERRORS.items():
+        for text, found in zip(TEXTS[:3], encode(encoders.export_bert(tmp_path, quant), TEXTS[:3]), strict=True):
+            assert relative_error(found, encoders.hidden_states(model, text)) < limit
+
+
+@pytest.mark.parametrize("text", [[], [5] * 301, [3, -1], [tiny.VOCAB], [2**70]])
+def test_a_text_that_the_model_cannot_take_is_refused(bert, text):
+    with pytest.raises(InputError, match="from [01] to"):
+        encode(bert[0]["q8"], [[3], text])
+
+
+@pytest.mark.parametrize("lengths", [[3], [5, 0], [6, -1], [2, 2, 2]])
+def test_the_host_refuses_lengths_that_are_not_those_of_the_call(bert, lengths):
+    with closing(Encoder(read_program(bert[0]["q8"]), "native")) as encoder, pytest.raises(ModelError, match="text"):
+        encoder.runtime.run("forward_batch", [np.arange(5)[None]] * 2, lengths)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"position_embedding_type": "relative_key"}, {"is_decoder": True}, {"hidden_act": "relu"}, {"hidden_size": 97}],
+)
+def test_a_setting_that_we_lack_is_refused_by_name(tmp_path, change):
+    encoders.make_bert(tmp_path)
+    tiny.edit_config(tmp_path, **change)
+    with pytest.raises(ModelError, match=next(iter(change))):
+        open_bert(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "smolvlm"])
+@pytest.mark.parametrize("quant", ERRORS)
+def test_the_tower_matches_transformers(tmp_path, model_type, quant):
+    model = encoders.make_smolvlm(tmp_path, model_type)
+    program = read_program(encoders.export_tower(tmp_path, quant))
+    tile = np.random.default_rng(0).uniform(-1, 1, (1, 3, encoders.IMAGE_SIZE, encoders.IMAGE_SIZE)).astype(np.float32)
+    for choice in ("native", "stock"):
+        with closing(open_runtime(program, ["vision_encoder"], choice=choice, threads=2)) as runtime:
+            (found,) = runtime.run("vision_encoder", [tile])
+            assert relative_error(found, encoders.tile_embeddings(model, tile)) < ERRORS[quant]
+
+
+def test_a_tower_with_a_missing_tensor_is_refused(tmp_path):
+    encoders.make_smolvlm(tmp_path)
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors.pop("model.vision_model.post_layernorm.bias"))
+    with pytest.raises(ModelError, match="missing tensor .*post_layernorm"):
+        open_tower(tmp_path)
