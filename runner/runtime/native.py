@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import ModuleType
@@ -150,10 +150,14 @@ class NativeRuntime:
 
     def run(self, method: str, inputs: Sequence[np.ndarray], lengths: Sequence[int] = ()) -> list[np.ndarray]:
         """With `lengths`, the tokens are several texts end to end, and each attends only to itself."""
+        return self._call(self._host.run, method, inputs, lengths, None)
+
+    def run_interruptibly(self, method: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """None if it was interrupted."""
         try:
-            return self._host.run(method, inputs, lengths)
-        except RuntimeError as error:
-            raise self._request.run_failure(method, str(error).rstrip(".")) from error
+            return self._call(self._host.run, method, inputs, (), self._interrupt)
+        finally:
+            self._interrupt.request(False)
 
     def keep_caches(self, method: str, caches: Sequence[Cache], kv: str) -> None:
         """Have the `llama::` operators keep these caches in the host's own pages, leaving the file's untouched."""
@@ -183,18 +187,27 @@ class NativeRuntime:
             raise ValueError(error) from error
 
     def step(
-        self, method: str, feeds: list[tuple[Any, list[int], int, list[int]]], interruptible: bool
+        self,
+        method: str,
+        feeds: list[tuple[Any, list[int], int, list[int]]],
+        interruptible: bool,
+        embeddings: np.ndarray | None = None,
     ) -> np.ndarray | None:
         """Add tokens to sequences. None if it was interrupted.
 
         A feed also says how many of its last tokens get logits, and at which lengths to keep a snapshot.
+        `embeddings`, float32 [1, tokens, width], take the place of the ids, which are then only counted.
         """
         try:
-            return self._host.step(method, feeds, self._interrupt if interruptible else None)
-        except RuntimeError as error:
-            raise self._request.run_failure(method, str(error).rstrip(".")) from error
+            return self._call(self._host.step, method, feeds, self._interrupt if interruptible else None, embeddings)
         finally:
             self._interrupt.request(False)
+
+    def _call(self, function: Callable[..., Any], method: str, *arguments: object) -> Any:
+        try:
+            return function(method, *arguments)
+        except RuntimeError as error:
+            raise self._request.run_failure(method, str(error).rstrip(".")) from error
 
     def interrupt(self) -> None:
         self._interrupt.request(True)

@@ -47,33 +47,45 @@ Output as_output(const Array& array, nb::handle owner) {
   return Output(const_cast<void*>(array.data), array.shape.size(), array.shape.data(), owner, nullptr, dtype);
 }
 
-std::vector<Output> run(nb::pointer_and_handle<Host> self, const std::string& method, const std::vector<Input>& inputs,
-                        const std::vector<int>& lengths) {
-  std::vector<Array> arrays;
-  for (const Input& input : inputs) {
-    const ScalarType type = find_type([&](const auto& each) { return each.second == input.dtype(); }).first;
-    arrays.push_back({type, {input.shape_ptr(), input.shape_ptr() + input.ndim()}, input.data()});
-  }
-  {
-    const nb::gil_scoped_release release;
-    arrays = self.p->run(method, arrays, nullptr, nullptr, lengths);
-  }
-  std::vector<Output> outputs;
-  for (const Array& array : arrays) outputs.push_back(as_output(array, self.h));
-  return outputs;
+Array as_array(const Input& input) {
+  const ScalarType type = find_type([&](const auto& each) { return each.second == input.dtype(); }).first;
+  return {type, {input.shape_ptr(), input.shape_ptr() + input.ndim()}, input.data()};
 }
 
-// Lets another thread cut a step short.
+// Lets another thread cut a call short.
 struct Interrupt {
   std::atomic<bool> requested{false};
 };
+
+// Nothing if it was interrupted.
+std::optional<std::vector<Array>> call(Host& host, const std::string& method, const std::vector<Array>& inputs,
+                                       Batch* batch, const std::vector<int>& lengths, const Interrupt* interrupt) try {
+  const nb::gil_scoped_release release;
+  return host.run(method, inputs, batch, interrupt ? &interrupt->requested : nullptr, lengths);
+} catch (const std::runtime_error&) {
+  if (interrupt && interrupt->requested) return std::nullopt;
+  throw;
+}
+
+std::optional<std::vector<Output>> run(nb::pointer_and_handle<Host> self, const std::string& method,
+                                       const std::vector<Input>& inputs, const std::vector<int>& lengths,
+                                       const Interrupt* interrupt) {
+  std::vector<Array> arrays;
+  for (const Input& input : inputs) arrays.push_back(as_array(input));
+  const auto results = call(*self.p, method, arrays, nullptr, lengths, interrupt);
+  if (!results) return std::nullopt;
+  std::vector<Output> outputs;
+  for (const Array& array : *results) outputs.push_back(as_output(array, self.h));
+  return outputs;
+}
 
 // A sequence, the tokens to add to it, how many of the last of those get logits, and where to keep snapshots.
 using Feed = std::tuple<Sequence*, std::vector<int64_t>, size_t, std::vector<int>>;
 
 // The logits [rows, vocabulary], with one row even if none is asked for. Nothing if it was interrupted.
+// `embeddings` take the place of the ids, which are then only counted.
 std::optional<Output> step(nb::pointer_and_handle<Host> self, const std::string& method, const std::vector<Feed>& feeds,
-                           const Interrupt* interrupt) {
+                           const Interrupt* interrupt, const std::optional<Input>& embeddings) {
   Batch batch;
   std::vector<int64_t> tokens, rows;
   std::vector<float> positions;
@@ -85,17 +97,13 @@ std::optional<Output> step(nb::pointer_and_handle<Host> self, const std::string&
     }
   }
   if (rows.empty()) rows.push_back(0);
-  const std::vector<Array> inputs{{ScalarType::Long, {1, tokens.size()}, tokens.data()},
-                                  {ScalarType::Float, {1, tokens.size(), 1, 1}, positions.data()},
-                                  {ScalarType::Long, {rows.size()}, rows.data()}};
-  std::vector<Array> outputs;
-  try {
-    const nb::gil_scoped_release release;
-    outputs = self.p->run(method, inputs, &batch, interrupt ? &interrupt->requested : nullptr);
-  } catch (const std::runtime_error&) {
-    if (interrupt && interrupt->requested) return std::nullopt;
-    throw;
-  }
+  const std::vector<Array> inputs{
+      embeddings ? as_array(*embeddings) : Array{ScalarType::Long, {1, tokens.size()}, tokens.data()},
+      {ScalarType::Float, {1, tokens.size(), 1, 1}, positions.data()},
+      {ScalarType::Long, {rows.size()}, rows.data()}};
+  const auto results = call(*self.p, method, inputs, &batch, {}, interrupt);
+  if (!results) return std::nullopt;
+  const std::vector<Array>& outputs = *results;
   require(outputs.size() == 1 && outputs[0].type == ScalarType::Float && outputs[0].shape.size() == 3 &&
               outputs[0].shape[0] == 1 && outputs[0].shape[1] == rows.size(),
           "it does not give float32 logits for the rows that are named");
@@ -203,8 +211,8 @@ NB_MODULE(_host, m) {
       .def("__init__", open_host)
       .def("load", load)
       .def("stand_in_for", &Host::stand_in_for, WithoutGil())
-      .def("run", run)
-      .def("step", step, nb::arg(), nb::arg(), nb::arg().none())
+      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("step", step, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def("reset", &Host::reset, WithoutGil())
       .def("delegates", [](const Host& host) { return std::tuple(host.delegates().own, host.delegates().forwarded); });
   m.def("survey_delegate", survey_delegate);

@@ -11,8 +11,6 @@ using executorch::runtime::resize_tensor;
 
 constexpr const char* kNotAsDeclared = "an attention does not have the shape that its layer declares";
 
-void stop_if_asked() { require(!current_call().stop || !*current_call().stop, "it was interrupted"); }
-
 }  // namespace
 
 // sdpa_with_kv_cache in the batch method. The host knows each row's sequence, so only the new rows and the scale count.
@@ -30,7 +28,6 @@ void attend_in_batch(const Arguments& args) {
     require(layer.source >= 0 || is_float(*each, {1, rows, layer.kv_heads, layer.dim}), kNotAsDeclared);
   batch.attend(q.const_data_ptr<float>(), k.const_data_ptr<float>(), v.const_data_ptr<float>(), q.size(2),
                scale_of(args, 10, layer.dim), out.mutable_data_ptr<float>(), current_call().stop);
-  stop_if_asked();
 }
 
 // (input, weight, six options, groups, out) in the batch method: input is [1, rows, channels], weight [taps, channels].
@@ -44,7 +41,6 @@ void convolve_in_batch(const Arguments& args) {
           "the input and the weights of a convolution do not fit together");
   convolve(current_call().batch->next_recurrent((taps - 1) * channels), x.const_data_ptr<float>(),
            weight.const_data_ptr<float>(), taps, channels, out.mutable_data_ptr<float>());
-  stop_if_asked();
 }
 
 // gated_delta_rule in the batch method, where the host has the states.
@@ -53,7 +49,6 @@ void delta_rule_in_batch(const Arguments& args) {
   const DeltaHeads all = delta_operands(args, 0, true);
   require(args.tensor(0, 4).size(1) == batch.rows(), kDeltaMisfit);
   delta_rule(batch.next_recurrent(size_t(all.heads) * all.key_dim * all.value_dim), all);
-  stop_if_asked();
 }
 
 // custom_sdpa in an encoder's batch method. Each text sees all of itself, and nothing else.

@@ -51,7 +51,7 @@ class Host {
   // From now on the `llama::` operators keep this tensor's contents in pages of `element`. Nothing else may use it.
   void stand_in_for(const std::string& method, const CacheTensor& tensor, Element element);
   // The outputs are valid until the next call, and their memory for as long as the host.
-  // With a batch, the method's attention goes to that, and `stop` can cut it short.
+  // With a batch, the method's attention goes to that. `stop` can cut a call short.
   // With `lengths`, the rows are that many texts end to end, and each attends only to itself.
   std::vector<Array> run(const std::string& method, const std::vector<Array>& inputs, Batch* batch = nullptr,
                          const std::atomic<bool>* stop = nullptr, const std::vector<int>& lengths = {});

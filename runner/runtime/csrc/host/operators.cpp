@@ -16,6 +16,7 @@ const CallState* current = nullptr;
 // No exception may cross ExecuTorch's frames.
 template <void (*Operator)(const Arguments&)> void guarded(KernelRuntimeContext& context, Span<EValue*> values) try {
   Operator(Arguments(values));
+  require(!current->stop || !*current->stop, "it was interrupted");
 } catch (const std::exception& error) {
   note_problem(error.what());
   context.fail(Error::InvalidArgument);

@@ -19,7 +19,7 @@ executorch::runtime::Span<const executorch::runtime::Kernel> own_operators();
 struct CallState {
   const std::map<const void*, StandInCache>& stand_ins;  // by the address of the tensor
   Batch* batch = nullptr;
-  const std::atomic<bool>* stop = nullptr;  // once set, it makes a batch fail at its next layer
+  const std::atomic<bool>* stop = nullptr;  // once set, it makes the call fail at its next layer
   const std::vector<int>& lengths;          // of an encoder's texts, where the call has several
 };
 
