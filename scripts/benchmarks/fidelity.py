@@ -1,18 +1,22 @@
-"""What each way of quantizing costs: ours, llama.cpp's and ExecuTorch's, against one fp32 reference on the same ids."""
+"""What each way of quantizing costs: ours, llama.cpp's and ExecuTorch's, against transformers on the same ids."""
 
+import functools
+import hashlib
 import re
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
 from runner.exporter import export_checkpoint
+from runner.exporter.calibration import TEXT as CALIBRATION_TEXT
+from runner.exporter.checkpoint import open_checkpoint
 from runner.generation import Session
 from runner.program import read_program
 from runner.validation.fidelity import SAMPLE, WINDOW, Fidelity, compare, cut_windows, predict, scored_tokens
@@ -28,55 +32,69 @@ Row = tuple[str, int | None, Fidelity]  # label, file size and result
 
 @dataclass
 class Bench:
+    """Whatever it makes in `work` is used again if it is there, since a large model takes an hour."""
+
     checkpoint: Path
     windows: list[list[int]]
     threads: int
-    scratch: Path
+    work: Path
 
     def __post_init__(self) -> None:
-        self.reference = self._predict(self._export("fp32", False))
+        saved = self.work / f"reference-{hashlib.sha256(repr(self.windows).encode()).hexdigest()[:12]}.npy"
+        if not saved.exists():
+            np.save(saved, self._predict_in_torch(self._load_in_torch()))
+        self.reference = list(np.load(saved))
 
-    def ours(self) -> Iterator[Row]:
-        for label, recipe in OURS.items():
-            yield self.pte(f"llama-main {label}", self._export(*recipe))
+    def ours(self, label: str) -> Row:
+        (quant, calibrate), folder = OURS[label], self.work / label.replace(" ", "")
+        if not (folder / "model.pte").exists():
+            export_checkpoint(self.checkpoint, folder, quant=quant, calibrate=calibrate)
+        return self.pte(f"llama-main {label}", folder / "model.pte")
 
     def pte(self, label: str, path: Path) -> Row:
-        return label, path.stat().st_size, compare(zip(self.windows, self.reference, self._predict(path), strict=True))
+        return label, path.stat().st_size, self._compare(self._predict(path))
 
     def torchao(self) -> Row:
         """The quantizer and settings of export_llm's 8da4w with 8-bit embeddings, run by transformers, not exported."""
         import torch
         from torchao import quantization as ao
-        from transformers import AutoModelForCausalLM
 
-        torch.set_num_threads(self.threads)
-        model = AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32)
-        search = {"intx_choose_qparams_algorithm": "hqq_scale_only"}
+        model, search = self._load_in_torch(), {"intx_choose_qparams_algorithm": "hqq_scale_only"}
         embedding = ao.IntxWeightOnlyConfig(weight_dtype=torch.int8, granularity=ao.PerAxis(0), **search)
         linear = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32), **search)
         ao.quantize_(model, embedding, lambda module, _: isinstance(module, torch.nn.Embedding))
         ao.quantize_(model, linear)
-        with torch.no_grad():
-            predictions = [
-                model(torch.tensor([window[:-1]]), logits_to_keep=len(scored_tokens(window))).logits[0].log_softmax(-1)
-                for window in self.windows
-            ]
-        result = compare(zip(self.windows, self.reference, (rows.numpy() for rows in predictions), strict=True))
-        return "ExecuTorch 8da4w (its quantizer, in PyTorch)", None, result
+        return "ExecuTorch 8da4w (its quantizer, in PyTorch)", None, self._compare(self._predict_in_torch(model))
 
-    def llama_cpp(self, tools: Path, gguf: Path) -> Iterator[Row]:
-        base, quantized = self.scratch / "reference.kld", self.scratch / "model.gguf"
+    def llama_cpp(self, kind: str, tools: Path, gguf: Path) -> Row:
+        """With an importance matrix from the text that `--calibrate` reads."""
+        base, matrix, quantized = (self.work / name for name in ("reference.kld", "imatrix.gguf", f"{kind}.gguf"))
+        settings = "-c", WINDOW, "-b", WINDOW, "-t", self.threads
+        if not matrix.exists():
+            _run(tools / "llama-imatrix", "-m", gguf, "-f", CALIBRATION_TEXT, "-o", matrix, "--no-ppl", *settings)
+        if not quantized.exists():
+            _run(tools / "llama-quantize", "--imatrix", matrix, gguf, quantized, kind, self.threads)
         self._write_reference(base)
-        for kind in GGUF_TYPES:
-            _run(tools / "llama-quantize", gguf, quantized, kind, self.threads)
-            settings = ("-c", WINDOW, "-b", WINDOW, "-t", self.threads, "--kl-divergence", "--kl-divergence-base", base)
-            report = _run(tools / "llama-perplexity", "-m", quantized, *settings)
-            yield f"llama.cpp {kind}", quantized.stat().st_size, self._parse(report)
-
-    def _export(self, quant: str, calibrate: bool) -> Path:
-        return export_checkpoint(
-            self.checkpoint, self.scratch / f"{quant}-{calibrate}", quant=quant, calibrate=calibrate
+        report = _run(
+            tools / "llama-perplexity", "-m", quantized, *settings, "--kl-divergence", "--kl-divergence-base", base
         )
+        return f"llama.cpp {kind}", quantized.stat().st_size, self._parse(report)
+
+    def _compare(self, predictions: list[np.ndarray]) -> Fidelity:
+        return compare(zip(self.windows, self.reference, predictions, strict=True))
+
+    def _load_in_torch(self) -> Any:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        torch.set_num_threads(self.threads)
+        return AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32).requires_grad_(False)
+
+    def _predict_in_torch(self, model: Any) -> list[np.ndarray]:
+        import torch
+
+        outputs = (model(torch.tensor([each[:-1]]), logits_to_keep=len(scored_tokens(each))) for each in self.windows)
+        return [output.logits[0].log_softmax(-1).numpy() for output in outputs]
 
     def _predict(self, path: Path) -> list[np.ndarray]:
         with closing(Session(read_program(path), threads=self.threads)) as session:
@@ -113,9 +131,10 @@ def _run(*args: object) -> str:
     return result.stdout + result.stderr
 
 
-def _print(label: str, size: int | None, result: Fidelity) -> None:
+def _print(parameters: int, label: str, size: int | None, result: Fidelity) -> None:
+    megabytes_and_bits = f"{size / 1e6:.1f} | {8 * size / parameters:.2f}" if size else "|"
     click.echo(
-        f"| {label} | {f'{size / 1e6:.1f}' if size else ''} | {result.mean_kl:.4f} ± {result.mean_kl_error:.4f} "
+        f"| {label} | {megabytes_and_bits} | {result.mean_kl:.4f} ± {result.mean_kl_error:.4f} "
         f"| {result.top1_agreement:.1%} | {result.perplexity:.2f} | {result.reference_perplexity:.2f} |"
     )
 
@@ -124,10 +143,12 @@ def _print(label: str, size: int | None, result: Fidelity) -> None:
 @click.argument("checkpoint", type=_FOLDER)
 @click.option("--text", type=_FILE, default=SAMPLE, help="By default the sample of `check --reference`.")
 @click.option("--windows", type=click.IntRange(1), default=4, help=f"The most windows of {WINDOW} tokens to score.")
-@click.option("--llama-cpp", type=_FOLDER, help="The folder of llama-quantize and llama-perplexity.")
+@click.option("--llama-cpp", type=_FOLDER, help="The folder of llama-imatrix, llama-quantize and llama-perplexity.")
 @click.option("--gguf", type=_FILE, help="The checkpoint as a bf16 GGUF file, for llama.cpp.")
-@click.option("--torchao", is_flag=True, help="Add ExecuTorch's 8da4w, reproduced in PyTorch. Needs transformers.")
+@click.option("--torchao", is_flag=True, help="Add ExecuTorch's 8da4w, reproduced in PyTorch.")
 @click.option("--pte", "programs", type=_FILE, multiple=True, help="Another export of the checkpoint to score.")
+@click.option("--only", type=click.Choice([*OURS, *GGUF_TYPES]), multiple=True, help="Leave out the other formats.")
+@click.option("--work", type=_FOLDER, help="Keep this checkpoint's files here, and use those that are here already.")
 @click.option("--threads", type=click.IntRange(1), default=2)
 def command(
     checkpoint: Path,
@@ -137,6 +158,8 @@ def command(
     gguf: Path | None,
     torchao: bool,
     programs: tuple[Path, ...],
+    only: tuple[str, ...],
+    work: Path | None,
     threads: int,
 ) -> None:
     if bool(llama_cpp) != bool(gguf):
@@ -146,15 +169,17 @@ def command(
     whole = [window for window in cut_windows(ids, WINDOW, tokenizer.encode("")[:1]) if len(window) == WINDOW]
     if not whole:
         raise click.UsageError(f"{text} has {len(ids)} tokens, but a window takes {WINDOW}.")
+    show = functools.partial(_print, open_checkpoint(checkpoint).model.count_parameters())
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(checkpoint, whole[:windows], threads, Path(scratch))
+        bench = Bench(checkpoint, whole[:windows], threads, work or Path(scratch))
         click.echo(f"{checkpoint.name} on {text.name}, {sum(map(len, bench.reference)):,} predictions\n")
-        click.echo("| Weights | MB | Mean KL | Top-1 | Perplexity | In fp32 |\n|---|--:|--:|--:|--:|--:|")
-        for row in bench.ours():
-            _print(*row)
-        for row in bench.llama_cpp(llama_cpp, gguf) if llama_cpp and gguf else ():
-            _print(*row)
+        click.echo("| Weights | MB | Bits | Mean KL | Top-1 | Perplexity | In fp32 |\n|---|--:|--:|--:|--:|--:|--:|")
+        for label in only or [*OURS, *GGUF_TYPES]:
+            if label in OURS:
+                show(*bench.ours(label))
+            elif llama_cpp and gguf:
+                show(*bench.llama_cpp(label, llama_cpp, gguf))
         for program in programs:
-            _print(*bench.pte(program.name, program))
+            show(*bench.pte(str(program), program))
         if torchao:
-            _print(*bench.torchao())
+            show(*bench.torchao())
