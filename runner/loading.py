@@ -1,17 +1,22 @@
-"""From a model's name to an engine. The commands use this without the Python API, and so without chat's imports."""
+"""From a model's name to an engine or an embedder. The commands use this, and so can do without chat's imports."""
 
 from collections.abc import Sequence
 from os import PathLike, path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from runner.errors import ModelError
+from runner.errors import InputError, ModelError
 from runner.exporter import DEFAULT_CONTEXT
 from runner.generation import Engine
 from runner.generation.context import checked_context
+from runner.program import read_program
+from runner.program.format import Job, embeds, require_job
 from runner.runtime import prefers_native
 from runner.sources import ModelFiles, Progress, resolve, resolve_tokenizer
 from runner.tuning import settle_kernels
 from tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from runner.embedding import Embedder
 
 _Path = str | PathLike[str]
 
@@ -23,14 +28,22 @@ def find_model(
     context: int | None,
     runtime: str,
     progress: Progress | None,
+    job: Job | None = "generate",
 ) -> ModelFiles:
     """The files that `open_engine` loads, downloaded and exported if need be."""
     context, runtime = checked_context(context), "native" if prefers_native(runtime) else "stock"
-    return resolve(name_or_path, revision=revision, quant=quant, context=context, runtime=runtime, progress=progress)
+    return resolve(
+        name_or_path, revision=revision, quant=quant, context=context, runtime=runtime, job=job, progress=progress
+    )
 
 
-def open_engine(
+def open_engine(name_or_path: _Path, **settings: Any) -> Engine:
+    return cast(Engine, open_for(name_or_path, "generate", **settings))
+
+
+def open_for(
     name_or_path: _Path,
+    job: Job | None,
     *,
     tokenizer: Tokenizer | _Path | None = None,
     data_paths: Sequence[_Path] = (),
@@ -43,14 +56,28 @@ def open_engine(
     threads: int | None = None,
     progress: Progress | None = None,
     **settings: Any,
-) -> Engine:
-    """`runner.load` without the `Model` around it. `settings` are those of `Engine.open`."""
-    files = find_model(name_or_path, revision, quant, context, runtime, progress)
+) -> "Engine | Embedder":
+    """`runner.load` without the `Model` around it. With no `job` the model may be of either kind.
+
+    `settings` are those of `Engine.open`.
+    """
+    files = find_model(name_or_path, revision, quant, context, runtime, progress, job)
+    program = read_program(files.program)
+    require_job(job, embeds(program), name_or_path)
     if not isinstance(tokenizer, Tokenizer):
         tokenizer = files.folder if tokenizer is None else resolve_tokenizer(tokenizer)
     settle_kernels(runtime, threads)
+    if embeds(program):
+        from runner.embedding import Embedder
+
+        given = settings | {"data_paths": data_paths or None, "draft": draft}
+        if unused := [name for name, value in given.items() if value is not None]:
+            raise InputError(f"{name_or_path} is an embedding model, which has no use for {unused[0]}. Leave it out.")
+        embedder = Embedder(program, tokenizer, runtime=runtime, threads=threads, context=context)
+        embedder.notices += files.notices
+        return embedder
     engine = Engine.open(
-        files.program,
+        program,
         tokenizer,
         data_paths=data_paths or files.data_paths,
         runtime=runtime,
@@ -80,7 +107,7 @@ def add_draft(engine: Engine, name_or_path: _Path, threads: int | None, progress
     If the draft cannot be used, the engine is closed.
     """
     try:
-        files = resolve(name_or_path, quant="q4", progress=progress)
+        files = resolve(name_or_path, quant="q4", job="generate", progress=progress)
         engine.use_draft(Engine.open(files.program, files.folder, data_paths=files.data_paths, threads=threads))
     except BaseException:
         engine.close()

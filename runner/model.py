@@ -1,9 +1,9 @@
-"""The Python API: a thin layer over the engine and chat."""
+"""The Python API: a thin layer over the engine and chat, or over the embedder."""
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from runner.chat.reply import collect_reply
 from runner.errors import InputError
 from runner.generation import Engine, Piece, Result, collect
 from runner.generation.interleaving import read_all
-from runner.loading import open_engine
+from runner.loading import open_for
+from runner.program.format import Job, require_job
 from tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from runner.embedding import Embedder
 
 _Path = str | PathLike[str]
 _Prompt = str | Iterable[int]
@@ -35,28 +39,44 @@ class Model:
     Threads may share it: their replies are batched.
     """
 
-    def __init__(self, engine: Engine, chat_template: _Path | None = None) -> None:
-        self._engine = engine
-        self._chat = Chat(engine, engine.folder, chat_template)
+    def __init__(self, loaded: "Engine | Embedder", chat_template: _Path | None = None) -> None:
+        self._loaded = loaded
+        if isinstance(loaded, Engine):
+            self._own_chat = Chat(loaded, loaded.folder, chat_template)
+
+    @property
+    def _engine(self) -> Engine:
+        self._require("generate")
+        return cast(Engine, self._loaded)
+
+    @property
+    def _chat(self) -> Chat:
+        self._require("generate")
+        return self._own_chat
+
+    def _require(self, job: Job) -> None:
+        require_job(job, not isinstance(self._loaded, Engine), "This")
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._engine.tokenizer
+        return self._loaded.tokenizer
 
     @property
     def context(self) -> int:
-        """The most tokens of prompt and reply together."""
-        return self._engine.context
+        """The most tokens of prompt and reply together, or of a text to embed."""
+        return self._loaded.context
 
     @property
     def runtime(self) -> str:
         """Either "native" or "stock"."""
-        return self._engine.session.runtime.name
+        loaded = self._loaded
+        return (loaded.session if isinstance(loaded, Engine) else loaded).runtime.name
 
     @property
     def notices(self) -> list[str]:
         """What is worth knowing about this model, such as why the runtime is not native or the context is short."""
-        return [*self._engine.notices, *filter(None, [self._engine.session.convention.context_reason])]
+        reason = self._loaded.session.convention.context_reason if isinstance(self._loaded, Engine) else None
+        return [*self._loaded.notices, *filter(None, [reason])]
 
     def generate(self, prompt: _Prompt, **options: Any) -> Result:
         """Continue a text or a list of ids.
@@ -112,9 +132,32 @@ class Model:
         """float32 [tokens - 1]: the log-probability of each token after the first, given those before it."""
         return self._engine.score(self._engine.encode(text))
 
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: bool = True,
+    ) -> np.ndarray:
+        """An embedding model's float32 [texts, dimensions], or [dimensions] for one text.
+
+        A text past `context` is cut, with a warning; or without `truncate`, it raises `ContextError`.
+
+        >>> model.embed(["A cat sleeps.", "Rain is coming."]).shape
+        (2, 384)
+        """
+        from runner.embedding.arrays import embed_texts
+
+        self._require("embed")
+        embedder = cast("Embedder", self._loaded)
+        return embed_texts(embedder, texts, embedder.style(prompt, prompt_name, dimensions, normalize), truncate)
+
     def close(self) -> None:
         """Free the model's memory. Using it afterwards raises `ModelError`."""
-        self._engine.close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self
@@ -154,8 +197,9 @@ def load(
 
     ExecuTorch's thread pool belongs to the process, and so does `threads`: the last model loaded sets it for all.
     """
-    engine = open_engine(
+    loaded = open_for(
         name_or_path,
+        None,
         tokenizer=tokenizer,
         data_paths=[data_paths] if isinstance(data_paths, str | PathLike) else data_paths,
         method=method,
@@ -169,4 +213,4 @@ def load(
         prompt_cache=prompt_cache,
         draft=draft,
     )
-    return Model(engine, chat_template)
+    return Model(loaded, chat_template)

@@ -9,7 +9,7 @@ from tests.support import ROOT
 # Each may import those after it.
 LAYERS = (
     "__main__ cli server batch api __init__ device validation model chat loading tuning sources exporter "
-    "generation sequences runtime schemas program cache files sizes errors"
+    "embedding generation sequences runtime schemas program cache files sizes errors"
 )
 SOURCES = sorted(path.relative_to(ROOT) for top in ("runner", "tokenizer") for path in (ROOT / top).rglob("*.py"))
 
@@ -42,7 +42,9 @@ def test_imports_run_down_the_layers():
     assert upward == []
 
 
-@pytest.mark.parametrize("oracle", ["tokenizers", "transformers", "tiktoken", "sentencepiece", "openai"])
+@pytest.mark.parametrize(
+    "oracle", ["tokenizers", "transformers", "tiktoken", "sentence_transformers", "sentencepiece", "openai"]
+)
 def test_the_product_imports_no_oracle(oracle):
     assert [str(path) for path in SOURCES if any(parts[0] == oracle for parts in imports(path))] == []
 

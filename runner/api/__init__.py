@@ -3,7 +3,7 @@
 from runner.api.chat import ChatExchange
 from runner.api.completions import CompletionExchange
 from runner.api.errors import ApiError, as_api_error
-from runner.api.exchange import Exchange, Usage
+from runner.api.exchange import EmbeddingUsage, Exchange, Usage
 from runner.api.responses import ResponseExchange
 from runner.api.served import ServedModel
 
@@ -12,6 +12,7 @@ __all__ = [
     "ApiError",
     "ChatExchange",
     "CompletionExchange",
+    "EmbeddingUsage",
     "Exchange",
     "ServedModel",
     "Usage",

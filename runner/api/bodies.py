@@ -120,7 +120,24 @@ class ResponseBody(ConversationBody, kw_only=True):
     unsupported = {"n": (1,), "best_of": (1,), "echo": (False,)}
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+class EmbeddingBody(Struct, kw_only=True):
+    input: str | list[str | int | list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    prompt: str | None = None
+    prompt_name: str | None = None
+    normalize: bool | None = None
+    truncate: bool = True
+
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "stream": (False,),
+        "add_special_tokens": (True,),
+        "embed_dtype": ("float32",),
+        "truncate_prompt_tokens": (-1,),
+    }
+
+
+AnyBody = TypeVar("AnyBody", bound=Body | EmbeddingBody)
 
 
 def parse_json(data: bytes, name: str) -> Json:

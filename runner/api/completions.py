@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from runner.api.bodies import CompletionBody, Json
 from runner.api.choices import ChoicesExchange
 from runner.api.echo import Echo, echo_of
 from runner.api.errors import refuse
 from runner.api.exchange import IMPOSSIBLE, options_of_choice
-from runner.api.parameters import given_options
+from runner.api.parameters import given_options, text_or_ids
 from runner.api.served import ServedModel
 from runner.chat.turn import Cancelled
 from runner.generation import Logprob, Piece
@@ -18,8 +17,6 @@ from runner.generation.results import Relay
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route
 _MAX_CHOICES = 1024  # of all prompts together
-
-_Prompt = str | list[int]
 
 
 class CompletionExchange(ChoicesExchange):
@@ -30,7 +27,7 @@ class CompletionExchange(ChoicesExchange):
     def __init__(self, model: ServedModel, given: Json, default_max_tokens: int | None = _DEFAULT_MAX_TOKENS) -> None:
         super().__init__(model, given)
         body = self._body
-        self._prompts = _prompts(body.prompt)
+        self._prompts = text_or_ids(body.prompt, "prompt")
         self.choices = len(self._prompts) * body.n
         if self.choices > _MAX_CHOICES:
             refuse("prompt", f"and n ask for {self.choices:,} choices, and the limit is {_MAX_CHOICES:,}. Send fewer")
@@ -97,11 +94,3 @@ class CompletionExchange(ChoicesExchange):
             return spelt.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
-
-
-def _prompts(given: str | list[Any]) -> list[_Prompt]:
-    if isinstance(given, str) or all(isinstance(each, int) for each in given):
-        return [given]
-    if any(isinstance(each, int) for each in given):
-        refuse("prompt", "must be a text, a list of token ids, or a list of either")
-    return given

@@ -46,6 +46,13 @@ class Usage:
         return tokens_per_second(self.generated_tokens - self.choices, self.decode_ms)
 
 
+@dataclass
+class EmbeddingUsage:
+    texts: int = 0
+    tokens: int = 0  # that the model read
+    cut: int = 0  # texts that were too long
+
+
 class Exchange(ABC):
     """Made from a body, which it checks. `open` gives a stream for each choice, and every piece is then given to
     `add`, in any order of the choices. `whole` is the reply, and a streamed one is the events of `add` and `end`."""

@@ -40,6 +40,15 @@ def chat_settings(body: ConversationBody) -> dict[str, Any]:
     }
 
 
+def text_or_ids(given: str | list[Any], name: str) -> list[str | list[int]]:
+    """A parameter that is one text, one list of token ids, or a list of either, always as the last."""
+    if isinstance(given, str) or all(isinstance(each, int) for each in given):
+        return [given]
+    if any(isinstance(each, int) for each in given):
+        refuse(name, "must be a text, a list of token ids, or a list of either")
+    return given
+
+
 def _logit_bias(bias: dict[Any, float | bool]) -> dict[int, float]:
     try:  # llama.cpp bans a token with false
         return {int(token): -math.inf if amount is False else amount for token, amount in bias.items()}

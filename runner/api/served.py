@@ -21,14 +21,26 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class ServedModel:
+class Served:
+    """A model of either kind."""
+
+    name: str
+    _named: set[str] = field(default_factory=set, init=False)
+
+    def note_ignored(self, names: Iterable[str]) -> None:
+        for name in (name[:64] for name in names):
+            if name not in self._named and len(self._named) < _MAX_NAMED:
+                self._named.add(name)
+                _log.warning("The parameter %r is unknown, and is ignored.", name)
+
+
+@dataclass(kw_only=True)
+class ServedModel(Served):
     engine: Engine
     chat: Chat
-    name: str
     think: bool = True
     system: str | None = None  # for a conversation that has none
     defaults: Mapping[str, Any] = field(default_factory=dict)  # options for a request that does not give them
-    _named: set[str] = field(default_factory=set, init=False)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -57,9 +69,3 @@ class ServedModel:
         if not self.think and not settings.get("reasoning_effort"):
             settings["chat_template_kwargs"] = {"enable_thinking": False} | settings.get("chat_template_kwargs", {})
         return self.chat.prepare(messages, options, **settings)
-
-    def note_ignored(self, names: Iterable[str]) -> None:
-        for name in (name[:64] for name in names):
-            if name not in self._named and len(self._named) < _MAX_NAMED:
-                self._named.add(name)
-                _log.warning("The parameter %r is unknown, and is ignored.", name)

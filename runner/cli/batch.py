@@ -17,6 +17,7 @@ from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.log import logging_to_stderr
 from runner.cli.options import model_options, open_model, parallel_option, sampling_options
 from runner.cli.output import notify
+from runner.cli.progress import line_progress
 from runner.cli.replies import check_raw, model_name, system_option, template_options
 from runner.errors import InputError, RunnerError
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from runner.api import ServedModel
     from runner.api.bodies import Json
 
-_REPORT_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
 _SPEED_ONLY = ("threads", "parallel", "speculate", "draft")  # a job may go on with other values of these
 
 
@@ -148,17 +148,12 @@ class _Tally:
     def watching(self, results: Iterator["Json"]) -> Iterator["Json"]:
         if self._done:
             notify(f"Going on after the {self._done:,} lines that are done.")
-        started = reported = time.monotonic()
-        with self._bar() if sys.stderr.isatty() else nullcontext() as bar:
+        started = time.monotonic()
+        with line_progress(self._total, self._done) as advance:
             for result in results:
                 yield result
                 self.count(result)
-                if bar is not None:
-                    bar.set_postfix_str(f"{self._failed:,} failed" if self._failed else "", refresh=False)
-                    bar.update()
-                elif time.monotonic() - reported > _REPORT_SECONDS:
-                    reported = time.monotonic()
-                    notify(f"{self._done:,}{f' of {self._total:,}' if self._total else ''} lines are done.")
+                advance(1, f"{self._failed:,} failed" if self._failed else "")
         self._seconds = time.monotonic() - started
 
     def conclude(self) -> None:
@@ -169,8 +164,3 @@ class _Tally:
             )
         when = "were already done" if self._seconds is None else f"are done, after {self._seconds:,.1f} s"
         notify(f"All {self._done:,} lines {when}.")
-
-    def _bar(self) -> Any:
-        from tqdm import tqdm
-
-        return tqdm(total=self._total, initial=self._done, unit="line", leave=False, file=sys.stderr)

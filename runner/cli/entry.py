@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": "Answer one prompt.",
     "chat": "Talk to a model in the terminal.",
     "batch": "Answer a file of prompts.",
+    "embed": "Turn a file of texts into vectors.",
     "serve": "Serve a model with OpenAI's API.",
     "export": "Write a Hugging Face model as a .pte.",
     "tokenize": "Show a text's tokens, or decode ids.",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -10,9 +10,10 @@ from runner.cli.inputs import argument_text, json_file
 from runner.cli.output import notify
 from runner.exporter import QUANTS
 from runner.files import read_text
-from runner.program.format import KV_TYPES
+from runner.program.format import KV_TYPES, Job
 
 if TYPE_CHECKING:
+    from runner.embedding import Embedder
     from runner.generation import Engine
 
 _Command = Callable[..., Any]
@@ -99,6 +100,13 @@ def file_options(command: _Command) -> _Command:
     return _gather(command, _MODEL_FLAGS, "loading", dict)
 
 
+def embedder_options(command: _Command) -> _Command:
+    """`model_options` for an embedding model."""
+    context = _flag("--context", int, "N", "The most tokens of a text.  [default: the model's own limit]")
+    flags = [flag for flag in _MODEL_FLAGS if flag.name not in ("context", "data_paths", "method")]
+    return _gather(command, [context, *flags], "loading", dict)
+
+
 def prompt_cache_option(command: _Command) -> _Command:
     """For a command that keeps long prompts on disk. It goes above `model_options`."""
     summary = "Neither save a long prompt on disk nor read a saved one."
@@ -146,12 +154,20 @@ def explain_crashes(model: str) -> None:
 
 
 def open_model(name_or_path: str, loading: dict[str, Any]) -> "Engine":
+    return cast("Engine", open_model_for(name_or_path, "generate", loading))
+
+
+def open_embedding_model(name_or_path: str, loading: dict[str, Any]) -> "Embedder":
+    return cast("Embedder", open_model_for(name_or_path, "embed", loading))
+
+
+def open_model_for(name_or_path: str, job: Job | None, loading: dict[str, Any]) -> "Engine | Embedder":
     """Find, export and load a model, with progress and notices on stderr."""
     from runner.cli.progress import terminal_progress
-    from runner.loading import open_engine
+    from runner.loading import open_for
 
     explain_crashes(name_or_path)
     with terminal_progress() as progress:
-        engine = open_engine(name_or_path, progress=progress, **loading)
-    notify(*engine.notices)
-    return engine
+        loaded = open_for(name_or_path, job, progress=progress, **loading)
+    notify(*loaded.notices)
+    return loaded

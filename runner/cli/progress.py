@@ -1,11 +1,15 @@
-"""Progress bars for downloads and exports, on a terminal only."""
+"""Progress on stderr: bars for downloads and exports, and a count of the lines of a job."""
 
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from runner.cli.output import notify
 from runner.sources import Progress
+
+_REPORT_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
 
 
 class _Bars:
@@ -40,3 +44,29 @@ def terminal_progress() -> Iterator[Progress | None]:
         yield bars if sys.stderr.isatty() else None
     finally:
         bars.close()
+
+
+@contextmanager
+def line_progress(total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Gives a function to call with each further count of lines, and perhaps a remark for the bar."""
+    reported, bar = time.monotonic(), None
+    if sys.stderr.isatty():
+        from tqdm import tqdm
+
+        bar = tqdm(total=total, initial=done, unit="line", leave=False, file=sys.stderr)
+
+    def advance(count: int, remark: str = "") -> None:
+        nonlocal done, reported
+        done += count
+        if bar is not None:
+            bar.set_postfix_str(remark, refresh=False)
+            bar.update(count)
+        elif time.monotonic() - reported > _REPORT_SECONDS:
+            reported = time.monotonic()
+            notify(f"{done:,}{f' of {total:,}' if total else ''} lines are done.")
+
+    try:
+        yield advance
+    finally:
+        if bar is not None:
+            bar.close()

@@ -2,20 +2,27 @@
 
 import ipaddress
 import signal
-from contextlib import closing
-from typing import Any
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from runner.cli.inputs import argument_text
 from runner.cli.log import logging_to_stderr
-from runner.cli.options import model_options, open_model, parallel_option
+from runner.cli.options import model_options, open_embedding_model, open_model_for, parallel_option
 from runner.cli.output import notify
 from runner.cli.replies import model_name, or_default, template_options
+
+if TYPE_CHECKING:
+    from runner.api.embeddings import ServedEmbedder
+    from runner.chat import Chat
+    from runner.embedding import Embedder
+    from runner.generation import Engine
 
 
 @click.command("serve", context_settings={"show_default": True})
 @click.argument("model", required=False)
+@click.option("--embedding-model", metavar="MODEL", help="Serve /v1/embeddings with this one, beside MODEL or alone.")
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 takes any free port.")
 @click.option("--api-key", envvar="LLAMA_MAIN_API_KEY", show_envvar=True, metavar="KEY", help="Require this key.")
@@ -30,6 +37,7 @@ from runner.cli.replies import model_name, or_default, template_options
 @model_options
 def command(
     model: str | None,
+    embedding_model: str | None,
     host: str,
     port: int,
     api_key: str | None,
@@ -41,19 +49,20 @@ def command(
     chat_template: str | None,
     loading: dict[str, Any],
 ) -> None:
-    """Serve a model with OpenAI's API: /v1/chat/completions, /v1/responses, /v1/completions and /v1/models.
+    """Serve a model with OpenAI's API: /v1/chat/completions, /v1/responses, /v1/completions and /v1/embeddings.
 
-    MODEL is a .pte, a folder or a Hub name; without it, a small default is used.
+    MODEL is a .pte, a folder or a Hub name, of a language model or an embedding model. With no model at all, a small
+    default is used.
     """
     if api_key is not None and not api_key.strip():
         raise click.UsageError("--api-key is empty. Give a key, or leave the flag out.")
 
-    from runner.chat import Chat
+    from runner.generation import Engine
     from runner.server import Server, Service, Settings, listen
 
-    model = or_default(model)
+    model = or_default(model) if embedding_model is None else model
     settings = Settings(
-        model_name=model_name(model),
+        model_name=model_name(model or ""),
         api_key=api_key and argument_text(api_key.strip(), "--api-key"),
         origins=[origin.rstrip("/") for origin in allow_origin],
         max_waiting=max_queue,
@@ -62,19 +71,46 @@ def command(
         think=not no_think,
     )
     # The port comes first, so that one in use is reported before a long download.
-    with listen(host, port) as listener, closing(open_model(model, loading)) as engine:
-        chat = Chat(engine, engine.folder, chat_template)
-        engine.options()  # a bad generation_config.json, like a bad template, should fail now and not per request
-        if chat.template is None:
-            notify("This model has no chat template, so only /v1/completions will work.")
-        else:
-            chat.check_template()
+    with listen(host, port) as listener, ExitStack() as stack:
+        engine = chat = embedding = None
+        if model is not None:
+            loaded = stack.enter_context(
+                closing(open_model_for(model, "generate" if embedding_model else None, loading))
+            )
+            if isinstance(loaded, Engine):
+                engine, chat = loaded, _checked_chat(loaded, chat_template)
+            else:
+                embedding = _served_embedder(model, loaded)
+        if embedding_model is not None:
+            # Beside a language model, the flags that describe a file are that one's.
+            own = {name: loading[name] for name in ("runtime", "threads")} if engine else loading
+            embedder = stack.enter_context(closing(open_embedding_model(embedding_model, own)))
+            embedding = _served_embedder(embedding_model, embedder)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             notify(f"Anyone who can reach {address} can use this server. Set --api-key to prevent that.")
-        server = Server(Service(engine, chat, settings))
+        server = Server(Service(engine, chat, settings, embedding))
         # uvicorn raises the signal again once it has shut down, and the default action would skip our own clean-up.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        notify(f"Serving {settings.model_name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        names = " and ".join(model_name(each) for each in (model, embedding_model) if each is not None)
+        notify(f"Serving {names} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         with logging_to_stderr():
             server.run([listener])
+
+
+def _checked_chat(engine: "Engine", chat_template: str | None) -> "Chat":
+    from runner.chat import Chat
+
+    chat = Chat(engine, engine.folder, chat_template)
+    engine.options()  # a bad generation_config.json, like a bad template, should fail now and not per request
+    if chat.template is None:
+        notify("This model has no chat template, so only /v1/completions will work.")
+    else:
+        chat.check_template()
+    return chat
+
+
+def _served_embedder(name: str, embedder: "Embedder") -> "ServedEmbedder":
+    from runner.api.embeddings import ServedEmbedder
+
+    return ServedEmbedder(name=model_name(name), embedder=embedder)

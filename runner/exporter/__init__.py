@@ -1,15 +1,35 @@
 """A Hugging Face checkpoint to an ExecuTorch .pte, written directly: no tracing and no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.exporter.recipe import CACHE_TYPES, DEFAULT_CONTEXT, QUANTS, CalibrationData, Recipe
+from runner.files import read_object
 from runner.program.format import FORMAT_VERSION
 
-__all__ = ["CACHE_TYPES", "DEFAULT_CONTEXT", "FORMAT_VERSION", "QUANTS", "Recipe", "check_config", "export_checkpoint"]
+__all__ = [
+    "CACHE_TYPES",
+    "DEFAULT_CONTEXT",
+    "FORMAT_VERSION",
+    "QUANTS",
+    "Recipe",
+    "MODULES",
+    "check_config",
+    "export_checkpoint",
+    "is_embedding_model",
+]
+
+MODULES = "modules.json"  # of sentence-transformers
 
 # A run from the cache imports this module but exports nothing, so the functions import the rest.
+
+
+def is_embedding_model(folders: Sequence[Path], config: dict[str, Any]) -> bool:
+    """Whether a checkpoint, with any adapter, has the modules of sentence-transformers or is an encoder."""
+    from runner.exporter.families.bert import MODEL_TYPES
+
+    return config.get("model_type") in MODEL_TYPES or any((folder / MODULES).is_file() for folder in folders)
 
 
 def check_config(config: dict[str, Any], name: str, context: int = DEFAULT_CONTEXT) -> None:
@@ -37,7 +57,9 @@ def export_checkpoint(
 
     With `base`, `folder` is a LoRA adapter for it. `progress` gets the parameters written so far and their total.
     """
-    from runner.exporter.export import export
-
     folders = [Path(folder), *([Path(base)] if base else [])]
+    if is_embedding_model(folders, read_object(folders[-1] / "config.json")):
+        from runner.exporter.embedding_export import export_embedding as export
+    else:
+        from runner.exporter.export import export
     return export(folders, Path(out_dir), Recipe(quant, context, calibrate, kv, calibration_data), source, progress)

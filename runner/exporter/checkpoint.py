@@ -22,6 +22,8 @@ from runner.files import read_object
 _OTHER_MODULES = "vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|mtp"
 UNUSED = re.compile(rf"(model\.)?({_OTHER_MODULES})\..*|.*\.rotary_emb\.inv_freq")
 MULTIMODAL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# A model that was saved without its head has no prefix to its names.
+BARE_MODEL = re.compile(r"^(?=embed_tokens|layers\.|norm\.|embedding_norm\.|per_layer_)")
 N = TypeVar("N", bound=Network, covariant=True)
 
 
@@ -61,9 +63,11 @@ class StoredModel(Generic[N]):
 Checkpoint = StoredModel[Architecture]  # whose vocabulary and tie follow the tensors, whatever the config says
 
 
-def open_checkpoint(folder: Path, adapter_folder: Path | None = None) -> Checkpoint:
+def open_checkpoint(folder: Path, adapter_folder: Path | None = None, *, has_head: bool = True) -> Checkpoint:
     config = text_settings(read_object(folder / "config.json"), str(folder / "config.json"))
     model = describe(config)
+    if not has_head:
+        model = replace(model, has_head=False, tied=False, unused=model.unused | {f"{HEAD}.weight", f"{HEAD}.bias"})
     adapter = Adapter(adapter_folder) if adapter_folder else None
     tensors: dict[str, Tensor] = {}
     for stored_name, tensor in read_folder(folder).items():
@@ -85,11 +89,11 @@ def open_checkpoint(folder: Path, adapter_folder: Path | None = None) -> Checkpo
     tensors = {name: tensor for name, tensor in tensors.items() if name not in model.unused}
     check_tensors(adapter_folder or folder, tensors, model.stored())
     _check_tables(folder, model)
-    return StoredModel(config, replace(model, tied=_equal(tensors[embedding], tensors[head])), tensors)
+    return StoredModel(config, replace(model, tied=has_head and _equal(tensors[embedding], tensors[head])), tensors)
 
 
 def _rename(name: str) -> str | None:
-    return None if UNUSED.fullmatch(name) else MULTIMODAL_PREFIX.sub("", name)
+    return None if UNUSED.fullmatch(name) else BARE_MODEL.sub("model.", MULTIMODAL_PREFIX.sub("", name))
 
 
 def check_tensors(folder: Path, tensors: dict[str, Tensor], expected: Shapes) -> None:

@@ -19,6 +19,7 @@ class Architecture(Network):
     vocab_size: int = 1  # set later, from the embedding's rows or, before any download, from the config
     embedding_scale: float = 1.0
     logit_cap: float | None = None
+    has_head: bool = True  # an embedding model has none, and its result is the last layer's states
     unused: frozenset[str] = frozenset()  # tensors that a checkpoint may hold, and that transformers ignores too
 
     @property
@@ -40,7 +41,7 @@ class Architecture(Network):
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        everything = self.embedding, self.embedding_scales, self.layers, self.final_norm, self.head
+        everything = self.embedding, self.embedding_scales, self.layers, self.final_norm, self.has_head and self.head
         return list(dict.fromkeys(parameters_of(everything)))
 
     def count_parameters(self) -> int:
@@ -51,8 +52,11 @@ class Architecture(Network):
         return ops.embeddings
 
     def result(self, ops: Ops[V], x: V) -> V:
-        """The logits."""
-        (logits,) = ops.project(ops.norm(x, self.final_norm), self.head)
+        """The logits, if there is a head."""
+        states = ops.norm(x, self.final_norm)
+        if not self.has_head:
+            return states
+        (logits,) = ops.project(states, self.head)
         if not self.logit_cap:
             return logits
         cap = ops.number(self.logit_cap)

@@ -1,8 +1,10 @@
 """The steps of an export, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from runner.errors import ModelError
 from runner.exporter.calibration import Calibration, sample_tokens
@@ -22,6 +24,8 @@ from runner.exporter.weights import WeightWriter
 from runner.program.format import NOTES_METADATA, RING_METADATA, LayerState
 from tokenizer import Tokenizer, TokenizerError
 
+PROGRAM = "model.pte"
+
 
 def fit_context(model: Architecture, context: int, name: str) -> int:
     """The default context shrinks to what the model was trained on; any other that is too long is refused."""
@@ -40,24 +44,38 @@ def export(
     """`folders` is a checkpoint, or an adapter and then its base. `source` is the name to store."""
     checkpoint = open_checkpoint(folders[-1], folders[0] if len(folders) > 1 else None)
     context = fit_context(checkpoint.model, recipe.context, checkpoint.config.name)
+    with new_program(out_dir) as path:
+        write_decoder(checkpoint, folders, path, replace(recipe, context=context), source, progress)
+    return out_dir / PROGRAM
+
+
+@contextmanager
+def new_program(out_dir: Path) -> Iterator[Path]:
+    """Where to write the .pte of a new or empty folder. It gets its name once it is whole."""
     out_dir.mkdir(parents=True, exist_ok=True)
     if any(out_dir.iterdir()):
         raise ModelError(f"{out_dir} is not empty. Export to a new folder.")
-    partial = out_dir / "model.pte.partial"
+    partial = out_dir / f"{PROGRAM}.partial"
     try:
-        _write(checkpoint, folders, partial, replace(recipe, context=context), source, progress)
+        yield partial
     except TokenizerError as error:
         raise ModelError(str(error)) from error
-    return partial.replace(out_dir / "model.pte")
+    partial.replace(out_dir / PROGRAM)
 
 
-def _write(
+def origin_metadata(source: str, quant: str) -> dict[str, Any]:
+    name = source.encode(errors="surrogateescape")[:1024].decode(errors="ignore")
+    return {"get_llama_main_source": name, "get_llama_main_quant": quant}
+
+
+def write_decoder(
     checkpoint: Checkpoint,
     folders: list[Path],
     path: Path,
     recipe: Recipe,
     source: str,
     progress: Callable[[int, int], None] | None,
+    more_metadata: dict[str, str] | None = None,
 ) -> None:
     grids = Grids(checkpoint, {}) if recipe.quant == "fp32" else Grids.of(checkpoint)
     quant = choose_quant(checkpoint.model, recipe, grids.quant)
@@ -87,12 +105,12 @@ def _write(
         **footprint.metadata(),
         RING_METADATA: [shortest_cache] if shortest_cache < context else [],
         "get_llama_main_kv": recipe.kv,
-        "get_llama_main_source": source.encode(errors="surrogateescape")[:1024].decode(errors="ignore"),
-        "get_llama_main_quant": quant + "-calibrated" * recipe.calibrate,
+        **origin_metadata(source, quant + "-calibrated" * recipe.calibrate),
+        **(more_metadata or {}),
         NOTES_METADATA: grids.report(checkpoint.kept),
     }
     with path.open("xb") as file, conversion_pool() as pool:
-        container = Container(file, _program_bytes(model, recipe) + 64 * len(stop_ids))
+        container = Container(file, _program_bytes(model, recipe) + 64 * len(stop_ids) + len(repr(more_metadata)))
         writer = WeightWriter(checkpoint, recipe, kinds, container, pool, progress)
         weights = writer.write(calibration)
         methods = record_methods(model, weights, container, context)

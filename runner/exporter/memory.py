@@ -56,7 +56,8 @@ class Footprint:
         }
         packed = sum(sizes[matrix.name] for matrix in model.matrices if isinstance(matrix, Linear))
         # The last delegate has the head and most of a layer, whose file pages are resident while they are packed.
-        unpacked = sizes[HEAD] + (packed - sizes[HEAD]) // len(model.layers)
+        head = sizes.get(HEAD, 0)
+        unpacked = head + (packed - head) // len(model.layers)
         activations = 4 * CHUNK * _floats_for_each_token(model)
         loading = unpacked + activations + runner_bytes(model.vocab_size)
         return cls(Declaration(model.rope.max_context, model.state()), sum(sizes.values()), loading)

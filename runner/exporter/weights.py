@@ -13,7 +13,7 @@ from runner.exporter.calibration import Calibration
 from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.constants import Constants
 from runner.exporter.container import Container
-from runner.exporter.decoder import HEAD
+from runner.exporter.decoder import EMBEDDING, HEAD
 from runner.exporter.matrices import Matrix, MatrixWriter
 from runner.exporter.parameters import Embedding, Linear, Smoothing, Vector
 from runner.exporter.plan import Constant
@@ -80,9 +80,11 @@ class WeightWriter:
         for index, layer in enumerate(model.layers):
             for block in layer:
                 self._write_block(block, index, calibration)
-        head = self._smooth([model.head_smoothing], calibration.head_input() if calibration else {}, False)[model.head]
-        if not model.tied:
-            self._write_matrix(model.head, head)
+        if model.has_head:
+            inputs = calibration.head_input() if calibration else {}
+            head = self._smooth([model.head_smoothing], inputs, False)[model.head]
+            if not model.tied:
+                self._write_matrix(model.head, head)
 
         # The tables lie in the constant segment. A tied head points into it, at the embedding.
         constants = Constants(self._container)
@@ -106,7 +108,7 @@ class WeightWriter:
     def _smooth(
         self, smoothings: list[Smoothing], inputs: dict[Linear, np.ndarray], feedback: bool
     ) -> dict[Linear, Conditioning]:
-        if self._kinds[HEAD] == "fp32":
+        if self._kinds[EMBEDDING] == "fp32":
             return {matrix: Conditioning() for smoothing in smoothings for matrix in smoothing.readers}
         conditionings, divisors = condition(self._checkpoint, smoothings, inputs, feedback)
         for vector, divisor in divisors.items():

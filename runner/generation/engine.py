@@ -22,7 +22,7 @@ from runner.generation.sampling import log_sum_exp
 from runner.generation.scheduler import Stream
 from runner.generation.session import Session
 from runner.generation.stopping import StopStrings
-from runner.program import read_program
+from runner.program import Program, read_program
 from runner.sequences.convention import declared_ids, declared_stop_ids
 from tokenizer import Tokenizer, TokenizerError
 
@@ -72,16 +72,17 @@ class Engine:
     @classmethod
     def open(
         cls,
-        program: str | PathLike[str],
+        program: Program | str | PathLike[str],
         tokenizer: Tokenizer | str | PathLike[str] | None = None,
         **settings: Any,
     ) -> "Engine":
         """Load a .pte and a tokenizer's file or folder, by default the .pte's. `settings` are those of `Session`."""
-        session = Session(read_program(program), **settings)
+        program = program if isinstance(program, Program) else read_program(program)
+        session = Session(program, **settings)
         try:
             if not isinstance(tokenizer, Tokenizer):
                 with tokenizer_errors(ModelError):
-                    tokenizer = Tokenizer.from_file(tokenizer or Path(program).parent, cache_dir=tokenizers_dir())
+                    tokenizer = Tokenizer.from_file(tokenizer or program.path.parent, cache_dir=tokenizers_dir())
             return cls(tokenizer, session)
         except BaseException:
             session.close()

@@ -4,15 +4,19 @@ import json
 import reprlib
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass
+from typing import Literal
 
 from runner.errors import ModelError
 from runner.program.flatbuffer import parsing
 from runner.program.program import Program
 
+Job = Literal["generate", "embed"]
+
 FORMAT_VERSION = 2
 BATCH_METHOD = "forward_batch"
 VISION_METHOD = "vision_encoder"
 ENCODER_METADATA = "get_llama_main_encoder"  # a text encoder's width, longest text and vocabulary
+PIPELINE_METADATA = "get_llama_main_embedding"  # an embedding model has it: see pipeline.py
 MAX_ENCODER_TOKENS = 2**14  # of one text, or patches of one tile
 RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring, if they have one
 NOTES_METADATA = "get_llama_main_notes"  # sentences on what became of weights that were already quantized
@@ -103,6 +107,23 @@ def format_version(program: Program) -> int | None:
             f"{FORMAT_VERSION}. Upgrade llama-main, or export the model again with this one."
         )
     return found[0]
+
+
+def embeds(program: Program) -> bool:
+    return PIPELINE_METADATA in program.metadata
+
+
+def require_job(job: Job | None, is_embedding_model: bool, name: object) -> None:
+    """Refuse to ask a model of one kind for the other's job. With no `job`, either will do."""
+    if job == "generate" and is_embedding_model:
+        raise ModelError(
+            f"{name} is an embedding model, and does not generate text. Use `llama-main embed`, or `model.embed`."
+        )
+    if job == "embed" and not is_embedding_model:
+        raise ModelError(
+            f"{name} is not an embedding model. Use one that sentence-transformers saved, "
+            "such as sentence-transformers/all-MiniLM-L6-v2."
+        )
 
 
 def read_declaration(program: Program) -> Declaration | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec
-from runner.program.format import RING_METADATA, format_version, read_declaration
+from runner.program.format import RING_METADATA, embeds, format_version, read_declaration, require_job
 from runner.sequences.limits import StateLimits, state_limits
 
 _INTEGERS = ("int64", "int32")
@@ -52,6 +52,12 @@ class Convention(NamedTuple):
 
 def recognise(program: Program, method: str | None = None) -> Convention:
     """How to generate text with this program, or a ModelError saying why it cannot."""
+    require_job("generate", embeds(program), program.path)
+    return read_calls(program, method)
+
+
+def read_calls(program: Program, method: str | None = None) -> Convention:
+    """`recognise` for a decoder with or without a head."""
     ours = format_version(program) is not None
     entry = _read_call(program, _entry_name(program, method))
     if entry.position_type is None:

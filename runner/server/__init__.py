@@ -1,4 +1,4 @@
-"""An OpenAI-compatible HTTP server for one model."""
+"""An OpenAI-compatible HTTP server for a language model, an embedding model, or one of each."""
 
 from runner.server.app import Service, Settings
 from runner.server.listener import Server, listen

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -25,6 +25,11 @@ from runner.server.delivery import Delivery, error_response
 from runner.server.jobs import JobQueue
 from runner.server.monitoring import Metrics, Monitor
 
+if TYPE_CHECKING:
+    from runner.api.embeddings import ServedEmbedder
+
+_EMBEDDING_JOBS = 4  # they take turns on the model, so that a question need not wait for a pile of documents
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -38,18 +43,25 @@ class Settings:
 
 
 class Service:
-    """One model behind one queue. Only the queue's threads run the template, the tokenizer's encoder and the model."""
+    """Each model has a queue. Only the queues' threads run the template, the tokenizers' encoders and the models."""
 
-    def __init__(self, engine: Engine, chat: Chat, settings: Settings) -> None:
-        self.settings = settings
-        self._served = ServedModel(engine=engine, chat=chat, name=settings.model_name, think=settings.think)
+    def __init__(
+        self, engine: Engine | None, chat: Chat | None, settings: Settings, embedding: "ServedEmbedder | None" = None
+    ) -> None:
+        self.settings, self._embedding = settings, embedding
+        self._served = None
+        if engine and chat:
+            self._served = ServedModel(engine=engine, chat=chat, name=settings.model_name, think=settings.think)
         self._started = int(time.time())
-        self.queue = JobQueue(engine.parallel, settings.max_waiting)
-        self._metrics = Metrics(self.queue.running, self.queue.waiting)
+        self.queue = JobQueue(engine.parallel if engine else 0, settings.max_waiting)
+        self._embedding_queue = JobQueue(_EMBEDDING_JOBS if embedding else 0, settings.max_waiting)
+        self._queues = queues = self.queue, self._embedding_queue
+        self._metrics = Metrics(lambda: sum(map(JobQueue.running, queues)), lambda: sum(map(JobQueue.waiting, queues)))
         routes = [
             Route("/v1/chat/completions", self._generate, methods=["POST"]),
             Route("/v1/completions", self._generate, methods=["POST"]),
             Route("/v1/responses", self._generate, methods=["POST"]),
+            Route("/v1/embeddings", self._embed, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
             Route("/health", self._health),
@@ -65,32 +77,53 @@ class Service:
             exception_handlers=dict.fromkeys([ApiError, RunnerError, HTTPException], _handle_error),
         )
 
+    def close(self) -> None:
+        """End every job, and wait until the models are no longer in use."""
+        for queue in self._queues:
+            queue.close()
+
     async def _generate(self, http: Request) -> Response:
         body = parse_json(await self._body(http), "The request's body")
+        embedding, served = self._embedding, self._served
+        if embedding and (not served or body.get("model") == embedding.name != served.name):
+            way_out = f"Ask for {served.name}" if served else "Start the server with a language model too"
+            raise _wrong_kind(f"{embedding.name} is an embedding model, and does not generate text. {way_out}")
+        assert self._served
         return Delivery(self.queue, EXCHANGES[http.scope["route"].path](self._served, body))
+
+    async def _embed(self, http: Request) -> Response:
+        body = parse_json(await self._body(http), "The request's body")
+        embedding, name = self._embedding, self.settings.model_name
+        if not embedding or body.get("model") == name != embedding.name:
+            way_out = f"Ask for {embedding.name}" if embedding else "Start the server with --embedding-model too"
+            raise _wrong_kind(f"{name} generates text, and is not an embedding model. {way_out}")
+        return Delivery(self._embedding_queue, embedding.exchange(body))
 
     async def _report_metrics(self, http: Request) -> Response:
         return self._metrics.response()
 
     async def _models(self, http: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._describe_model()]})
+        return JSONResponse({"object": "list", "data": self._describe_models()})
 
     async def _model(self, http: Request) -> Response:
-        if http.path_params["name"] != self.settings.model_name:
-            raise ApiError(404, f"This server has only the model {self.settings.model_name}.", code="model_not_found")
-        return JSONResponse(self._describe_model())
+        models = {each["id"]: each for each in self._describe_models()}
+        if http.path_params["name"] not in models:
+            raise ApiError(404, f"This server has only the model {' and '.join(models)}.", code="model_not_found")
+        return JSONResponse(models[http.path_params["name"]])
 
     async def _health(self, http: Request) -> Response:
-        return JSONResponse({"status": "ok", "requests": len(self.queue)})
+        return JSONResponse({"status": "ok", "requests": sum(map(len, self._queues))})
 
-    def _describe_model(self) -> dict[str, Any]:
-        return {
-            "id": self.settings.model_name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "llama-main",
-            "max_model_len": self._served.engine.context,
-        }
+    def _describe_models(self) -> list[dict[str, Any]]:
+        def entry(name: str, context: int, **more: int) -> dict[str, Any]:
+            common = {"object": "model", "created": self._started, "owned_by": "llama-main"}
+            return {"id": name, **common, "max_model_len": context, **more}
+
+        models = [entry(self._served.name, self._served.engine.context)] if self._served else []
+        if self._embedding:
+            embedder = self._embedding.embedder
+            models.append(entry(self._embedding.name, embedder.context, dimensions=embedder.dimensions))
+        return models
 
     async def _body(self, http: Request) -> bytes:
         limit, seconds = self.settings.max_body_bytes, self.settings.timeout_seconds
@@ -109,6 +142,10 @@ class Service:
         return bytes(body)
 
 
+def _wrong_kind(message: str) -> ApiError:
+    return ApiError(400, f"{message}.", param="model", code="model_not_supported")
+
+
 async def _handle_error(http: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return error_response(as_api_error(error))
@@ -116,7 +153,7 @@ async def _handle_error(http: Request, error: Exception) -> Response:
     if path.startswith(("/v1/responses/", "/v1/conversations")):
         way_out = f"{STATELESS} to POST /v1/responses"
     else:
-        way_out = f"Use POST {', '.join(EXCHANGES)}, or GET /v1/models, /health or /metrics"
+        way_out = f"Use POST {', '.join(EXCHANGES)} or /v1/embeddings, or GET /v1/models, /health or /metrics"
     response = error_response(ApiError(error.status_code, f"There is no {http.method} {path}. {way_out}."))
     response.headers.update(error.headers or {})
     return response

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -11,6 +11,9 @@ from runner.api import ApiError, Exchange
 from runner.api.bodies import Json
 from runner.generation import Piece
 from runner.server.jobs import Job, JobQueue
+
+if TYPE_CHECKING:
+    from runner.api.embeddings import EmbeddingExchange
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _ERROR_HEADERS = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
@@ -23,7 +26,7 @@ def error_response(error: ApiError) -> JSONResponse:
 class Delivery(Response):
     """Starlette's own responses notice a hang-up only once they stream. This one also does while it waits."""
 
-    def __init__(self, queue: JobQueue, exchange: Exchange) -> None:
+    def __init__(self, queue: JobQueue, exchange: "Exchange | EmbeddingExchange") -> None:
         super().__init__()
         self._queue, self._job, self._exchange = queue, Job(exchange.open), exchange
 
@@ -32,8 +35,8 @@ class Delivery(Response):
         scope["record"].usage = self._exchange.usage
         try:
             self._queue.submit(self._job)
-            if self._exchange.streamed:
-                await self._send_events(self._job.pieces(), scope, send)
+            if isinstance(self._exchange, Exchange) and self._exchange.streamed:
+                await self._send_events(self._exchange, scope, send)
             else:
                 async for choice, piece in self._job.pieces():
                     self._exchange.add(choice, piece)
@@ -49,23 +52,24 @@ class Delivery(Response):
             pass
         self._queue.cancel(self._job)
 
-    async def _send_events(self, pieces: AsyncIterator[tuple[int, Piece]], scope: Scope, send: Send) -> None:
-        exchange = self._exchange
+    async def _send_events(self, exchange: Exchange, scope: Scope, send: Send) -> None:
+        pieces = self._job.pieces()
         item: tuple[int, Piece] | None = await anext(pieces)  # until the first, an error can have a status of its own
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
             while item:
-                if events := self._encoded(exchange.add(*item)):
+                if events := _encoded(exchange, exchange.add(*item)):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                 await asyncio.sleep(0)  # with pieces piled up, nothing else here lets the loop see a hang-up
                 item = await anext(pieces, None)
-            last = self._encoded(exchange.end()) + (b"" if exchange.named_events else b"data: [DONE]\n\n")
+            last = _encoded(exchange, exchange.end()) + (b"" if exchange.named_events else b"data: [DONE]\n\n")
         except ApiError as error:
             scope["record"].status = error.status
-            last = self._encoded(exchange.fail(error))
+            last = _encoded(exchange, exchange.fail(error))
         await send({"type": "http.response.body", "body": last})
 
-    def _encoded(self, events: list[Json]) -> bytes:
-        named = self._exchange.named_events
-        lines = ((f"event: {event['type']}\n" if named else "") + f"data: {json.dumps(event)}\n\n" for event in events)
-        return "".join(lines).encode()
+
+def _encoded(exchange: Exchange, events: list[Json]) -> bytes:
+    named = exchange.named_events
+    lines = ((f"event: {event['type']}\n" if named else "") + f"data: {json.dumps(event)}\n\n" for event in events)
+    return "".join(lines).encode()

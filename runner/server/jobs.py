@@ -7,13 +7,14 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
 
 from runner.api import ApiError, as_api_error
-from runner.generation import Piece
 from runner.generation.interleaving import interleave
 
-Work = Callable[[Callable[[], bool]], Iterator[Iterator[Piece]]]  # from "is it cancelled?" to a stream for each choice
-_Output = tuple[int, Piece] | ApiError | None  # a piece with the index of its choice, or the end
+# From "is it cancelled?" to a stream for each choice. Its pieces are of a reply, or blocks of vectors.
+Work = Callable[[Callable[[], bool]], Iterator[Iterator[Any]]]
+_Output = tuple[int, Any] | ApiError | None  # a piece with the index of its choice, or the end
 
 
 class Job:
@@ -26,7 +27,7 @@ class Job:
         self._output: asyncio.Queue[_Output] = asyncio.Queue()
         self._ended = threading.Event()
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+    async def pieces(self) -> AsyncIterator[tuple[int, Any]]:
         while item := await self._output.get():
             if isinstance(item, ApiError):
                 # A copy: `item` and its traceback would keep each other, and the request, until a full collection.

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, G
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from runner.api import Usage
+from runner.api import EmbeddingUsage, Usage
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class RequestRecord:
     """What became of a request. It is `scope["record"]`, for whoever serves the request to fill in."""
 
     status: int = 500
-    usage: Usage | None = None
+    usage: Usage | EmbeddingUsage | None = None
 
 
 class Metrics:
@@ -36,6 +36,9 @@ class Metrics:
         self._generated_tokens = counter("generated_tokens", "Tokens of replies.")
         self._prefill_seconds = counter("prefill_seconds", "Time until each request's first token, waiting aside.")
         self._decode_seconds = counter("decode_seconds", "Time for each request's later tokens.")
+        self._embedded_texts = counter("embedded_texts", "Texts that were embedded.")
+        self._embedded_tokens = counter("embedded_tokens", "Tokens of the texts that were embedded.")
+        self._truncated_texts = counter("truncated_texts", "Texts that were cut before they were embedded.")
         summary = "Time from a request's arrival to its end."
         self._seconds = Histogram("llama_main_request_seconds", summary, ["route"], registry=registry, buckets=_SECONDS)
         for name, read in (("running", running), ("waiting", waiting)):
@@ -44,7 +47,12 @@ class Metrics:
     def count(self, route: str, record: RequestRecord, seconds: float) -> None:
         self._requests.labels(route, record.status).inc()
         self._seconds.labels(route).observe(seconds)
-        if usage := record.usage:
+        usage = record.usage
+        if isinstance(usage, EmbeddingUsage):
+            self._embedded_texts.inc(usage.texts)
+            self._embedded_tokens.inc(usage.tokens)
+            self._truncated_texts.inc(usage.cut)
+        elif usage:
             self._prompt_tokens.inc(usage.prompt_tokens)
             self._cached_tokens.inc(usage.cached_tokens)
             self._generated_tokens.inc(usage.generated_tokens)
@@ -78,7 +86,10 @@ class Monitor:
             _log.info("%s %d in %.2f s%s", asked, record.status, seconds, _described(record.usage))
 
 
-def _described(usage: Usage | None) -> str:
+def _described(usage: Usage | EmbeddingUsage | None) -> str:
+    if isinstance(usage, EmbeddingUsage):
+        cut = f", {usage.cut} cut for being too long" * bool(usage.cut)
+        return f": {usage.texts} texts of {usage.tokens} tokens{cut}" * bool(usage.texts)
     if usage is None or not usage.prompt_tokens:
         return ""
     return (

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.cache import key_of
 from runner.errors import ModelError
-from runner.exporter import DEFAULT_CONTEXT, Recipe, check_config, export_checkpoint
+from runner.exporter import DEFAULT_CONTEXT, Recipe, check_config, export_checkpoint, is_embedding_model
 from runner.files import read_object
 from runner.sources import layout
 from runner.sources.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX, Progress
@@ -61,10 +61,20 @@ class Checkpoint:
         self.place.fetch([CONFIG])
         return read_object(self.place.folder / CONFIG), self.place.name
 
+    def embeds(self) -> bool:
+        """Whether it is an embedding model. Only a few small files are downloaded."""
+        config, _ = self.config()
+        self.place.fetch([CONFIG] * (not self.base) + layout.embedding_files(self.place.files))
+        return is_embedding_model([self.place.folder], config) or bool(self.base and self.base.embeds())
+
     def fetch(self, context: int = DEFAULT_CONTEXT) -> None:
         """Download what an export needs; but no weights until the config is known to be one that we can export."""
         if self.base:
             self.base.fetch(context)
+        elif self.embeds():
+            from runner.exporter.embedding_export import plan_embedding
+
+            plan_embedding(self.config()[0], self.place.folder, self.place.name, Recipe(context=context))
         else:
             check_config(*self.config(), context)
         self.place.fetch(self._small_files())
@@ -101,7 +111,7 @@ class Checkpoint:
 
     def _small_files(self) -> list[str]:
         own = [ADAPTER_CONFIG] if self.base else [WEIGHTS_INDEX] if self._is_sharded() else []
-        return own + layout.tokenizer_files(self.place.files)
+        return own + layout.tokenizer_files(self.place.files) + layout.embedding_files(self.place.files)
 
     def _is_sharded(self) -> bool:
         return WEIGHTS_INDEX in self.place.files and WEIGHTS not in self.place.files

@@ -3,30 +3,40 @@
 import errno
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
-def write(path: Path, text: str) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A reader sees the old file or the whole new one, which keeps the old one's permissions."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with temporary.open("x", encoding="utf-8") as file:
+        with temporary.open("xb") as file:
             with suppress(FileNotFoundError):
                 shutil.copymode(path, temporary)  # before there is anything in it to read
-            file.write(text)
+            yield file
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
+def output_file(path: Path) -> AbstractContextManager[BinaryIO]:
+    """`replacing` for a path that the user named. A link is followed, and a device or a pipe is not replaced."""
+    return path.open("wb") if path.exists() and not path.is_file() else replacing(Path(os.path.realpath(path)))
+
+
+def write(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
 def write_output(path: Path, text: str) -> None:
-    """`write` for a path that the user named. A link is followed, and a device or a pipe is not replaced."""
-    if path.exists() and not path.is_file():
-        path.write_text(text, encoding="utf-8")
-    else:
-        write(Path(os.path.realpath(path)), text)
+    with output_file(path) as file:
+        file.write(text.encode())
 
 
 def is_full(error: BaseException) -> bool:

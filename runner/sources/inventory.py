@@ -51,6 +51,7 @@ def _identify(entry: cache.Entry) -> Item:
         with suppress(ModelError, LookupError):
             metadata = read_program(entry.path / PROGRAM).metadata
             quant = metadata["get_llama_main_quant"][0]
-            context = (metadata.get("get_llama_main_context") or metadata["get_max_context_len"])[0]
+            names = "get_llama_main_context", "get_max_context_len", "get_max_seq_len"  # an encoder has only the last
+            context = [metadata[name] for name in names if name in metadata][0][0]
             return Item(entry, "export", manifest.source, quant, context)
     return Item(entry, "damaged")

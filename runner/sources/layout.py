@@ -1,9 +1,11 @@
 """Which files of a folder or a repository matter, judged from their names."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from runner.exporter import MODULES
 from tokenizer.files import FILE_NAMES as TOKENIZERS
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is done, and out of how much
@@ -46,6 +48,12 @@ def tokenizer_files(files: Collection[str], folder: str = "") -> list[str]:
 
     templates = [name for name in files if PurePosixPath(name).parent == PurePosixPath(folder, TEMPLATES)]
     return present(TOKENIZERS)[:1] + present(_SETTINGS) + templates
+
+
+def embedding_files(files: Collection[str]) -> list[str]:
+    """The settings of sentence-transformers, and of each module in its folder."""
+    pattern = r"(sentence_[\w-]+_config|config_sentence_transformers|[^/]+/config)\.json"
+    return [MODULES, *(name for name in files if re.fullmatch(pattern, name))] if MODULES in files else []
 
 
 def tokenizer_folder(files: Collection[str], program: str) -> str:

@@ -13,7 +13,7 @@ from runner.cache import key_of, signature
 from runner.errors import InputError, ModelError
 from runner.files import read_object
 from runner.sources import disk
-from runner.sources.layout import TEMPLATES, Progress
+from runner.sources.layout import CONFIG, MODULES, TEMPLATES, Progress
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(/(?P<file>.+))?", re.ASCII)
 _FILE_SUFFIXES = (".pte", ".ptd", ".json", ".model", ".bin", ".safetensors", ".gguf")
@@ -29,6 +29,7 @@ class Folder:
     def open(cls, path: Path) -> "Folder":
         path = path.resolve()
         found = [*path.iterdir(), *(path / TEMPLATES).glob("*.jinja")]
+        found += path.glob(f"*/{CONFIG}") if path / MODULES in found else []
         # Hidden files include the `._model.pte` that macOS leaves on other file systems.
         files = [file.relative_to(path).as_posix() for file in found if file.is_file() and file.name[0] != "."]
         return cls(str(path), path, sorted(files))

@@ -38,6 +38,8 @@ def publish(
         raise ModelError(f"{output} is a file, but an export is a folder. Give a new or empty folder.")
     checkpoint = open_checkpoint(name_or_path, revision, progress, refresh=True)
     _refuse_early(checkpoint, output)
+    if budget and checkpoint.embeds():
+        raise InputError(f"{name_or_path} is an embedding model, with no cache to fit to a memory. Leave that out.")
     if budget:
         recipe = budget.settle(recipe, *checkpoint.config())
     checkpoint.fetch(recipe.context)

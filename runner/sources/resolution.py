@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from runner.errors import ModelError
+from runner.program.format import Job
 from runner.sources import layout
 from runner.sources.checkpoint import Checkpoint, Recipe, holds_checkpoint
 from runner.sources.layout import ModelFiles, Progress
@@ -22,12 +23,14 @@ def resolve(
     quant: str | None = None,
     context: int | None = None,
     runtime: str | None = None,
+    job: Job | None = None,
     progress: Progress | None = None,
 ) -> ModelFiles:
     """The files of a .pte, a folder or a Hub name, downloaded and exported if need be.
 
     `runtime` is the one that will load it. Native chooses the context as it loads, so one export serves them all.
-    With no runtime, the caller wants the file itself to have that context.
+    With no runtime, the caller wants the file itself to have that context. A checkpoint that cannot do `job` is
+    refused before its weights are downloaded.
     """
     recipe = Recipe.of(quant, None if runtime == "native" else context)
     has_options = quant is not None or context is not None
@@ -39,7 +42,7 @@ def resolve(
         place, file = (Folder.open(path), None) if path else open_repository(name_or_path, revision, progress)
         if not file and (not layout.programs(place.files) or (has_options and holds_checkpoint(place))):
             checkpoint = Checkpoint.open(place, progress)
-            files = replace(cached_export(checkpoint, recipe, progress, context), from_checkpoint=True)
+            files = replace(cached_export(checkpoint, recipe, progress, context, job), from_checkpoint=True)
             checkpoint.remember()
         else:
             files = _ready_made(place, file)

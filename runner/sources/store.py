@@ -13,7 +13,7 @@ from runner.cache import key_of, signature
 from runner.errors import ModelError
 from runner.exporter import FORMAT_VERSION
 from runner.program import read_program
-from runner.program.format import NOTES_METADATA
+from runner.program.format import NOTES_METADATA, Job, require_job
 from runner.sources import disk
 from runner.sources.checkpoint import Checkpoint, Recipe
 from runner.sources.layout import ModelFiles, Progress
@@ -22,13 +22,16 @@ from runner.sources.manifest import Manifest
 PROGRAM = "model.pte"
 
 
-def cached_export(checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None, context: int | None) -> ModelFiles:
+def cached_export(
+    checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None, context: int | None, job: Job | None = None
+) -> ModelFiles:
     """`context` is the one that it will be loaded with. One that is too long is refused before the weights come."""
     key = key_of(checkpoint.place.name, recipe.quant, recipe.context)
     folder = cache.cache_dir() / "exports" / f"{key}-{key_of(checkpoint.version(), FORMAT_VERSION)}"
     notices: tuple[str, ...] = ()
     if not _is_whole(folder):
         cache.size_limit()  # a mistake in it should not wait for the end of the export
+        require_job(job, checkpoint.embeds(), checkpoint.place.name)
         checkpoint.fetch(context or recipe.context)
         try:
             _build(folder, key, checkpoint, recipe, progress)

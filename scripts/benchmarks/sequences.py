@@ -40,7 +40,7 @@ class Trial:
     document_tokens: int
 
     def open(self, **settings: str) -> Engine:
-        return open_engine(self.model, **{"quant": self.quant} | settings)  # type: ignore[arg-type]
+        return open_engine(self.model, **{"quant": self.quant} | settings)
 
     def ids(self, engine: Engine, count: int) -> list[int]:
         ids = engine.tokenizer.encode(self.text)[:count]

@@ -1,0 +1,86 @@
+"""/v1/embeddings"""
+
+import base64
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from runner.api.bodies import EmbeddingBody, Json, read_body
+from runner.api.errors import refuse
+from runner.api.exchange import EmbeddingUsage
+from runner.api.openai_ids import text_of
+from runner.api.parameters import text_or_ids
+from runner.api.served import Served
+from runner.chat.turn import Cancelled
+from runner.embedding import Embedder, Style, Tokens
+from runner.errors import InputError
+
+MAX_INPUTS = 2048  # as OpenAI's
+
+
+@dataclass(kw_only=True)
+class ServedEmbedder(Served):
+    embedder: Embedder
+
+    def exchange(self, given: Json) -> "EmbeddingExchange":
+        body, unknown = read_body(EmbeddingBody, given)
+        self.note_ignored(unknown)
+        return EmbeddingExchange(self, body)
+
+
+class EmbeddingExchange:
+    """It is driven as an `Exchange` is, with one choice whose pieces are blocks of vectors."""
+
+    def __init__(self, model: ServedEmbedder, body: EmbeddingBody) -> None:
+        self._name, self._embedder, self._body = model.name, model.embedder, body
+        self._inputs = _inputs(body.input)
+        self._were_cut: list[bool] = []
+        self._vectors: list[str | list[float]] = []
+        self.usage = EmbeddingUsage()
+
+    def open(self, cancelled: Cancelled = None) -> Iterator[Iterator[np.ndarray]]:
+        """Every input is encoded and checked before any is run."""
+        embedder, body = self._embedder, self._body
+        style = embedder.style(body.prompt, body.prompt_name, body.dimensions, body.normalize)
+        own_ids = all(isinstance(each, str) or embedder.is_framed(each) for each in self._inputs)
+        encoded = [self._encode(index, style, own_ids) for index in range(len(self._inputs))]
+        self._were_cut = [each.was_cut for each in encoded]
+        usage = self.usage
+        usage.texts, usage.tokens, usage.cut = len(encoded), sum(len(each.ids) for each in encoded), sum(self._were_cut)
+        return iter([embedder.vectors((each.ids for each in encoded), style)])
+
+    def _encode(self, index: int, style: Style, own_ids: bool) -> Tokens:
+        given, name, truncate = self._inputs[index], f"input[{index}]", self._body.truncate
+        try:
+            if isinstance(given, str) or not own_ids:
+                return self._embedder.encode(given if isinstance(given, str) else text_of(given, name), style, truncate)
+            if style.prompt and (self._body.prompt or self._body.prompt_name):
+                refuse(name, "has the model's own ids, which get no prompt. Send text, or put the prompt among the ids")
+            return self._embedder.cut(given, truncate)
+        except InputError as error:
+            raise type(error)(f"{name}: {error}") from None
+
+    def add(self, choice: int, block: np.ndarray) -> None:
+        if self._body.encoding_format == "base64":
+            self._vectors += [base64.b64encode(row.tobytes()).decode() for row in block.astype("<f4")]
+        else:
+            self._vectors += block.tolist()
+
+    def whole(self) -> Json:
+        data = [
+            {"object": "embedding", "index": index, "embedding": vector, "truncated": was_cut}
+            for index, (vector, was_cut) in enumerate(zip(self._vectors, self._were_cut, strict=True))
+        ]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.tokens)
+        return {"object": "list", "data": data, "model": self._name, "usage": usage}
+
+
+def _inputs(given: str | list[Any]) -> list[str | list[int]]:
+    inputs = text_or_ids(given, "input")
+    if given == []:
+        refuse("input", "is empty. Give a text or a list of them")
+    if len(inputs) > MAX_INPUTS:
+        refuse("input", f"has {len(inputs):,} texts, and the limit is {MAX_INPUTS:,}. Send fewer in each request")
+    return inputs

@@ -1,0 +1,113 @@
+"""Exports an embedding model: an encoder, or a decoder without its head, and the pipeline around it."""
+
+import json
+import re
+import reprlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runner.cache import tokenizers_dir
+from runner.errors import InputError, ModelError
+from runner.exporter import MODULES
+from runner.exporter.architectures import FAMILIES, describe, text_settings
+from runner.exporter.checkpoint import open_checkpoint
+from runner.exporter.encoder_export import write_text_encoder
+from runner.exporter.export import PROGRAM, fit_context, new_program, origin_metadata, write_decoder
+from runner.exporter.families.bert import MODEL_TYPES, describe_bert, open_bert
+from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
+from runner.exporter.sentence_transformers import SentenceSettings, read_settings
+from runner.exporter.settings import Settings
+from runner.files import read_object
+from runner.program.format import MAX_CONTEXT, NOTES_METADATA
+from runner.program.pipeline import Pipeline
+from tokenizer import Tokenizer
+
+_TOKENIZER = "tokenizer.json"
+_NO_MODULES = f"This model has no {MODULES} to say how it pools, so its vectors are the mean of its tokens' states."
+
+
+def plan_embedding(
+    config: dict[str, Any], folder: Path, name: str, recipe: Recipe
+) -> tuple[Pipeline, SentenceSettings]:
+    """This refuses all that it can, and needs no weights. `folder` has the files of sentence-transformers.
+
+    A context that was chosen takes the place of the model's own longest text.
+    """
+    width, positions = _width_and_positions(Settings(config, name), recipe)
+    settings = read_settings(folder, name)
+    pipeline = settings.pipeline(width, min(positions, MAX_CONTEXT))
+    if recipe.context == DEFAULT_CONTEXT:
+        return pipeline, settings
+    if recipe.context > positions:
+        raise ModelError(
+            f"{name}: a context of {recipe.context:,} is past the model's {positions:,} positions. "
+            f"Use --context {positions} or less."
+        )
+    return replace(pipeline, longest=recipe.context), settings
+
+
+def _width_and_positions(config: Settings, recipe: Recipe) -> tuple[int, int]:
+    family = config.get("model_type")
+    if re.search("Classification|Answering", str(config.get("architectures"))):
+        raise config.unsupported("architectures", "Use a checkpoint that generates text or embeds it.")
+    if family in MODEL_TYPES:
+        _refuse_for_encoder(recipe, config.name)
+        encoder = describe_bert(config)
+        return encoder.width, encoder.longest
+    if family not in list(FAMILIES):
+        raise ModelError(
+            f"{config.name}: model_type {reprlib.repr(family)} is not one that llama-main embeds with. "
+            f"Use a model of {', '.join(MODEL_TYPES)}, or of a family that it generates text with."
+        )
+    decoder = describe(text_settings(config.values, config.name))
+    return decoder.width, decoder.rope.max_context
+
+
+def export_embedding(
+    folders: list[Path], out_dir: Path, recipe: Recipe, source: str, progress: Callable[[int, int], None] | None
+) -> Path:
+    """`export` for an embedding model."""
+    home = next((folder for folder in folders if (folder / MODULES).is_file()), folders[0])
+    config, name = read_object(folders[-1] / "config.json"), str(home)
+    pipeline, settings = plan_embedding(config, home, name, recipe)
+    is_encoder, adapter = config["model_type"] in MODEL_TYPES, folders[0] if len(folders) > 1 else None
+    if is_encoder and adapter:
+        raise ModelError(f"{adapter} is an adapter of an encoder. Merge it into its base, and give that model.")
+    original = next((folder / _TOKENIZER for folder in folders if (folder / _TOKENIZER).is_file()), None)
+    if original is None:
+        raise ModelError(f"{folders[0]} has no {_TOKENIZER}. Save the model again with sentence-transformers.")
+    # At 4 bits a vector moves too far, so that is never the default.
+    quant = recipe.quant or ("q4" if recipe.calibrate else "q8")
+    with new_program(out_dir) as path:
+        if is_encoder:
+            notes = {NOTES_METADATA: [] if (home / MODULES).is_file() else [_NO_MODULES]}
+            metadata = origin_metadata(source, quant) | pipeline.metadata() | notes
+            tokenizer = Tokenizer.from_file(original, tokenizers_dir())
+            write_text_encoder(open_bert(home), path, quant, tokenizer, metadata, progress)
+        else:
+            checkpoint = open_checkpoint(folders[-1], adapter, has_head=False)
+            recipe = replace(recipe, quant=quant, context=fit_context(checkpoint.model, recipe.context, name))
+            write_decoder(checkpoint, folders, path, recipe, source, progress, pipeline.metadata())
+        _write_tokenizer(original, out_dir / _TOKENIZER, settings.lowercase, pipeline)
+    return out_dir / PROGRAM
+
+
+def _refuse_for_encoder(recipe: Recipe, name: str) -> None:
+    if recipe.quant == "q4" or recipe.calibrate:
+        raise InputError(f"{name} is an encoder, which is not exported at 4 bits. Use q8 or fp32, uncalibrated.")
+    if recipe.kv != Recipe.kv:
+        raise InputError(f"{name} is an encoder, which has no KV cache. Leave kv out.")
+
+
+def _write_tokenizer(original: Path, target: Path, lowercase: bool, pipeline: Pipeline) -> None:
+    """The reference changes the tokenizer as it loads it. With those changes in the file, an app needs only that."""
+    spec = read_object(original)
+    if lowercase:
+        steps = filter(None, [{"type": "Lowercase"}, spec.get("normalizer")])
+        spec["normalizer"] = {"type": "Sequence", "normalizers": list(steps)}
+    side = "Left" if pipeline.cut_left else "Right"
+    spec["truncation"] = {"direction": side, "max_length": pipeline.longest, "strategy": "LongestFirst", "stride": 0}
+    spec["padding"] = None
+    target.write_text(json.dumps(spec, ensure_ascii=False, separators=(",", ":")), "utf-8", "backslashreplace")

@@ -1,0 +1,138 @@
+"""An embedding model's own settings, from the files of sentence-transformers in their old layout or their new one."""
+
+import json
+import reprlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from runner.errors import ModelError
+from runner.exporter import MODULES
+from runner.exporter.settings import Settings
+from runner.files import read_bytes, read_object
+from runner.program.pipeline import POOLINGS, Pipeline
+
+_MAX_PROMPT_BYTES = 1 << 16  # of all prompts together
+# The older switches of the pooling modes, in the order of POOLINGS.
+_SWITCHES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+# For each file, the settings that we have only at one value. Any other that we do not know is refused too.
+_TRANSFORMER = {
+    "transformer_task": "feature-extraction",
+    "module_output_name": "token_embeddings",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+}
+_NORMALIZE = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+
+
+@dataclass(frozen=True)
+class SentenceSettings:
+    """As far as the files go. What they leave open is settled by `pipeline`, from the model itself."""
+
+    transformer: Settings
+    pooling: Settings
+    normalize: bool
+    model: Settings  # of the whole: its prompts
+    tokenizer: Settings
+
+    @property
+    def lowercase(self) -> bool:
+        return self.transformer.flag("do_lower_case")
+
+    def pipeline(self, width: int, positions: int) -> Pipeline:
+        """`positions` is the most tokens that the layers can take."""
+        modes, prompts = _modes(self.pooling), _prompts(self.model)
+        default = self.model.get("default_prompt_name")
+        if default not in (None, *prompts):
+            raise self.model.invalid("default_prompt_name", "the name of one of its prompts")
+        return Pipeline(
+            pooling=modes,
+            include_prompt=self.pooling.flag("include_prompt", True),
+            normalize=self.normalize,
+            dimensions=min(width * len(modes), self.model.count("truncate_dim", width * len(modes))),
+            longest=min(positions, self._longest() or positions),
+            cut_left=self.tokenizer.choice("truncation_side", ("right", "left"), "right") == "left",
+            prompts=prompts,
+            default_prompt=default,
+        )
+
+    def _longest(self) -> int | None:
+        if self.transformer.get("max_seq_length") is not None:
+            return self.transformer.count("max_seq_length")
+        given = self.tokenizer.get("model_max_length")
+        if given is None or (type(given) in (int, float) and given > 2**30):  # transformers writes 1e30 for "any"
+            return None
+        return self.tokenizer.count("model_max_length")
+
+
+def read_settings(folder: Path, name: str) -> SentenceSettings:
+    """`name` stands for the folder in messages. With no modules.json the tokens are averaged, as in the reference."""
+
+    def read(file: str) -> Settings:
+        return Settings(read_object(folder / file, missing_ok=True), f"{name}/{file}")
+
+    model = read("config_sentence_transformers.json")
+    model.choice("model_type", ("SentenceTransformer",), "SentenceTransformer")
+    own = min(folder.glob("sentence_*_config.json"), key=lambda file: "_bert_" not in file.name, default=None)
+    transformer = read(own.name if own else "sentence_bert_config.json")
+    _refuse_others(transformer, ("max_seq_length", "do_lower_case", "unpad_inputs"), _TRANSFORMER)
+    pooling, normalizers = Settings({}, name), []
+    if (folder / MODULES).is_file():
+        pooling, *normalizers = [read(file) for file in _module_configs(folder / MODULES, name)]
+        if not pooling.values:
+            raise ModelError(f"{pooling.name} is missing or empty. Get the model's whole folder again.")
+    known = ("word_embedding_dimension", "embedding_dimension", "include_prompt", "pooling_mode")
+    _refuse_others(pooling, (*known, *(f"pooling_mode_{switch}" for switch in _SWITCHES)), {})
+    for normalizer in normalizers:
+        _refuse_others(normalizer, (), _NORMALIZE)
+    return SentenceSettings(transformer, pooling, bool(normalizers), model, read("tokenizer_config.json"))
+
+
+def _module_configs(path: Path, name: str) -> list[str]:
+    """The config files of the Pooling module, and of any Normalize after it."""
+    try:
+        modules = json.loads(read_bytes(path, kind=ModelError))
+        types, places = [str(each["type"]) for each in modules], [PurePosixPath(each["path"]) for each in modules]
+    except (ValueError, RecursionError, TypeError, KeyError):
+        raise ModelError(f"{name}/{path.name} is not a list of modules with types and paths. Get it again.") from None
+    kinds = [each.rpartition(".")[2] if each.startswith("sentence_transformers.") else each for each in types]
+    wanted = ["Transformer", "Pooling", "Normalize"]
+    if kinds not in (wanted, wanted[:2]):
+        foreign = next((kind for kind in kinds if kind not in wanted), None)
+        fault = f"the module {reprlib.repr(foreign)}" if foreign else f"the list of modules {reprlib.repr(kinds)}"
+        raise ModelError(
+            f"{name}/{path.name}: {fault} is not supported. Use a model of Transformer, Pooling and perhaps Normalize."
+        )
+    if places[0].parts or any(len(place.parts) > 1 or place.parts in (("..",), ("/",)) for place in places):
+        raise ModelError(
+            f"{name}/{path.name}: the Transformer must lie at the top, and each other module in a folder there. "
+            "Save the model again with a current sentence-transformers."
+        )
+    return [str(place / "config.json") for place in places[1:]]
+
+
+def _refuse_others(settings: Settings, known: tuple[str, ...], fixed: dict[str, Any]) -> None:
+    for key, value in settings.values.items():
+        if key == "modality_config" and isinstance(value, dict) and "message" in value:
+            raise ModelError(
+                f"{settings.name}: {key} has 'message', which puts each text through the chat template and is not "
+                "supported. Use a model that embeds plain text."
+            )
+        if key not in known and value not in (None, False, {}, fixed.get(key)):
+            raise settings.unsupported(key)
+
+
+def _modes(pooling: Settings) -> list[str]:
+    switched = [mode for mode, name in zip(POOLINGS, _SWITCHES, strict=True) if pooling.flag(f"pooling_mode_{name}")]
+    given = pooling.get("pooling_mode", switched or "mean")
+    modes = given if isinstance(given, list) else [given]
+    if not 1 <= len(modes) <= len(POOLINGS) or any(mode not in POOLINGS for mode in modes):
+        raise pooling.unsupported("pooling_mode", f"Use a model with one of: {', '.join(POOLINGS)}.")
+    return modes
+
+
+def _prompts(model: Settings) -> dict[str, str]:
+    given = {name: "" if text is None else text for name, text in model.section("prompts").values.items()}
+    prompts = {"query": "", "document": ""} | given  # the reference gives every model these two
+    if not all(isinstance(text, str) for text in prompts.values()) or len(json.dumps(prompts)) > _MAX_PROMPT_BYTES:
+        raise model.invalid("prompts", f"names and texts of at most {_MAX_PROMPT_BYTES:,} bytes in all")
+    return prompts
