@@ -88,7 +88,7 @@ def read_bandwidth(threads: int | None = None) -> float | None:
     return None if unavailable() else _configured(threads or default_threads()).read_bandwidth()
 
 
-def survey_delegate(blob: memoryview) -> tuple[int, int, int, int] | None:
+def survey_delegate(blob: memoryview) -> tuple[int, ...] | None:
     """The norms, rotations, gates and groups of matrices that our kernels fuse. None if they cannot run it."""
     try:
         return _host().survey_delegate(np.frombuffer(blob, np.uint8))

@@ -7,7 +7,7 @@ from runner.program import Method, Program
 from runner.program.format import BATCH_METHOD
 from runner.runtime import native
 
-_FUSIONS = ("norms", "rotations", "gates", "matrix_groups")  # in the order of `native.survey_delegate`
+_FUSIONS = ("norms", "rotations", "gates", "matrix_groups", "hadamards")  # as `native.survey_delegate` counts
 
 
 @dataclass(frozen=True)

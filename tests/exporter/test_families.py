@@ -92,7 +92,7 @@ FUSIONS = {
 @pytest.mark.parametrize("name", FUSIONS)
 def test_every_fusion_fires_and_nothing_is_forwarded(checkpoints, name):
     survey = survey_delegates(read_program(tiny.export(checkpoints(name), "fused", quant="q4")), [])
-    assert (survey["forwarded"], survey["fusions"]) == (0, FUSIONS[name])
+    assert (survey["forwarded"], survey["fusions"]) == (0, FUSIONS[name] | {"hadamards": 0})
 
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "gemma4"])

@@ -226,6 +226,18 @@ void test_fused(size_t half) {
     expect_near(out[i], x[i] / std::sqrt(squares / dim + 0.5) * cos[i], 64 * kEpsilon, "norm");
 }
 
+void test_hadamard() {
+  std::vector<float> x(3 * kHadamardSize), out(x.size());
+  for (size_t i = 0; i < x.size(); i++) x[i] = std::sin(i * i);
+  kernels().hadamard(x.data(), x.size(), out.data());
+  for (size_t i = 0; i < x.size(); i++) {
+    double sum = 0;
+    for (size_t j = 0; j < kHadamardSize; j++)
+      sum += x[i - i % kHadamardSize + j] * (__builtin_popcount(i & j) % 2 ? -1. : 1.);
+    expect_near(out[i], sum, 64 * kEpsilon, "Hadamard transform");
+  }
+}
+
 // ---- Damaged graphs: each must run, be refused or be left to XNNPACK, and the sanitizers must stay quiet.
 
 bool runs(const std::vector<uint8_t>& blob, const std::vector<uint8_t>& weights) try {
@@ -276,7 +288,7 @@ int main(int argc, char** argv) {
 #endif
   for (const Kernels* variant : all) {
     use_kernels(*variant);
-    test_matrices(), test_attentions(), test_elementwise(), test_sequences(), test_recurrent();
+    test_matrices(), test_attentions(), test_elementwise(), test_hadamard(), test_sequences(), test_recurrent();
     for (size_t half : {3, 16, 45}) test_fused(half);
     std::printf("tested %s\n", variant->name);
   }

@@ -17,7 +17,8 @@ struct Product {
   float* out;  // [tokens, rows]
 };
 
-// Multiplies x, which is [tokens, columns], by several matrices in one job. It is quantized once for all of them.
-void linear(const float* x, int tokens, const Product* products, int count);
+// Multiplies x, which is [tokens, columns], by several matrices in one job. It is quantized once for all of them,
+// after a Hadamard transform if `hadamard` is set.
+void linear(const float* x, int tokens, const Product* products, int count, bool hadamard = false);
 
 }  // namespace llama_main

@@ -109,7 +109,9 @@ void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
       products_.clear();
       for (size_t i = 0; i < node.out.size(); i++)
         products_.push_back({&graph_.values[node.in[i + 1]].weights, data(node.out[i])});
-      return linear(x, shape.count() / width, products_.data(), products_.size());
+      return linear(x, shape.count() / width, products_.data(), products_.size(), node.hadamard);
+    case Node::kHadamard:
+      return for_rows(shape, width, [&](size_t row) { k.hadamard(x + row * width, width, out + row * width); });
     case Node::kRowDot:
       return for_rows(shape, width,
                       [&](size_t row) { out[row] = k.dot(x + row * width, in(1), width) + (in(2) ? *in(2) : 0.f); });

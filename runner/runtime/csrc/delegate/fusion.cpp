@@ -24,6 +24,8 @@ class Fuser {
       else if (is(&node, Op::kAdd))
         fuse_rotation(node);
     }
+    for (Node& node : graph_.nodes)
+      if (node.kind == Node::kLinear && !node.out.empty()) fuse_hadamard(node);
     auto& nodes = graph_.nodes;
     nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [](const Node& node) { return node.out.empty(); }),
                 nodes.end());
@@ -36,7 +38,7 @@ class Fuser {
     for (const Node& node : graph_.nodes) {
       found.norms += is(&node, Node::kRmsNorm), found.rotations += is(&node, Node::kRotate);
       found.gates += is(&node, Op::kSiluTimes) || is(&node, Op::kTimesSigmoid) || is(&node, Node::kGeluGate);
-      found.joined_matrices += node.out.size() > 1;
+      found.joined_matrices += node.out.size() > 1, found.hadamards += node.hadamard;
     }
     return found;
   }
@@ -64,8 +66,18 @@ class Fuser {
     for (Node* earlier = graph_.nodes.data(); earlier != &node; earlier++)
       if (earlier->kind == Node::kLinear && earlier->in[0] == node.in[0] && !earlier->out.empty()) {
         earlier->in.push_back(node.in[1]), earlier->out.push_back(node.out[0]);
+        readers_[node.in[0]]--;
         return node.out.clear();
       }
+  }
+
+  // Matrices whose input is cut into runs, transformed and joined again. Quantizing it can do that on the way.
+  void fuse_hadamard(Node& node) {
+    Node *join = feeder(&node, 0, Node::kReshape), *transform = feeder(join, 0, Node::kHadamard);
+    Node* cut = feeder(transform, 0, Node::kReshape);
+    if (!cut || !(shape(cut->in[0]) == shape(node.in[0])) || shape(cut->out[0]).last() != kHadamardSize) return;
+    node.in[0] = cut->in[0], node.hadamard = true;
+    for (Node* absorbed : {join, transform, cut}) absorbed->out.clear();
   }
 
   // x * sigmoid(y)

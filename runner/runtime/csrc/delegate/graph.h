@@ -27,6 +27,7 @@ struct Node {
     kOuter,        // a matrix product whose inner size is 1
     kLinear,       // x, then one kWeights for each output
     kRowDot,       // x, one float row, and perhaps a bias
+    kHadamard,     // x, whose last axis is kHadamardSize long
     kReshape,
     kSlice,
     kTranspose,
@@ -37,10 +38,11 @@ struct Node {
   } kind;
   std::vector<int> in, out;
   Op op = Op::kCopy;
-  Shape sizes{};     // kReshape and kSlice, where 0 means "the rest" and "all". kTranspose: the permutation
-  Shape offsets{};   // kSlice
-  int axis = 0;      // kConcat
-  size_t pairs = 0;  // kRotate
+  Shape sizes{};          // kReshape and kSlice, where 0 means "the rest" and "all". kTranspose: the permutation
+  Shape offsets{};        // kSlice
+  int axis = 0;           // kConcat
+  size_t pairs = 0;       // kRotate
+  bool hadamard = false;  // kLinear: x is transformed first
 };
 
 struct Graph {
@@ -53,7 +55,7 @@ std::optional<Graph> read_graph(Bytes blob, const std::function<Bytes(std::strin
 
 // How often each fusion fired.
 struct Fusions {
-  int norms = 0, rotations = 0, gates = 0, joined_matrices = 0;
+  int norms = 0, rotations = 0, gates = 0, joined_matrices = 0, hadamards = 0;
 };
 
 Fusions fuse(Graph& graph);

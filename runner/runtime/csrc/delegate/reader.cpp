@@ -44,6 +44,13 @@ Shape read_shape(Bytes list) {
   return shape;
 }
 
+bool is_hadamard(const Value& matrix) {
+  if (matrix.kind != Value::kConstant || !(matrix.shape == Shape{2, {kHadamardSize, kHadamardSize}})) return false;
+  for (int i = 0; i < kHadamardSize * kHadamardSize; i++)
+    if (matrix.data[i] != (__builtin_parity((i / kHadamardSize) & i) ? -1.f : 1.f)) return false;
+  return true;
+}
+
 class Reader {
  public:
   Reader(Bytes flatbuffer, Bytes constants, const std::function<Bytes(std::string_view)>& named_data)
@@ -212,6 +219,8 @@ class Reader {
       if (bias >= 0) node.in.push_back(bias);
       return graph_.nodes.push_back(node);
     }
+    if (bias < 0 && is_hadamard(weights))
+      return graph_.nodes.push_back({Node::kHadamard, {input(fields.scalar(0))}, {output(fields.scalar(3))}});
     support(weights.kind == Value::kWeights && sources_.count(x));
     Value own = weights;  // a copy, because a matrix may be used again with another bias
     if (!own.scales.empty()) own.weights.matrix.scales = own.scales.data();

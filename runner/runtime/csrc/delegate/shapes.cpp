@@ -101,6 +101,10 @@ std::vector<Pass> shape_node(const Node& node, std::vector<Value>& values) {
     case Node::kRowDot:
       for (size_t i = 0; i < node.out.size(); i++) multiply(x, in(i + 1), values[node.out[i]].shape);
       break;
+    case Node::kHadamard:
+      fit(x.rank > 0 && x.last() == kHadamardSize);
+      out = x;
+      break;
     case Node::kRmsNorm:
       fit(x.last() == in(1).count() && x.last() == in(3).count());
       out = x;

@@ -48,6 +48,7 @@ enum class Op : uint8_t {
 constexpr int kUnit = 32;                // columns and groups come in multiples of this
 constexpr int kRowStep = 2 * kMaxLanes;  // the kernel takes rows in multiples of this
 constexpr int kFewTokens = 8;            // up to this many are multiplied as the weights stream past
+constexpr int kHadamardSize = 32;        // of the transform that a matrix's input may go through first
 
 struct Matrix {
   int bits = 0, rows = 0, columns = 0;
@@ -182,6 +183,8 @@ struct Kernels {
   void (*rotate)(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, size_t pairs,
                  float* out);
 
+  // Multiplies each kHadamardSize floats of x by Sylvester's matrix of 1 and -1.
+  void (*hadamard)(const float* x, size_t count, float* out);
   // Quantizes x as XNNPACK does, into the place of `token`, for a matrix of `bits`.
   void (*quantize)(const float* x, int columns, int bits, const Activations& into, int token);
   // Fills those columns of out, which is [tokens, matrix.rows].
