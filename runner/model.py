@@ -42,7 +42,7 @@ class Model:
     def __init__(self, loaded: "Engine | Embedder", chat_template: _Path | None = None) -> None:
         self._loaded = loaded
         if isinstance(loaded, Engine):
-            self._own_chat = Chat(loaded, loaded.folder, chat_template)
+            self._own_chat = Chat(loaded, loaded.folder, chat_template, open_paths=True)
 
     @property
     def _engine(self) -> Engine:

@@ -59,6 +59,7 @@ class Sampling(Struct, kw_only=True):
     regex: str | None = None
     grammar: str | None = None
     reuse_prefix: bool | None = None
+    image_tiles: int | None = None
 
 
 class Body(Sampling, kw_only=True):

@@ -45,7 +45,7 @@ def _add_item(messages: list[Json], item: Json, name: str) -> None:
         case "message" if item.get("role") == "assistant":
             _reply(messages, "content", "tool_calls")["content"] = _text(item.get("content"), f"{name}.content")
         case "message" if item.get("role") in ("user", "system", "developer"):
-            messages.append({"role": item["role"], "content": _text(item.get("content"), f"{name}.content")})
+            messages.append({"role": item["role"], "content": _content(item.get("content"), f"{name}.content")})
         case "message":
             refuse(f"{name}.role", "must be user, assistant, system or developer")
         case "reasoning":
@@ -56,7 +56,7 @@ def _add_item(messages: list[Json], item: Json, name: str) -> None:
             call = {"id": item.get("call_id"), "type": "function", "function": function}
             _reply(messages).setdefault("tool_calls", []).append(call)
         case "function_call_output":
-            output = _text(item.get("output"), f"{name}.output")
+            output = _content(item.get("output"), f"{name}.output")
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
         case "item_reference":
             refuse(name, f"refers to an earlier item. {STATELESS}", "unsupported_value")
@@ -71,12 +71,37 @@ def _reply(messages: list[Json], *without: str) -> Json:
     return messages[-1]
 
 
+def _content(content: Any, name: str) -> str | list[Json]:
+    """Text, or chat's parts if there is a picture."""
+    if not (isinstance(content, list) and any(map(_is_picture, content))):
+        return _text(content, name)
+    return [
+        _picture(part, f"{name}[{index}]")
+        if _is_picture(part)
+        else {"type": "text", "text": _part_text(part, f"{name}[{index}]")}
+        for index, part in enumerate(content)
+    ]
+
+
+def _is_picture(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "input_image"
+
+
+def _picture(part: Json, name: str) -> Json:
+    if not isinstance(part.get("image_url"), str):
+        refuse(f"{name}.image_url", "must be a data URL. This server keeps no files")
+    return {"type": "image_url", "image_url": {"url": part["image_url"], "detail": part.get("detail")}}
+
+
 def _text(content: Any, name: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         refuse(name, "must be text or a list of text parts")
-    for index, part in enumerate(content):
-        if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
-            refuse(f"{name}[{index}]", 'is not {"type": "input_text", "text": ...}. This model takes only text')
-    return "".join(part["text"] for part in content)
+    return "".join(_part_text(part, f"{name}[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: Any, name: str) -> str:
+    if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
+        refuse(name, 'is not {"type": "input_text", "text": ...}, nor an "input_image" of the user or a tool')
+    return part["text"]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.chat.calls import CallSyntax, syntax_of
 from runner.chat.calls.constraints import constrain_calls, instead_of_repeating
 from runner.chat.history import drop_oldest_turns
-from runner.chat.messages import Message, check_messages, plain_data
+from runner.chat.messages import PICTURE, Message, check_messages, plain_data
 from runner.chat.prompt import Prompt, PromptEncoder
 from runner.chat.reasoning import Markers, check_effort, markers_of, reasoning_budget
 from runner.chat.reply import ChatPiece, ChatResult
@@ -22,16 +22,23 @@ from runner.errors import ContextError, InputError
 from runner.generation import Engine, Options
 from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN
 
+if TYPE_CHECKING:
+    from runner.images.tiles import Tile
+
 _Encode = Callable[[list[Message]], Prompt]
 
 
 class Chat:
     """Keeps no history: each call gets the whole conversation, and the engine reuses what its cache holds."""
 
-    def __init__(self, engine: Engine, folder: Path, template_path: str | PathLike[str] | None = None) -> None:
+    def __init__(
+        self, engine: Engine, folder: Path, template_path: str | PathLike[str] | None = None, open_paths: bool = False
+    ) -> None:
+        """With `open_paths` a message may name a picture's file."""
         self._engine = engine
         self._folder = folder
         self._template_path = template_path
+        self._open_paths = open_paths
 
     @functools.cached_property
     def template(self) -> ChatTemplate | None:
@@ -61,7 +68,9 @@ class Chat:
     ) -> Turn:
         """Check and encode a conversation without running the model. `truncate` lets the oldest turns go."""
         toolset, template = check_tools(tools, tool_choice, parallel_tool_calls), self._require_template()
-        source, conversation = template.source(bool(toolset.tools)), check_messages(messages)
+        source = template.source(bool(toolset.tools))
+        conversation = check_messages(messages, takes_pictures=self._engine.takes_pictures, open_paths=self._open_paths)
+        fewer_tiles = self._lay_out(conversation, options.image_tiles)
         syntax, markers = syntax_of(source), markers_of(source)
         if continue_final_message:
             _check_unfinished(conversation[-1])
@@ -70,8 +79,11 @@ class Chat:
         arguments = _template_arguments(chat_template_kwargs, reasoning_effort, options)
 
         def encode(kept: list[Message]) -> Prompt:
-            shown, shown_tools = syntax.show(kept, toolset, template)
-            prompt = self._encoder.encode(shown, shown_tools, arguments, continue_final_message)
+            pictures = [each for message in kept for each in message.get("pictures", ())]
+            processor = self._engine.tile_cache.processor if pictures else None
+            texts = [{key: value for key, value in message.items() if key != "pictures"} for message in kept]
+            shown, shown_tools = syntax.show(texts, toolset, template)
+            prompt = self._encoder.encode(shown, shown_tools, arguments, continue_final_message, pictures, processor)
             if continue_final_message:
                 return prompt
             return self._steer_reasoning(prompt, arguments.get("enable_thinking"), options, source)
@@ -87,6 +99,7 @@ class Chat:
         return Turn(
             engine=self._engine,
             prompt_ids=prompt.ids,
+            tiles=self._tiles(prompt),
             options=options,
             second_try=second_try,
             end_of_turn=None if options.ignore_eos else self._encoder.end_of_turn,
@@ -96,9 +109,10 @@ class Chat:
             markers=markers,
             starts_in_reasoning=opened,
             may_reason=opened or not (options.constrained or begun),
+            layout=" " if prompt.text.endswith(":") and not (options.constrained or begun) else "",  # "Assistant:"
             reasoning_tokens=reasoning_budget(reasoning_effort, room),
             make_room=functools.partial(self._make_room, conversation, encode) if can_go_on else None,
-            notices=(notice,) if notice else (),
+            notices=tuple(filter(None, [fewer_tiles, notice])),
         )
 
     def check_template(self) -> None:
@@ -120,6 +134,21 @@ class Chat:
         engine = self._engine
         return PromptEncoder(self._require_template(), engine.tokenizer, engine.context, engine.session.context_advice)
 
+    def _lay_out(self, messages: list[Message], max_tiles: int | None) -> str | None:
+        """Give each picture its layout. Returns the notice of the last message whose pictures had to shrink."""
+        latest = None
+        for message in (each for each in messages if "pictures" in each):
+            from runner.chat.pictures import lay_out
+
+            processor, context = self._engine.tile_cache.processor, self._engine.context
+            message["pictures"], notice = lay_out(message["pictures"], processor, max_tiles, context)
+            latest = notice or latest
+        return latest
+
+    def _tiles(self, prompt: Prompt) -> list["Tile"]:
+        """Only here is a picture decoded: once it is known to fit, and in the caller's thread, not the scheduler's."""
+        return [tile for each in prompt.pictures for tile in self._engine.tile_cache.tiles(*each)]
+
     def _fit(self, messages: list[Message], encode: _Encode, reply_tokens: int) -> tuple[Prompt, str | None]:
         """The prompt, less its oldest turns if they leave the reply too little room, and a notice of that."""
         context = self._engine.context
@@ -138,14 +167,20 @@ class Chat:
         notice = f"The oldest {turns} left out to fit the context of {context:,} tokens."
         return encode(kept), notice if dropped else None
 
-    def _make_room(self, messages: list[Message], encode: _Encode, reply_tokens: int) -> tuple[list[int], str] | None:
+    def _make_room(
+        self, messages: list[Message], encode: _Encode, reply_tokens: int
+    ) -> tuple[list[int], list["Tile"], str] | None:
         prompt, notice = self._fit(messages, encode, reply_tokens)
-        return (prompt.ids, notice) if notice and len(prompt.ids) + reply_tokens <= self._engine.context else None
+        fits = len(prompt.ids) + reply_tokens <= self._engine.context
+        return (prompt.ids, self._tiles(prompt), notice) if notice and fits else None
 
-    def _count(self, text: str) -> int:
-        """Tokens in `text`, up to where it could not fit anyway."""
-        start = text[: MAX_CHARACTERS_PER_TOKEN * self._engine.context]
-        return len(self._engine.tokenizer.encode_parts([(start, False)]))
+    def _count(self, message: Message) -> int:
+        """Its tokens, up to where it could not fit anyway."""
+        engine = self._engine
+        start = message["content"][: MAX_CHARACTERS_PER_TOKEN * engine.context].replace(PICTURE, "")
+        tiles = sum(each.layout.tiles for each in message.get("pictures", ()))
+        rows = tiles and tiles * engine.tile_cache.processor.tile_tokens
+        return len(engine.tokenizer.encode_parts([(start, False)])) + rows
 
     def _steer_reasoning(self, prompt: Prompt, wanted: Any, options: Options, source: str) -> Prompt:
         """Close or open a reasoning block at the prompt's end, where the template does not do as `wanted`."""
@@ -156,7 +191,8 @@ class Chat:
             added = opening  # the constraint would not let the model open it
         else:
             return prompt
-        return Prompt(prompt.text + added, prompt.ids + self._engine.tokenizer.encode_parts([(added, True)]))
+        ids = prompt.ids + self._engine.tokenizer.encode_parts([(added, True)])
+        return prompt._replace(text=prompt.text + added, ids=ids)
 
     def _hold_to_tools(
         self, options: Options, toolset: Toolset, syntax: type[CallSyntax], messages: list[Message]

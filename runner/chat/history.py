@@ -7,7 +7,7 @@ from runner.chat.messages import Message
 
 
 def drop_oldest_turns(
-    messages: list[Message], fits: Callable[[list[Message]], bool], count_tokens: Callable[[str], int], step: int
+    messages: list[Message], fits: Callable[[list[Message]], bool], count_tokens: Callable[[Message], int], step: int
 ) -> tuple[list[Message], int]:
     """The messages to keep, and how many turns went. A turn runs from one user message to the next.
 
@@ -18,7 +18,7 @@ def drop_oldest_turns(
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
     cuts, grouped = [0], 0
     for turn in range(len(starts) - 1):
-        tokens = sum(count_tokens(message["content"]) for message in messages[starts[turn] : starts[turn + 1]])
+        tokens = sum(map(count_tokens, messages[starts[turn] : starts[turn + 1]]))
         if grouped and grouped + tokens > step:
             cuts.append(turn)
             grouped = 0

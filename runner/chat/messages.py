@@ -1,15 +1,24 @@
 """Checks a conversation as callers give it, and brings it to the one shape that templates read."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from runner.errors import InputError
 
-Message = dict[str, Any]
+if TYPE_CHECKING:
+    from runner.images.pictures import Picture
 
+Message = dict[str, Any]
+# Stands in a checked message's text for each of its "pictures". It is half a surrogate pair, so no caller can spell it.
+PICTURE = "\udfff"
+TEXT_ONLY = "This model takes only text. For pictures use SmolVLM, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+
+_ReadPicture = Callable[[Mapping[str, Any], str], "Picture"]
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _MAX_MESSAGES = 10_000
+_MAX_PICTURES = 256
 _MAX_DEPTH = 64
 
 
@@ -32,31 +41,59 @@ def plain_data(value: Any, name: str, depth: int = 0) -> Any:
     raise InputError(f"{name} holds a {type(value).__name__}. Use only dicts, lists, text and numbers.")
 
 
-def check_messages(messages: Any) -> list[Message]:
-    """A copy in which every content is a string and every call's arguments are a dict."""
+def check_messages(messages: Any, *, takes_pictures: bool = False, open_paths: bool = False) -> list[Message]:
+    """A copy in which every content is a string and every call's arguments are a dict.
+
+    Only with `open_paths` may a picture be a file's path, so never for a client of the server.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('messages must be a list of one or more, such as [{"role": "user", "content": "Hi"}].')
     if len(messages) > _MAX_MESSAGES:
         raise InputError(f"There are {len(messages):,} messages, and the limit is {_MAX_MESSAGES:,}. Drop the oldest.")
-    return [_check_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    count = 0
+
+    def read_picture(part: Mapping[str, Any], name: str) -> "Picture":
+        nonlocal count
+        if not takes_pictures:
+            raise InputError(f"{name} is a picture. {TEXT_ONLY}")
+        if (count := count + 1) > _MAX_PICTURES:
+            raise InputError(f"There are more than {_MAX_PICTURES} pictures, which is the limit. Drop the oldest.")
+        from runner.chat.pictures import read_part
+
+        return read_part(part, name, open_paths)
+
+    return [_check_message(message, f"messages[{index}]", read_picture) for index, message in enumerate(messages)]
 
 
-def _check_message(given: Any, name: str) -> Message:
+def as_parts(text: str, pictures: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """A checked message's text as a list of parts again, with the next of `pictures` for each mark."""
+    pieces, remaining = re.split(f"({PICTURE})", text), iter(pictures)
+    return [next(remaining) if each == PICTURE else {"type": "text", "text": each} for each in pieces if each]
+
+
+def _check_message(given: Any, name: str, read_picture: _ReadPicture) -> Message:
     if not isinstance(given, Mapping):
         raise InputError(f'{name} must be an object with "role" and "content".')
-    message = {key: value for key, value in plain_data(given, name).items() if value is not None}
+    content = given.get("content")
+    rest = plain_data({**given, "content": None, "pictures": None}, name)
+    message = {key: value for key, value in rest.items() if value is not None or key == "content"}
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{name}.role is {role!r:.40}. Use one of {', '.join(_ROLES)}.")
     for key in ("function_call", "audio"):
         if key in message:
             raise InputError(f"{name}.{key} is not supported. Use text content and tool_calls.")
+    if message.get("images"):  # ollama's own API
+        raise InputError(f'{name}.images is not supported. Put each picture in the content, as an "image_url" part.')
     for key in ("reasoning_content", "name", "tool_call_id"):
         if not isinstance(message.get(key, ""), str):
             raise InputError(f"{name}.{key} must be text.")
-    if "content" not in message and role != "assistant":
+    if content is None and role != "assistant":
         raise InputError(f'{name} has no "content". Give it some text.')
-    message |= {"role": _ROLES[role], "content": _text_of(message.get("content", ""), f"{name}.content")}
+    text, pictures = _read_content("" if content is None else content, f"{name}.content", read_picture)
+    if pictures and role == "assistant":
+        raise InputError(f"{name} is the assistant's, and has a picture. Put that in a message of the user.")
+    message |= {"role": _ROLES[role], "content": text} | ({"pictures": pictures} if pictures else {})
     if calls := message.pop("tool_calls", None):  # an empty list must go: templates test for the key
         if role != "assistant" or not isinstance(calls, list):
             raise InputError(f"{name}.tool_calls must be a list, in a message of the assistant.")
@@ -64,15 +101,22 @@ def _check_message(given: Any, name: str) -> Message:
     return message
 
 
-def _text_of(content: Any, name: str) -> str:
+def _read_content(content: Any, name: str, read_picture: _ReadPicture) -> tuple[str, list["Picture"]]:
     if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise InputError(f"{name} must be text or a list of text parts.")
+        return plain_data(content, name), []
+    if not isinstance(content, list | tuple):
+        raise InputError(f"{name} must be text or a list of parts.")
+    texts, pictures = [], []
     for index, part in enumerate(content):
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise InputError(f'{name}[{index}] is not {{"type": "text", "text": ...}}. This model takes only text.')
-    return "".join(part["text"] for part in content)
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(plain_data(text, name))
+            case {"type": "image" | "image_url"}:
+                texts.append(PICTURE)
+                pictures.append(read_picture(part, f"{name}[{index}]"))
+            case _:
+                raise InputError(f'{name}[{index}] is neither {{"type": "text", "text": ...}} nor a picture.')
+    return "".join(texts), pictures
 
 
 def _check_call(call: Any, name: str) -> dict[str, Any]:

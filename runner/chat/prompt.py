@@ -9,16 +9,21 @@ Afterwards the stand-ins show which spellings came from the caller, and those ar
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runner.chat.calls import CALL_TAGS
-from runner.chat.messages import Message
+from runner.chat.messages import PICTURE, Message, as_parts
 from runner.chat.reasoning import REASONING_TAGS, THINK
 from runner.chat.template import ChatTemplate
-from runner.errors import ContextError, InputError
+from runner.errors import ContextError, InputError, ModelError
 from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN, tokenizer_errors
 from tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from runner.chat.pictures import Placed
+    from runner.images.processor import Processor
 
 # The model writes these itself, so in its earlier replies they stay what they were. None of them opens a turn.
 REPLY_TAGS = (*REASONING_TAGS, *CALL_TAGS)
@@ -32,6 +37,7 @@ _ESCAPED_PAIR = re.compile(r"\\u(d[89ab][0-9a-f]{2})\\+u(d[c-f][0-9a-f]{2})", re
 class Prompt(NamedTuple):
     text: str
     ids: list[int]
+    pictures: Sequence["Placed"] = ()  # whose tiles the image tokens among the ids stand for
 
 
 class PromptEncoder:
@@ -58,13 +64,15 @@ class PromptEncoder:
         tools: list[dict[str, Any]] | None,
         arguments: dict[str, Any],
         continued: bool = False,
+        pictures: Sequence["Placed"] = (),
+        processor: "Processor | None" = None,
     ) -> Prompt:
         """The template writes any BOS, so none is added. A prompt that leaves no room to reply is refused.
 
-        A `continued` prompt ends inside the last message.
+        A `continued` prompt ends inside the last message. `pictures` has one for each mark in the messages.
         """
         # Templates leave out earlier reasoning, so that does not count.
-        self._refuse_if_far_too_long("".join(map(_without_reasoning, messages)))
+        self._refuse_if_far_too_long("".join(map(_without_reasoning, messages)).replace(PICTURE, ""))
         stand_ins = self._pick_stand_ins(json.dumps([messages, tools, arguments], ensure_ascii=False))
 
         def hide(value: Any, risky: re.Pattern[str] = self._risky) -> Any:
@@ -74,8 +82,12 @@ class PromptEncoder:
         for message, original in zip(hidden, messages, strict=True):
             if message["role"] == "assistant":
                 message["content"] = hide(original["content"], self._risky_in_reply)
+            elif PICTURE in message["content"]:
+                message["content"] = as_parts(message["content"], repeat({"type": "image"}))
         render = self._template.render_unfinished if continued else self._template.render
         masked = render(hidden, tools=hide(tools), arguments=hide(arguments))
+        if processor:
+            masked = self._with_markers(masked, pictures, processor)
         self._require_short(len(masked))
         for opener, stand_in in stand_ins.items():  # tojson(ensure_ascii=True) will have escaped them
             masked = masked.replace(_escaped(stand_in), stand_in if opener.isascii() else _escaped(opener))
@@ -84,8 +96,10 @@ class PromptEncoder:
         with tokenizer_errors(InputError):
             ids = self._tokenizer.encode_parts(self._split(text, hidden_at))
         if len(ids) >= self._context:
-            raise self._too_long(f"{len(ids):,} tokens")
-        return Prompt(text, ids)
+            tiles = sum(each.layout.tiles for each in pictures)
+            share = f" ({tiles * processor.tile_tokens:,} of them for pictures)" if processor else ""
+            raise self._too_long(f"{len(ids):,} tokens{share}", fewer_tiles=tiles > len(pictures))
+        return Prompt(text, ids, pictures)
 
     @functools.cached_property
     def end_of_turn(self) -> str | None:
@@ -99,6 +113,16 @@ class PromptEncoder:
         spelt_out = re.match(r"<[^<>\s]+>", after)
         return self._control_at(after, 0) or (spelt_out[0] if spelt_out else None)
 
+    def _with_markers(self, masked: str, pictures: Sequence["Placed"], processor: "Processor") -> str:
+        """The caller's own image tokens are hidden, so each that is found here is the template's, for a picture."""
+        first, *rest = masked.split(processor.image_token)
+        if len(rest) != len(pictures):
+            raise ModelError(
+                f"The chat template in {self._template.path.name} does not write {processor.image_token} once for "
+                "each picture. Give the model's own with --chat-template."
+            )
+        return first + "".join(processor.markers(each.layout) + text for each, text in zip(pictures, rest, strict=True))
+
     def _refuse_if_far_too_long(self, text: str) -> None:
         """From its start alone, before the time and the memory that it would take to render and encode it all."""
         self._require_short(len(text))
@@ -110,10 +134,10 @@ class PromptEncoder:
         if characters > MAX_CHARACTERS_PER_TOKEN * self._context:
             raise self._too_long(f"{characters:,} characters")
 
-    def _too_long(self, amount: str) -> ContextError:
+    def _too_long(self, amount: str, fewer_tiles: bool = False) -> ContextError:
         return ContextError(
             f"The conversation has {amount} but this model holds {self._context:,} tokens, its reply included. "
-            f"Shorten it. {self._context_advice}"
+            f"Shorten it{', or give each picture fewer tiles (--image-tiles)' * fewer_tiles}. {self._context_advice}"
         )
 
     def _pick_stand_ins(self, given: str) -> dict[str, str]:

@@ -17,6 +17,7 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _PROBE = "The rules of this chat"
 _CUT_HERE = "THE_UNFINISHED_MESSAGE_ENDS_HERE"
+_TAKES_TEXT = re.compile(r"\bis (not )?string\b")
 _JSON_START = re.compile(r'\s*\{\s*"[\w.-]+"\s*:')  # Jinja's own tags open with {{, {% or {#
 
 
@@ -56,6 +57,9 @@ class ChatTemplate:
         for name in _OWN_VARIABLES:
             if name in arguments:
                 raise InputError(f"chat_template_kwargs cannot set {name!r}. Leave it out.")
+        source = self.source(tools is not None)
+        if "<image>" in source and not _TAKES_TEXT.search(source):  # SmolVLM's first template drops plain text
+            messages = [{**each, "content": _in_parts(each["content"])} for each in messages]
         variables = {
             "documents": None,
             **self.special_tokens,
@@ -64,7 +68,7 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
-        return sandbox.render(self.source(tools is not None), variables, f"in {self.path.name}")
+        return sandbox.render(source, variables, f"in {self.path.name}")
 
     def render_unfinished(self, messages: Sequence[Mapping[str, Any]], **settings: Any) -> str:
         """`render`, cut where the last message's text ends: `apply_chat_template(continue_final_message=True)`."""
@@ -100,6 +104,10 @@ def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
         if key in present:
             return {"thinking": present[key], **present, "reasoning_content": present[key]}
     return present
+
+
+def _in_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _from_folder(folder: Path, config: dict[str, Any]) -> tuple[Path, dict[str, str]]:

@@ -5,10 +5,10 @@ reply fills the context and older turns can make room, or when it only repeats a
 cache.
 """
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.chat.calls import CallSyntax
 from runner.chat.reasoning import Markers, ReasoningParser
@@ -20,15 +20,19 @@ from runner.generation import Engine, Options, Piece, Stats
 from runner.generation.results import Relay
 from runner.generation.scheduler import Stream
 
+if TYPE_CHECKING:
+    from runner.images.tiles import Tile
+
 Cancelled = Callable[[], bool] | None
-# From the tokens that a reply needs to a shorter prompt and a notice of what it lacks, if there is such a prompt.
-MakeRoom = Callable[[int], tuple[list[int], str] | None]
+# From the tokens that a reply needs to a shorter prompt, its tiles and a notice of what it lacks, if there is one.
+MakeRoom = Callable[[int], tuple[list[int], Sequence["Tile"], str] | None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
     engine: Engine
     prompt_ids: list[int]
+    tiles: Sequence["Tile"]
     options: Options
     second_try: Options | None  # if the reply only repeats calls that were answered
     end_of_turn: str | None  # the template's marker
@@ -38,6 +42,7 @@ class Turn:
     markers: Markers
     starts_in_reasoning: bool  # the prompt ends between them
     may_reason: bool
+    layout: str  # what the model writes before its answer, and the template writes itself in a later turn
     reasoning_tokens: float
     make_room: MakeRoom | None
     notices: tuple[str, ...]
@@ -56,7 +61,7 @@ class _Runs:
 
     def __init__(self, turn: Turn, cancelled: Cancelled) -> None:
         self._turn, self._cancelled = turn, cancelled
-        self._prompt = turn.prompt_ids
+        self._prompt, self._tiles = turn.prompt_ids, turn.tiles
         self._stats: Stats | None = None
         marker_id = turn.engine.tokenizer.added_tokens.get(turn.end_of_turn or "")
         self._stop_ids = () if marker_id is None else (marker_id,)
@@ -86,7 +91,7 @@ class _Runs:
         spelt_marker = None if self._stop_ids or options.constrained else turn.end_of_turn
         reasons_first = turn.starts_in_reasoning and options.constrained  # freely: only the answer is constrained
         self._stops = ReplyStops(options.stop, spelt_marker, self._thoughts(), turn.reasoning_tokens, reasons_first)
-        self._sorter = ReplySorter(self._thoughts(), turn.syntax, toolset, turn.answer_schema, notices)
+        self._sorter = ReplySorter(self._thoughts(), turn.syntax, toolset, turn.answer_schema, notices, turn.layout)
         if reasons_first:
             turn.engine.check_constraint(options)  # now, rather than after the reasoning
             options = replace(options, json_schema=None, regex=None, grammar=None)
@@ -110,7 +115,12 @@ class _Runs:
     def _start(self, options: Options) -> Stream[Piece] | Relay[Piece]:
         ids, options = self._prompt + self._written, replace(options, max_tokens=self._tokens_left)
         return self._turn.engine.stream(
-            ids, options, extra_stop_ids=self._stop_ids, cancelled=self._cancelled, stop_strings=self._stops
+            ids,
+            options,
+            tiles=self._tiles,
+            extra_stop_ids=self._stop_ids,
+            cancelled=self._cancelled,
+            stop_strings=self._stops,
         )
 
     def _end_run(self, last: Piece) -> Piece:
@@ -140,7 +150,7 @@ class _Runs:
             return True
         shorter = turn.make_room(len(self._written) + 1) if turn.make_room else None
         if shorter:
-            self._prompt, notice = shorter
+            self._prompt, self._tiles, notice = shorter
             self._sorter.notices.append(notice)
         return shorter is not None
 

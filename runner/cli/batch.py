@@ -15,7 +15,7 @@ import click
 
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.log import logging_to_stderr
-from runner.cli.options import model_options, open_model, parallel_option, sampling_options
+from runner.cli.options import image_tiles_option, model_options, open_model, parallel_option, sampling_options
 from runner.cli.output import notify
 from runner.cli.progress import line_progress
 from runner.cli.replies import check_raw, model_name, system_option, template_options
@@ -35,6 +35,7 @@ _SPEED_ONLY = ("threads", "parallel", "speculate", "draft")  # a job may go on w
 @system_option
 @click.option("--raw", is_flag=True, help='Continue each "prompt" as it is, without the chat template.')
 @template_options
+@image_tiles_option
 @sampling_options
 @parallel_option
 @model_options

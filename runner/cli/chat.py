@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from runner.cli.chat_input import read_messages
-from runner.cli.options import model_options, open_model, prompt_cache_option, sampling_options
+from runner.cli.options import image_tiles_option, model_options, open_model, prompt_cache_option, sampling_options
 from runner.cli.output import notify
 from runner.cli.replies import or_default, system_option, template_options
 from runner.errors import InputError, ReplyError
@@ -21,6 +21,7 @@ _COMMAND = re.compile(r"/(?:(system)\s+((?s:.*?))|([a-z]+|\?)(?:[ \t]+(.*?))?)\s
 @click.argument("model", required=False)
 @system_option
 @template_options
+@image_tiles_option
 @sampling_options
 @prompt_cache_option
 @model_options

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,13 +16,17 @@ from runner.chat import Chat, ChatResult
 from runner.chat.reply import collect_reply
 from runner.chat.saved import load_chat, save_chat
 from runner.cli.chat_input import keys_held_back
-from runner.cli.options import SAMPLING_FLAGS, given_sampling
+from runner.cli.options import IMAGE_TILES_FLAG, SAMPLING_FLAGS, given_sampling
 from runner.cli.output import notify, report_ending, write
-from runner.cli.replies import answer_writer, show, template_arguments
+from runner.cli.replies import answer_writer, require_pictures, show, template_arguments, user_message
 from runner.errors import InputError
 from runner.generation import Engine
 
+if TYPE_CHECKING:
+    from runner.images.pictures import Picture
+
 _HELP = '''\
+/image FILE      Send a picture with the next message. Alone it lists those that wait, and /image "" drops them
 /system TEXT     Set the system prompt. Alone it shows it, and /system "" removes it
 /set NAME VALUE  Set an option, as in /set temperature 0.7. Without a value it is reset; alone it lists them
 /reset           Forget the conversation, but keep the system prompt
@@ -36,7 +40,7 @@ Ctrl-C ends a reply. For several lines, paste them, press Alt-Enter, or put them
 To send text that looks like a command, start it with a space.
 '''
 _THINK = click.Option(["--think"], type=bool)
-_SETTABLE = {str(flag.name): flag for flag in (*SAMPLING_FLAGS, _THINK) if flag.name != "logprobs"}
+_SETTABLE = {str(flag.name): flag for flag in (*SAMPLING_FLAGS, IMAGE_TILES_FLAG, _THINK) if flag.name != "logprobs"}
 
 
 class Conversation:
@@ -47,9 +51,10 @@ class Conversation:
         self._sampling, self._options = sampling, engine.options(**sampling)
         self._messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
         self._last: ChatResult | None = None
+        self._pictures: list[Picture] = []  # for the next message
 
     def answer(self, text: str) -> None:
-        asked = [*self._messages, {"role": "user", "content": text}]
+        asked = [*self._messages, user_message(text, self._pictures)]
         told = self._last.notices if self._last else ()  # the same turns are left out for a while, and once is enough
         with _catching_ctrl_c() as interrupted, keys_held_back():
             turn = self._chat.prepare(asked, self._options, chat_template_kwargs=template_arguments(not self._think))
@@ -61,24 +66,26 @@ class Conversation:
         if sys.stdout.isatty():
             write("\n")
         if reply.text or reply.finish_reason != "cancelled":
-            self._messages = [*asked, reply.message]
+            self._messages, self._pictures = [*asked, reply.message], []
 
     def obey(self, name: str, argument: str) -> None:
         match name:
             case "help" | "?":
                 write(_HELP)
+            case "image":
+                self._image(argument)
             case "system":
                 self._system(argument)
             case "set":
                 self._set(argument)
             case "reset" | "clear":
-                self._messages, self._last = self._messages[: self._has_system], None
+                self._messages, self._last, self._pictures = self._messages[: self._has_system], None, []
                 notify("The conversation is forgotten.")
             case "save":
                 save_chat(_path(name, argument), self._messages)
                 notify(f"Saved {len(self._messages):,} messages to {argument}.")
             case "load":
-                self._messages, self._last = load_chat(_path(name, argument)), None
+                self._messages, self._last = load_chat(_path(name, argument), self._engine.takes_pictures), None
                 notify(f"Loaded {len(self._messages):,} messages from {argument}.")
             case "stats":
                 write(self._describe_last())
@@ -88,6 +95,23 @@ class Conversation:
     @property
     def _has_system(self) -> bool:
         return bool(self._messages) and self._messages[0]["role"] == "system"
+
+    def _image(self, argument: str) -> None:
+        require_pictures(self._engine)
+        if not argument:
+            write(
+                "".join(f"{each.name}\n" for each in self._pictures) or "No picture waits. Add one with /image FILE.\n"
+            )
+        elif not _unquoted(argument):
+            self._pictures = []
+            notify("The next message has no picture.")
+        else:
+            from runner.images.pictures import Picture
+
+            picture = Picture.from_file(_path("image", argument))
+            picture.rgb()  # damage is reported now, rather than with each later message
+            self._pictures.append(picture)
+            notify(f"{picture.name} ({picture.size[0]:,} by {picture.size[1]:,}) goes with your next message.")
 
     def _system(self, argument: str) -> None:
         if not argument:
@@ -156,7 +180,9 @@ def _path(command: str, argument: str) -> Path:
     name = _unquoted(argument)
     if not name or "\0" in name:
         raise InputError(f"/{command} needs a file's name, as in /{command} chat.json.")
-    return Path(os.path.expanduser(os.fsdecode(name.encode(errors="surrogateescape"))))  # UTF-8 under any locale
+    path = os.path.expanduser(os.fsdecode(name.encode(errors="surrogateescape")))  # UTF-8 under any locale
+    dropped = re.sub(r"\\(.)", r"\1", path)  # a terminal escapes the name of a file that is dropped on it
+    return Path(dropped if os.path.exists(dropped) and not os.path.exists(path) else path)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from runner.cli.progress import terminal_progress
 from runner.device.app import App
 from runner.device.kotlin import literal
 from runner.device.memory import estimate_memory
+from runner.device.pictures import picture_steps
 from runner.device.settings import android_settings
 from runner.program import xnnpack
 from runner.sizes import spell_bytes
@@ -144,3 +145,5 @@ def _android_rows(settings: dict[str, Any]) -> _Rows:
     yield "echo", "false"
     yield "next turn", "call resetContext(), then send the whole conversation: the runner keeps its position"
     yield "ExecuTorch", f"{settings['oldest_release']} or later"
+    for label, step in picture_steps(settings["pictures"]) if settings["pictures"] else ():
+        yield label, textwrap.fill(step, _TEXT_WIDTH)

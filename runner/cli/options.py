@@ -52,6 +52,9 @@ KV_FLAG = _flag(
     "The type of the KV cache.  [default: fp16 for a quantized model, else fp32]",
 )
 DRAFT_FLAG = _flag("--draft", str, "MODEL", "A small model of the same vocabulary, to guess ahead; same text, sooner.")
+IMAGE_TILES_FLAG = _flag(
+    "--image-tiles", int, "N", "The most tiles for each picture. 1 is the fastest, and sees least."
+)
 _MODEL_FLAGS = [
     _flag("--revision", str, "REV", "A branch, tag or commit on the Hub."),
     _flag("--quant", click.Choice(QUANTS), None, "The quantization, if the model is exported now."),
@@ -111,17 +114,23 @@ def prompt_cache_option(command: _Command) -> _Command:
     """For a command that keeps long prompts on disk. It goes above `model_options`."""
     summary = "Neither save a long prompt on disk nor read a saved one."
     flag = _flag("--no-prompt-cache prompt_cache", bool, None, summary, flag_value=False, default=True)
-    return _add_to_loading(command, flag)
+    return _add_to_group(command, "loading", flag)
 
 
 def parallel_option(command: _Command) -> _Command:
     """For a command that has several replies under way. It goes above `model_options`."""
-    return _add_to_loading(command, _flag("--parallel", int, "N", "Replies that are written at once.  [default: 8]"))
+    flag = _flag("--parallel", int, "N", "Replies that are written at once.  [default: 8]")
+    return _add_to_group(command, "loading", flag)
 
 
-def _add_to_loading(command: _Command, flag: click.Option) -> _Command:
+def image_tiles_option(command: _Command) -> _Command:
+    """For a command that takes pictures. It goes above `sampling_options`."""
+    return _add_to_group(command, "sampling", IMAGE_TILES_FLAG)
+
+
+def _add_to_group(command: _Command, keyword: str, flag: click.Option) -> _Command:
     command.__dict__["__click_params__"].append(flag)
-    command.__dict__["loading"].append(flag)
+    command.__dict__[keyword].append(flag)
     return command
 
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,9 +10,12 @@ import click
 
 from runner.cli.inputs import argument_text
 from runner.cli.output import notify, takes_colour, visible, write
+from runner.errors import InputError
 
 if TYPE_CHECKING:
     from runner.chat import ChatPiece
+    from runner.generation import Engine
+    from runner.images.pictures import Picture
 
 system_option = click.option("--system", type=argument_text, metavar="TEXT", help="A system prompt.")
 
@@ -27,17 +30,31 @@ def template_arguments(no_think: bool) -> dict[str, Any]:
     return {"enable_thinking": False} if no_think else {}
 
 
-def or_default(model: str | None) -> str:
-    from runner.sources import DEFAULT_MODEL
+def or_default(model: str | None, for_pictures: bool = False) -> str:
+    from runner.sources import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL
 
     if model is None:
-        notify(f"No model was named, so this is {DEFAULT_MODEL}.")
-    return DEFAULT_MODEL if model is None else model
+        model = DEFAULT_IMAGE_MODEL if for_pictures else DEFAULT_MODEL
+        notify(f"No model was named, so this is {model}.")
+    return model
 
 
 def check_raw(raw: bool, system: str | None, no_think: bool, chat_template: str | None) -> None:
     if raw and (system is not None or no_think or chat_template):
         raise click.UsageError("--raw uses no template, so it cannot go with --system, --no-think or --chat-template.")
+
+
+def user_message(text: str, pictures: Sequence["Picture"]) -> dict[str, Any]:
+    """The pictures go first, as they did in the model's training."""
+    parts: list[dict[str, Any]] = [{"type": "image", "image": picture} for picture in pictures]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if pictures else text}
+
+
+def require_pictures(engine: "Engine") -> None:
+    from runner.chat.messages import TEXT_ONLY
+
+    if not engine.takes_pictures:
+        raise InputError(TEXT_ONLY)
 
 
 def model_name(model: str) -> str:

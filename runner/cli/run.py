@@ -11,22 +11,25 @@ import click
 
 from runner.cli.inputs import argument_text, piped_text
 from runner.cli.interrupts import exit_on_interrupt
-from runner.cli.options import model_options, open_model, prompt_cache_option, sampling_options
+from runner.cli.options import image_tiles_option, model_options, open_model, prompt_cache_option, sampling_options
 from runner.cli.output import notify, report_ending, write, write_json
 from runner.cli.replies import (
     answer_writer,
     check_raw,
     or_default,
+    require_pictures,
     show,
     system_option,
     template_arguments,
     template_options,
+    user_message,
 )
 from runner.errors import ContextError
 
 if TYPE_CHECKING:
     from runner.chat.turn import Turn
     from runner.generation import Engine, Options
+    from runner.images.pictures import Picture
 
 _LOOKS_LIKE_A_MODEL = re.compile(r"[\w.~/-]*/[\w./-]+|\S+\.(pte|gguf)")
 
@@ -34,16 +37,19 @@ _LOOKS_LIKE_A_MODEL = re.compile(r"[\w.~/-]*/[\w./-]+|\S+\.(pte|gguf)")
 @click.command("run")
 @click.argument("model", required=False)
 @click.argument("prompt", required=False)
+@click.option("--image", "images", multiple=True, metavar="FILE", help="A picture to ask about. May be repeated.")
 @system_option
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with ids and statistics.")
 @template_options
+@image_tiles_option
 @sampling_options
 @prompt_cache_option
 @model_options
 def command(
     model: str | None,
     prompt: str | None,
+    images: tuple[str, ...],
     system: str | None,
     raw: bool,
     as_json: bool,
@@ -59,8 +65,11 @@ def command(
     \b
       llama-main run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
       cat notes.txt | llama-main run "Summarize this."
+      llama-main run --image photo.jpg "What is in this picture?"
     """
     check_raw(raw, system, no_think, chat_template)
+    if raw and images:
+        raise click.UsageError("--image needs the chat template, so it cannot go with --raw.")
     if prompt is None and model is not None and not (os.path.exists(model) or _LOOKS_LIKE_A_MODEL.fullmatch(model)):
         _say_if_it_could_be_a_model(model)
         model, prompt = None, model
@@ -73,17 +82,27 @@ def command(
         sandbox.start()  # first, so that it starts up beside the imports and the load
         from runner.chat import Chat
 
-    with closing(open_model(or_default(model), loading)) as engine, exit_on_interrupt(), _naming_the_input(piped):
+    pictures = _read_pictures(images) if images else []  # before a long download
+    name = or_default(model, for_pictures=bool(pictures))
+    with closing(open_model(name, loading)) as engine, exit_on_interrupt(), _naming_the_input(piped):
+        if pictures:
+            require_pictures(engine)
         options = engine.options(**sampling)
         chat = None if raw else Chat(engine, engine.folder, chat_template)
-        if chat is None or chat.template is None:
+        if chat is None or (chat.template is None and not pictures):
             if not raw:
                 notify("This model has no chat template, so it continues the prompt as it is. --raw hides this notice.")
             _continue(engine, f"{system}\n\n{text}" if system else text, options, as_json)
             return
         messages = [] if system is None else [{"role": "system", "content": system}]
-        messages.append({"role": "user", "content": text})
+        messages.append(user_message(text, pictures))
         _answer(chat.prepare(messages, options, chat_template_kwargs=template_arguments(no_think)), as_json)
+
+
+def _read_pictures(paths: tuple[str, ...]) -> list["Picture"]:
+    from runner.images.pictures import Picture
+
+    return list(map(Picture.from_file, paths))
 
 
 def _say_if_it_could_be_a_model(prompt: str) -> None:

@@ -3,13 +3,14 @@
 import ipaddress
 import signal
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from runner.cli.inputs import argument_text
 from runner.cli.log import logging_to_stderr
-from runner.cli.options import model_options, open_embedding_model, open_model_for, parallel_option
+from runner.cli.options import IMAGE_TILES_FLAG, model_options, open_embedding_model, open_model_for, parallel_option
 from runner.cli.output import notify
 from runner.cli.replies import model_name, or_default, template_options
 
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
 @click.option("--api-key", envvar="LLAMA_MAIN_API_KEY", show_envvar=True, metavar="KEY", help="Require this key.")
 @click.option("--allow-origin", multiple=True, metavar="URL", help="Let pages from here call it. May be repeated.")
 @click.option("--max-queue", type=click.IntRange(0), default=32, help="Requests that may wait; more get a 429.")
-@click.option("--max-body-mb", type=click.IntRange(1), default=4, help="The largest request.")
+@click.option("--max-body-mb", type=click.IntRange(1), help="The largest request.  [default: 4; 64 with pictures]")
+@click.option("--image-tiles", type=click.IntRange(1), metavar="N", help=IMAGE_TILES_FLAG.help)
 @click.option(
     "--timeout", type=click.IntRange(1, 86400), default=30, help="Seconds before a stalled client is dropped."
 )
@@ -43,7 +45,8 @@ def command(
     api_key: str | None,
     allow_origin: tuple[str, ...],
     max_queue: int,
-    max_body_mb: int,
+    max_body_mb: int | None,
+    image_tiles: int | None,
     timeout: int,
     no_think: bool,
     chat_template: str | None,
@@ -66,9 +69,9 @@ def command(
         api_key=api_key and argument_text(api_key.strip(), "--api-key"),
         origins=[origin.rstrip("/") for origin in allow_origin],
         max_waiting=max_queue,
-        max_body_bytes=max_body_mb << 20,
         timeout_seconds=timeout,
         think=not no_think,
+        defaults={"image_tiles": image_tiles},
     )
     # The port comes first, so that one in use is reported before a long download.
     with listen(host, port) as listener, ExitStack() as stack:
@@ -89,6 +92,8 @@ def command(
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             notify(f"Anyone who can reach {address} can use this server. Set --api-key to prevent that.")
+        body_mb = max_body_mb or (64 if engine and engine.takes_pictures else 4)
+        settings = replace(settings, max_body_bytes=body_mb << 20)
         server = Server(Service(engine, chat, settings, embedding))
         # uvicorn raises the signal again once it has shut down, and the default action would skip our own clean-up.
         signal.signal(signal.SIGTERM, server.handle_exit)

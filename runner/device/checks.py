@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
 from runner.device.answers import compare_answers
 from runner.device.app import App
@@ -10,12 +11,15 @@ from runner.device.differences import compare, quoted
 from runner.device.memory import check_memory
 from runner.device.releases import NEWEST, Need, lacking, oldest_with
 from runner.device.runs.llama_main_output import Output, RunFailure
-from runner.device.runs.targets import run_as_app
+from runner.device.runs.targets import run_as_app, run_on_picture
 from runner.sequences.convention import declared_ids
 from runner.validation.check import Checker, Checks
 from runner.validation.desktop_checks import EXPORT_AGAIN, PROSE
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
 from runner.validation.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from runner.validation.picture_sample import PictureSample
 
 FIX = "Run `llama-main check MODEL --fix -o DIR`, and give the app DIR/tokenizer.json (here, --device-tokenizer DIR)."
 _SHOWN = 3
@@ -44,6 +48,8 @@ def all_verdicts(app: App, desktop: Checker, memory: int | None) -> Checks:
         yield "device answer", Verdict("skip", "the wheel's TextLLMRunner takes no method name, and only one data file")
     else:
         yield from _runs(replace(app, release=NEWEST), desktop)
+    if desktop.picture:
+        yield "device picture", _picture(app, desktop.picture)
 
 
 def release(app: App, needs: list[Need]) -> Verdict:
@@ -140,7 +146,15 @@ def _runs(app: App, desktop: Checker) -> Iterator[tuple[str, Verdict]]:
         yield "device long prompt", Verdict("pass", f"{len(long.ids):,} tokens, as a second turn")
 
 
-def _answer(subject: Subject, desktop: Checker, output: Output) -> Verdict:
+def _picture(app: App, sample: "PictureSample") -> Verdict:
+    try:
+        verdict = _answer(app.subject, sample, run_on_picture(app, sample))
+    except RunFailure as failure:
+        return _failed(failure)
+    return replace(verdict, detail=f"in MultimodalRunner, with {len(sample.tiles)} tiles: {verdict.detail}")
+
+
+def _answer(subject: Subject, desktop: "Checker | PictureSample", output: Output) -> Verdict:
     found = compare_answers(subject, desktop.prompt, desktop.answer, output)
     if not found.agrees:
         return Verdict(

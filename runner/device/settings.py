@@ -8,9 +8,11 @@ from runner.device import checks
 from runner.device.app import App
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.device.kotlin import conversation_class
+from runner.device.pictures import picture_settings, with_picture_class
 from runner.device.releases import NEWEST, NUM_BOS, Need, oldest_with
 from runner.device.turns import Turns, read_turns
 from runner.errors import InputError, ModelError
+from runner.program.format import takes_pictures
 from runner.validation.subject import Prompt
 
 
@@ -22,6 +24,7 @@ def android_settings(app: App, messages: Sequence[Message], arguments: Mapping[s
     room = subject.room_after(prompt)
     needs = _prove(app, prompt)
     kotlin, problem = None, None
+    pictures = picture_settings(subject) if takes_pictures(subject.program) else None
     try:
         if is_raw:
             turns: Turns | str = prompt.text.removesuffix(messages[0]["content"])
@@ -30,6 +33,8 @@ def android_settings(app: App, messages: Sequence[Message], arguments: Mapping[s
         stops = [name for token in sorted(subject.stop_ids) if (name := vocabulary.name_of(token))]
         files, context = len(subject.data_paths), subject.convention.context
         kotlin = conversation_class(turns, context=context, stops=stops, data_files=files, num_bos=prompt.num_bos)
+        if pictures and isinstance(turns, Turns):
+            kotlin = with_picture_class(kotlin, subject, pictures, turns, stops)
     except (ModelError, InputError) as error:
         problem = f"There is no snippet for later turns, because {str(error).rstrip('.')}."
     return {
@@ -44,6 +49,7 @@ def android_settings(app: App, messages: Sequence[Message], arguments: Mapping[s
         "seq_len_counts_prompt": app.seq_len_counts_prompt(),
         "reset_context": True,
         "oldest_release": str(oldest_with([*needs, *[Need(NUM_BOS, "numBos")] * prompt.num_bos])),
+        "pictures": pictures,
         "kotlin": kotlin,
         "kotlin_problem": problem,
     }

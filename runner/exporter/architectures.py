@@ -1,12 +1,13 @@
 """The families that we export, by model_type, and the way from a config.json to one of them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from runner.errors import ModelError
 from runner.exporter.advice import refuse_experts_and_mamba, unknown_family
 from runner.exporter.decoder import Architecture
-from runner.exporter.families import gemma, granite, lfm2, llama, qwen
+from runner.exporter.families import gemma, granite, lfm2, llama, qwen, siglip
 from runner.exporter.settings import Settings
 
 # What transformers assumes for a key that config.json leaves out. A multimodal Gemma's leaves out most.
@@ -96,6 +97,7 @@ FAMILIES: dict[str, tuple[Callable[[Settings], Architecture], dict[str, Any]]] =
     "granitemoehybrid": (granite.granite4, GRANITE4_DEFAULTS),
     "lfm2": (lfm2.lfm2, LFM2_DEFAULTS),
 }
+_HAS_TOWER = "llama_main_tower"  # its tower is exported too
 # Checkpoints that also see or hear, and what their text model is where its config does not say.
 MULTIMODAL: dict[str, dict[str, Any]] = {
     "gemma3": {"model_type": "gemma3_text"},
@@ -103,6 +105,8 @@ MULTIMODAL: dict[str, dict[str, Any]] = {
     "qwen3_5": {"model_type": "qwen3_5_text"},
     "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
     "lfm2_vl": {"model_type": "lfm2"},
+    "idefics3": {"model_type": "llama", _HAS_TOWER: True},
+    "smolvlm": {"model_type": "llama", _HAS_TOWER: True},
 }
 
 
@@ -117,7 +121,9 @@ def text_settings(values: dict[str, Any], name: str) -> Settings:
     family = values.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         refuse_experts_and_mamba(Settings((inner if isinstance(inner, dict) else {}) | values, name))
-        raise unknown_family(Settings(values, name), (each.removesuffix("_text") for each in FAMILIES))
+        raise unknown_family(
+            Settings(values, name), [*(each.removesuffix("_text") for each in FAMILIES), "idefics3", "smolvlm"]
+        )
     return Settings(DEFAULTS | FAMILIES[family][1] | values, name)
 
 
@@ -140,4 +146,9 @@ def describe(config: Settings) -> Architecture:
     classes = config.get("architectures", [])
     if not isinstance(classes, list) or any(str(name).endswith(("Classification", "Answering")) for name in classes):
         raise config.unsupported("architectures", "Use a checkpoint that generates text.")
-    return FAMILIES[config.get("model_type")][0](config)
+    model = FAMILIES[config.get("model_type")][0](config)
+    if not config.get(_HAS_TOWER):
+        return model
+    if config.get("model_type") != "llama":
+        raise config.unsupported("model_type", "Use a checkpoint whose text model is a Llama, as SmolVLM's is.")
+    return replace(model, tower=siglip.describe_tower(config))

@@ -12,6 +12,7 @@ from runner.errors import ModelError
 from runner.exporter.adapter import Adapter
 from runner.exporter.architectures import describe, text_settings
 from runner.exporter.decoder import EMBEDDING, HEAD, Architecture
+from runner.exporter.families.siglip import TOWER_PREFIXES
 from runner.exporter.network import Network
 from runner.exporter.parameters import Embedding, Linear, Shapes, Vector
 from runner.exporter.settings import Settings
@@ -21,7 +22,7 @@ from runner.files import read_object
 # What sees or hears, Qwen3.5's extra head that predicts several tokens, and a buffer that old versions saved.
 _OTHER_MODULES = "vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|mtp"
 UNUSED = re.compile(rf"(model\.)?({_OTHER_MODULES})\..*|.*\.rotary_emb\.inv_freq")
-MULTIMODAL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+MULTIMODAL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 # A model that was saved without its head has no prefix to its names.
 BARE_MODEL = re.compile(r"^(?=embed_tokens|layers\.|norm\.|embedding_norm\.|per_layer_)")
 N = TypeVar("N", bound=Network, covariant=True)
@@ -87,7 +88,9 @@ def open_checkpoint(folder: Path, adapter_folder: Path | None = None, *, has_hea
     rows = tensors[embedding].shape[:1] if embedding in tensors else ()
     model = replace(model, vocab_size=max((1, *rows)))
     tensors = {name: tensor for name, tensor in tensors.items() if name not in model.unused}
-    check_tensors(adapter_folder or folder, tensors, model.stored())
+    of_tower = TOWER_PREFIXES if model.tower else ()  # `open_tower` checks those
+    of_decoder = {name: tensor for name, tensor in tensors.items() if not name.startswith(of_tower)}
+    check_tensors(adapter_folder or folder, of_decoder, model.stored())
     _check_tables(folder, model)
     return StoredModel(config, replace(model, tied=has_head and _equal(tensors[embedding], tensors[head])), tensors)
 

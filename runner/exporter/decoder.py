@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from runner.exporter.encoder import VisionEncoder
 from runner.exporter.network import Network
 from runner.exporter.ops import Ops, V
 from runner.exporter.parameters import Embedding, Linear, Norm, Parameter, Smoothing, Vector, parameters_of
@@ -21,6 +22,12 @@ class Architecture(Network):
     logit_cap: float | None = None
     has_head: bool = True  # an embedding model has none, and its result is the last layer's states
     unused: frozenset[str] = frozenset()  # tensors that a checkpoint may hold, and that transformers ignores too
+    tower: VisionEncoder | None = None  # gives the embeddings of pictures. Its parameters are not among the decoder's
+
+    @property
+    def takes_embeddings(self) -> bool:
+        """If so, the first layer's input must stay in the checkpoint's own basis and units."""
+        return self.tower is not None
 
     @property
     def embedding(self) -> Embedding:

@@ -12,6 +12,7 @@ from runner.exporter.checkpoint import Checkpoint, open_checkpoint
 from runner.exporter.companions import copy_companions
 from runner.exporter.container import Container
 from runner.exporter.decoder import Architecture
+from runner.exporter.encoder_export import program_bytes
 from runner.exporter.grid import Grids
 from runner.exporter.matrices import conversion_pool
 from runner.exporter.memory import Footprint
@@ -20,6 +21,7 @@ from runner.exporter.plan import metadata_plan
 from runner.exporter.precision import choose_kinds, choose_quant
 from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
 from runner.exporter.stock_cache import cache_slots
+from runner.exporter.vision import read_processor, write_tower
 from runner.exporter.weights import WeightWriter
 from runner.program.format import NOTES_METADATA, RING_METADATA, LayerState
 from tokenizer import Tokenizer, TokenizerError
@@ -109,11 +111,17 @@ def write_decoder(
         **(more_metadata or {}),
         NOTES_METADATA: grids.report(checkpoint.kept),
     }
+    if model.tower:
+        metadata |= read_processor(folders, checkpoint.config, model.tower, tokenizer).metadata()
     with path.open("xb") as file, conversion_pool() as pool:
         container = Container(file, _program_bytes(model, recipe) + 64 * len(stop_ids) + len(repr(more_metadata)))
+        tower = None
+        if model.tower:
+            tower, progress = write_tower(checkpoint, quant, container, pool, progress)
         writer = WeightWriter(checkpoint, recipe, kinds, container, pool, progress)
         weights = writer.write(calibration)
         methods = record_methods(model, weights, container, context)
+        methods += tower.record(weights.constants) if tower else []
         constant_segment, segments = weights.constants.close(), dict[str, int]()
         plans = [method.finish(segments) for method in methods]
         plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
@@ -123,7 +131,8 @@ def write_decoder(
 def _program_bytes(model: Architecture, recipe: Recipe) -> int:
     """Room for the program, which is written last but lies first."""
     for_each_state = 16384 if recipe.kv == "q8" else 8192
-    return 32768 + for_each_state * len(model.state()) + 512 * len(model.parameters)
+    decoder = 32768 + for_each_state * len(model.state()) + 512 * len(model.parameters)
+    return 2 * decoder + program_bytes(model.tower) if model.tower else decoder
 
 
 def _bos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:

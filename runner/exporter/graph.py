@@ -1,6 +1,5 @@
 """Records a model's operations as a method: delegates, with an operator between them wherever state is kept."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -42,10 +41,10 @@ class Recorder(Ops[Traced]):
         self._looked_up: dict[Embedding, Traced] = {}
         self._rotations: dict[Rope, list[Traced]] = {}
 
-    @abstractmethod
-    def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None: ...
+    # A method needs only those of the next four that its model calls.
 
-    # An encoder's methods need none of the next three.
+    def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None:
+        raise NotImplementedError
 
     def _convolve(self, x: Traced, taps: np.ndarray) -> Traced:
         raise NotImplementedError
@@ -59,10 +58,16 @@ class Recorder(Ops[Traced]):
 
     def record(self) -> None:
         """This adds to the constant segment."""
-        x = self.model.embed(self)
+        x = self._embed()
         for block in self.model.blocks():
             x = block.forward(self, x)
-        result = self._inside(self.model.result(self, x))
+        self._return(self.model.result(self, x))
+
+    def _embed(self) -> Traced:
+        return self.model.embed(self)
+
+    def _return(self, x: Traced) -> None:
+        result = self._inside(x)
         self._output = self.plan.tensor(result.shape, dynamic=len(result.shape) == 3)
         self._open.output(result, self._output)
         self._end_delegate()

@@ -1,4 +1,4 @@
-"""The methods that run the model: two for ExecuTorch's own runner, and one for our host."""
+"""The methods that run the model: those for ExecuTorch's own runners, and one for our host."""
 
 import functools
 from collections.abc import Sequence
@@ -12,34 +12,65 @@ from runner.exporter.ops import Lookback
 from runner.exporter.stock_cache import StockCache
 from runner.exporter.stock_recurrence import StockRecurrence
 from runner.exporter.weights import Weights
-from runner.program.format import BATCH_METHOD
+from runner.program.format import BATCH_METHOD, DECODER_METHOD, EMBEDDING_METHOD
 
 CHUNK = 256  # the most tokens in one call
+LONGEST_PIECE = 2048  # of text between two tiles: the multimodal runner does not cut a prompt into chunks
 
 
 def record_methods(model: Architecture, weights: Weights, container: Container, context: int) -> list[Recorder]:
-    methods = [
-        _StockMethod("forward", model, weights, container, context, last_only=True),
+    methods: list[Recorder] = [
+        _StockMethod("forward", model, weights, container, context),
         _StockMethod("forward_all", model, weights, container, context, last_only=False),
         _BatchMethod(model, weights, container),
     ]
+    if model.takes_embeddings:
+        methods.append(_TokenEmbedding(EMBEDDING_METHOD, model, weights, container, LONGEST_PIECE))
+        methods.append(_StockMethod(DECODER_METHOD, model, weights, container, context, takes_embeddings=True))
     for method in methods:
         method.record()
     return methods
 
 
-class _StockMethod(Recorder):
+class _TokenEmbedding(Recorder):
+    def record(self) -> None:
+        self.inputs = [self.tokens]
+        self._return(self._embed())
+
+
+class _DecoderMethod(Recorder):
+    """Its first input is token ids, or else their embeddings, among which a picture's may be."""
+
+    def __init__(
+        self, name: str, model: Architecture, weights: Weights, container: Container, chunk: int, takes_embeddings: bool
+    ) -> None:
+        super().__init__(name, model, weights, container, chunk)
+        self._first_input = self.plan.tensor([1, chunk, model.width]) if takes_embeddings else self.tokens
+
+    def _embed(self) -> Traced:
+        return super()._embed() if self._first_input == self.tokens else Traced(self._first_input)
+
+
+class _StockMethod(_DecoderMethod):
     """For ExecuTorch's own runner: one sequence, of up to `context` positions, whose state is in planned memory."""
 
     def __init__(
-        self, name: str, model: Architecture, weights: Weights, container: Container, context: int, last_only: bool
+        self,
+        name: str,
+        model: Architecture,
+        weights: Weights,
+        container: Container,
+        context: int,
+        last_only: bool = True,
+        takes_embeddings: bool = False,
     ) -> None:
-        super().__init__(name, model, weights, container, min(CHUNK, context))
+        chunk = min(LONGEST_PIECE if takes_embeddings else CHUNK, context)
+        super().__init__(name, model, weights, container, chunk, takes_embeddings)
         self._last_only, plan = last_only, self.plan
         position = plan.tensor([1], "LONG", dynamic=False)
-        self.inputs = [self.tokens, position]
+        self.inputs = [self._first_input, position]
         start = plan.call("aten::_local_scalar_dense", position, plan.scalar(0))
-        count = plan.call("aten::sym_size.int", self.tokens, plan.scalar(1), plan.scalar(0))
+        count = plan.call("aten::sym_size.int", self._first_input, plan.scalar(1), plan.scalar(0))
         self._cache = StockCache(plan, weights.constants, context, self.chunk, start, count)
         self._recurrence = StockRecurrence(plan, start, count)
         self.position_tensor = self._cache.positions(1, -1, 1, 1)
@@ -70,7 +101,7 @@ class _StockMethod(Recorder):
         return plan.call("aten::select_copy.int_out", tensor, plan.scalar(1), plan.scalar(-1), out)
 
 
-class _BatchMethod(Recorder):
+class _BatchMethod(_DecoderMethod):
     """For our host: rows of several sequences, each with its own position, and logits for the rows that are named.
 
     Nothing in it depends on a context. The host keeps every sequence's state, so where an operator asks for one it
@@ -79,10 +110,10 @@ class _BatchMethod(Recorder):
     """
 
     def __init__(self, model: Architecture, weights: Weights, container: Container) -> None:
-        super().__init__(BATCH_METHOD, model, weights, container, CHUNK)
+        super().__init__(BATCH_METHOD, model, weights, container, CHUNK, model.takes_embeddings)
         self.position_tensor = self.plan.tensor([1, CHUNK, 1, 1])
         self._rows = self.plan.tensor([CHUNK], "LONG")
-        self.inputs = [self.tokens, self.position_tensor, self._rows]
+        self.inputs = [self._first_input, self.position_tensor, self._rows]
         self._empty = self.plan.tensor([1, 0, 1, 1], dynamic=False)
 
     def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None:

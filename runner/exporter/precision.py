@@ -15,6 +15,11 @@ def choose_quant(model: Architecture, recipe: Recipe, own: str | None = None) ->
     return recipe.quant or ("q4" if recipe.calibrate else own or by_size)
 
 
+def tower_quant(quant: str) -> str:
+    """A tower reads a thousand patches a call, so 4 bits would not make it faster."""
+    return "fp32" if quant == "fp32" else "q8"
+
+
 def choose_kinds(model: Architecture, quant: str, mixed: bool) -> dict[str, str]:
     """q4, q8 or fp32 for each matrix and table, by name."""
     kinds = {matrix.name: quant for matrix in model.matrices}

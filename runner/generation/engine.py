@@ -1,7 +1,7 @@
 """A model with its tokenizer: checks what goes in, and hands it to the scheduler."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
@@ -22,12 +22,15 @@ from runner.generation.sampling import log_sum_exp
 from runner.generation.scheduler import Stream
 from runner.generation.session import Session
 from runner.generation.stopping import StopStrings
+from runner.generation.task import PlacedTiles
 from runner.program import Program, read_program
+from runner.program.format import takes_pictures
 from runner.sequences.convention import declared_ids, declared_stop_ids
 from tokenizer import Tokenizer, TokenizerError
 
 if TYPE_CHECKING:
     from runner.generation.constraints import ConstraintCompiler
+    from runner.images.tiles import Tile, TileCache
 
 # Real text averages about four. A prompt past this many characters a position is refused without being encoded.
 MAX_CHARACTERS_PER_TOKEN = 128
@@ -105,6 +108,20 @@ class Engine:
     def eos_id(self) -> int | None:
         return _known_or_first(self.tokenizer.eos_id, declared_stop_ids(self.session.program))
 
+    @property
+    def takes_pictures(self) -> bool:
+        return takes_pictures(self.session.program) and self.session.convention.step.embedder is not None
+
+    @cached_property
+    def tile_cache(self) -> "TileCache":
+        """Of a model that takes pictures."""
+        from runner.images.processor import Processor
+        from runner.images.tiles import TileCache
+
+        processor = Processor.read(self.session.program)
+        processor.image_id(self.tokenizer)
+        return TileCache(processor)
+
     def options(self, /, **given: Any) -> Options:
         """The given options (None: not given) over those of the model's generation_config.json."""
         return merge_options(self._defaults, given)
@@ -127,6 +144,7 @@ class Engine:
         prompt_ids: Iterable[int],
         options: Options,
         *,
+        tiles: Sequence["Tile"] = (),
         extra_stop_ids: Iterable[int] = (),
         cancelled: Callable[[], bool] | None = None,
         keep_special: bool = False,
@@ -136,7 +154,7 @@ class Engine:
 
         The reply is queued now, and advances whenever any stream of this model is read.
         `cancelled` is asked between model calls, by any thread. A stop id adds no text, even with `keep_special`.
-        `stop_strings` takes the place of the options' own.
+        `stop_strings` takes the place of the options' own. `tiles` take those of the prompt's image tokens, in order.
         """
         ids = self.checked_prompt(prompt_ids)
         stop_ids = frozenset() if options.ignore_eos else self.stop_ids.union(extra_stop_ids)
@@ -151,6 +169,7 @@ class Engine:
             keep_special=keep_special,
             stop_strings=stop_strings or StopStrings(options.stop),
             draft=self._draft,
+            tiles=self._placed(ids, tiles) if tiles else (),
         )
         pieces = self.session.scheduler.submit(reply)
         return pieces if options.json_schema is None else held_to_schema(pieces, options.json_schema)
@@ -183,6 +202,11 @@ class Engine:
         from runner.generation.constraints import ConstraintCompiler
 
         return ConstraintCompiler(self.tokenizer, min(self.tokenizer.vocab_size, self.session.vocab_size))
+
+    def _placed(self, ids: list[int], tiles: Sequence["Tile"]) -> PlacedTiles:
+        from runner.images.tiles import place
+
+        return place(tiles, ids, self.tile_cache.processor.image_id(self.tokenizer))
 
     def _prompt(self, prompt_ids: Iterable[int], limit: int) -> list[int]:
         self.session.scheduler.require_open()

@@ -33,9 +33,10 @@ _INTEGERS = {
     "top_k": (0, math.inf, "a whole number of 0 (no limit) or more"),
     "repetition_window": (0, math.inf, "a whole number of 0 or more"),
     "seed": (-(2**63), 2**64 - 1, "a whole number of at most 64 bits"),
+    "image_tiles": (1, math.inf, "a whole number of 1 or more"),
     "logprobs": (0, MAX_LOGPROBS, f"a number of alternatives from 0 to {MAX_LOGPROBS}"),
 }
-_OPTIONAL = ("max_tokens", "repetition_window", "seed", "logprobs")
+_OPTIONAL = ("max_tokens", "repetition_window", "seed", "logprobs", "image_tiles")
 _FILTERS = ("top_k", "top_p", "min_p")
 
 
@@ -62,6 +63,7 @@ class Options:
     grammar: str | None = None  # Lark, as llguidance reads it
     speculate: bool = True
     reuse_prefix: bool = True
+    image_tiles: int | None = None  # the most for each picture of a chat; None is as many as the model's processor cuts
 
     def __post_init__(self) -> None:
         # Each becomes Python's own type: numpy's overflow, and JSON does not take them.

@@ -13,7 +13,7 @@ from runner.generation.sampling import Sampler, describe
 from runner.generation.session import Session
 from runner.generation.speculation import Speculator
 from runner.generation.stopping import StopStrings
-from runner.generation.task import Task, best_token
+from runner.generation.task import PlacedTiles, Task, best_token
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -34,8 +34,10 @@ class Reply(Task[Piece]):
         keep_special: bool,
         stop_strings: StopStrings,
         draft: DraftModel | None,
+        tiles: PlacedTiles = (),
     ) -> None:
-        super().__init__(list(prompt_ids), len(prompt_ids) - 1, options.reuse_prefix)
+        super().__init__(list(prompt_ids), len(prompt_ids) - 1, options.reuse_prefix, tiles)
+        self._text_ids = [token for token in self.ids if token >= 0]  # guesses are made without the tiles
         self._options, self._cancelled = options, cancelled
         self._stop_ids, self._constraint = stop_ids, constraint
         self._prompt_tokens = len(prompt_ids)
@@ -58,7 +60,7 @@ class Reply(Task[Piece]):
     def guess(self, limit: int, replies: int) -> list[int]:
         if not (self._speculator and self.answered):
             return []
-        return self._speculator.guess(self.ids, min(limit, self._end - len(self.ids) - 1), replies)
+        return self._speculator.guess(self._text_ids, min(limit, self._end - len(self.ids) - 1), replies)
 
     def take(self, logits: np.ndarray, guess: list[int]) -> None:
         """Every token is chosen from exact logits. A guess only means that the next row is already there."""
@@ -68,7 +70,7 @@ class Reply(Task[Piece]):
             token, logprob = self._choose(logits[row])
             text, reason = self._accept(token)
             if self._speculator and not reason:
-                self._speculator.observe(self.ids)
+                self._speculator.observe(self._text_ids)
             self.seconds += perf_counter() - started
             self._emit(text, token, logprob, reason)
             if reason or token != guessed:
@@ -97,6 +99,7 @@ class Reply(Task[Piece]):
     def _accept(self, token: int) -> tuple[str, str | None]:
         """The text that the token lets out, and the reason to finish if there is one."""
         self.ids.append(token)
+        self._text_ids.append(token)
         self.wanted += 1
         if token in self._stop_ids:
             return "", "stop"

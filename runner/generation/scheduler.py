@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -53,6 +54,7 @@ class Scheduler:
         self._tasks: list[Task] = []  # in order of arrival. Only the thread that steps touches them
         self._arrivals: deque[Task] = deque()
         self._interruptible = False  # the step under way is a long one, and there is room for another task
+        self._tile_was_interrupted = False
         self._stepping: int | None = None  # the thread that is running a step
         self._make_lock()
         self._closed = False
@@ -120,24 +122,22 @@ class Scheduler:
     def _step(self) -> None:
         """The model leaves the CPU's caches cold, which makes every call here dear. Hence the plain loops."""
         started = perf_counter()
-        admitted, runnable = self._admit(), []
+        admitted, runnable, waiting = self._admit(), list[Task](), list[Task]()
         for task in admitted:
             if self._memory.start(task, admitted, self._tasks):
-                runnable.append(task)
+                (waiting if task.tiles and not task.readable else runnable).append(task)
+        has_room = len(admitted) < self._parallel
+        if waiting and (chosen := self._batcher.choose_encoding(waiting, bool(runnable))):
+            self._encode_tile(chosen, has_room)
+            self._charge(admitted, perf_counter() - started, on_tile=True)
+            return
         if not runnable:
             return
         parts = self._batcher.plan(runnable)
-        feeds, prompt_rows = [], 0
-        for task, size, guess in parts:
-            assert task.state
-            end = len(task.state.tokens) + size
-            feeds.append(Feed(task.state, task.ids[end - size : end] + guess, max(0, end - task.wanted) + len(guess)))
-            prompt_rows += size - 1
+        feeds, prompt_rows = _feeds(parts)
         self._memory.make_room(feeds, admitted, self._tasks)
-        logits = self._run(parts, feeds, interruptible=prompt_rows > SMALL_CHUNK and len(admitted) < self._parallel)
-        seconds = perf_counter() - started
-        for task in admitted:
-            task.seconds += seconds
+        logits = self._run(parts, feeds, interruptible=prompt_rows > SMALL_CHUNK and has_room)
+        self._charge(admitted, perf_counter() - started, on_tile=False)
         if logits is None:
             return
         row = 0
@@ -175,6 +175,25 @@ class Scheduler:
         if logits is None:
             self._batcher.interrupted()
         return logits
+
+    def _encode_tile(self, task: Task, has_room: bool) -> None:
+        """A newcomer cuts this short too, but not twice in a row: a picture has to get on."""
+        found = task.next_to_encode()
+        assert found
+        self._interruptible = interruptible = has_room and not self._tile_was_interrupted
+        try:
+            self._tile_was_interrupted = not found[1].encode(
+                partial(self._stepper.encode_tile, interruptible=interruptible)
+            )
+        except ModelError as error:
+            task.fail(error)
+        finally:
+            self._interruptible = False
+
+    def _charge(self, admitted: list[Task], seconds: float, on_tile: bool) -> None:
+        self._batcher.spent(seconds, on_tile)
+        for task in admitted:
+            task.seconds += seconds
 
     def _deliver(self, part: Part, logits: np.ndarray) -> None:
         """Whatever goes wrong here ends this task alone."""
@@ -225,6 +244,18 @@ class Scheduler:
             self._stepping, self._interruptible = None, False
             self._drop_states()
             self._memory.forget()
+
+
+def _feeds(parts: list[Part]) -> tuple[list[Feed], int]:
+    """One for each part, and how many of their tokens are prompts'."""
+    feeds, prompt_rows = [], 0
+    for task, size, guess in parts:
+        assert task.state
+        end = len(task.state.tokens) + size
+        tokens, logits = task.ids[end - size : end] + guess, max(0, end - task.wanted) + len(guess)
+        feeds.append(Feed(task.state, tokens, logits, task.embeddings() if task.tiles and min(tokens) < 0 else ()))
+        prompt_rows += size - 1
+    return feeds, prompt_rows
 
 
 def _after_fork() -> None:

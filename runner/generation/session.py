@@ -9,7 +9,7 @@ import numpy as np
 from runner.generation.context import checked_context, checked_count, choose_context, memory_budget
 from runner.generation.memory import StateMemory
 from runner.generation.scheduler import Scheduler
-from runner.generation.task import Reading
+from runner.generation.task import PlacedTiles, Reading
 from runner.program import Program
 from runner.runtime import refuse_other_backends
 from runner.sequences import open_stepper
@@ -70,9 +70,9 @@ class Session:
         """The most tokens that can be fed."""
         return self.context if self.convention.step.position_type else min(self.context, self.convention.chunk)
 
-    def logits(self, ids: Sequence[int], *, reuse: bool = True) -> np.ndarray:
+    def logits(self, ids: Sequence[int], *, reuse: bool = True, tiles: PlacedTiles = ()) -> np.ndarray:
         """float32 [vocabulary], for the token after the ids."""
-        [block] = self._read(ids, len(ids) - 1, reuse)
+        [block] = self._read(ids, len(ids) - 1, reuse, tiles)
         return block[0]
 
     def all_logits(self, ids: Sequence[int], first: int = 0) -> Iterator[np.ndarray]:
@@ -82,9 +82,9 @@ class Session:
     def close(self) -> None:
         self.scheduler.close()
 
-    def _read(self, ids: Sequence[int], first: int, reuse: bool) -> Iterator[np.ndarray]:
+    def _read(self, ids: Sequence[int], first: int, reuse: bool, tiles: PlacedTiles = ()) -> Iterator[np.ndarray]:
         assert 0 <= first < len(ids) <= self.capacity
-        return self.scheduler.submit(Reading(list(ids), first, reuse))
+        return self.scheduler.submit(Reading(list(ids), first, reuse, tiles))
 
     def _kv_notice(self, asked: str | None) -> str | None:
         if asked in (None, self.stepper.kv):

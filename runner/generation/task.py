@@ -3,13 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Generic, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
 from runner.sequences import State
 
+if TYPE_CHECKING:
+    from runner.images.tiles import Tile
+
 Output = TypeVar("Output")
+PlacedTiles = Sequence[tuple[int, "Tile"]]  # each with its position in the prompt, in order
 
 
 class NotFinite(Exception):
@@ -29,8 +34,10 @@ class Task(ABC, Generic[Output]):
 
     ahead = 16  # it pauses while its reader has this many outputs yet to take
 
-    def __init__(self, ids: list[int], wanted: int, reuse: bool) -> None:
-        self.ids = ids
+    def __init__(self, ids: list[int], wanted: int, reuse: bool, tiles: PlacedTiles = ()) -> None:
+        self.ids, self.tiles = ids, tiles
+        for position, tile in tiles:
+            ids[position : position + tile.length] = [tile.id] * tile.length
         self.wanted = wanted  # the index in `ids` of the next token whose logits are needed
         self.reuse = reuse  # it may start from another sequence's state
         self.outputs: deque[Output] = deque()
@@ -50,6 +57,22 @@ class Task(ABC, Generic[Output]):
     def pending(self) -> int:
         """The tokens that the model has yet to read."""
         return len(self.ids) - (len(self.state.tokens) if self.state else 0)
+
+    @property
+    def readable(self) -> int:
+        """As many of those as come before a tile that has yet to be encoded."""
+        unencoded = self.tiles and self.next_to_encode()
+        return max(unencoded[0] - self.held, 0) if unencoded else self.pending
+
+    def next_to_encode(self) -> tuple[int, "Tile"] | None:
+        """A tile that the state holds already needs no embeddings."""
+        held = self.held
+        return next(
+            ((at, tile) for at, tile in self.tiles if at + tile.length > held and tile.embeddings is None), None
+        )
+
+    def embeddings(self) -> list[tuple[int, np.ndarray]]:
+        return [(position, tile.embeddings) for position, tile in self.tiles if tile.embeddings is not None]
 
     @abstractmethod
     def take(self, logits: np.ndarray, guess: list[int]) -> None:

@@ -14,10 +14,12 @@ Job = Literal["generate", "embed"]
 
 FORMAT_VERSION = 2
 BATCH_METHOD = "forward_batch"
-VISION_METHOD = "vision_encoder"
 ENCODER_METADATA = "get_llama_main_encoder"  # a text encoder's width, longest text and vocabulary
 PIPELINE_METADATA = "get_llama_main_embedding"  # an embedding model has it: see pipeline.py
 MAX_ENCODER_TOKENS = 2**14  # of one text, or patches of one tile
+# ExecuTorch's multimodal runner calls these three. In an export that has them, `BATCH_METHOD` takes embeddings too.
+EMBEDDING_METHOD, VISION_METHOD, DECODER_METHOD = "token_embedding", "vision_encoder", "text_decoder"
+IMAGES_METADATA = "get_llama_main_images"  # the settings of the processor: see images/processor.py
 RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring, if they have one
 NOTES_METADATA = "get_llama_main_notes"  # sentences on what became of weights that were already quantized
 MAX_CONTEXT = 2**20
@@ -124,6 +126,12 @@ def require_job(job: Job | None, is_embedding_model: bool, name: object) -> None
             f"{name} is not an embedding model. Use one that sentence-transformers saved, "
             "such as sentence-transformers/all-MiniLM-L6-v2."
         )
+
+
+def takes_pictures(program: Program) -> bool:
+    """Another exporter's file may have the same methods, but does not say how to prepare a picture."""
+    methods = (EMBEDDING_METHOD, VISION_METHOD, DECODER_METHOD)
+    return IMAGES_METADATA in program.metadata and all(name in program.methods for name in methods)
 
 
 def read_declaration(program: Program) -> Declaration | None:

@@ -6,7 +6,15 @@ from os import PathLike
 from runner.errors import InputError, ModelError
 from runner.program import Program, TensorSpec
 from runner.program.caches import private_caches
-from runner.program.format import BATCH_METHOD, KV_TYPES, read_declaration
+from runner.program.format import (
+    BATCH_METHOD,
+    DECODER_METHOD,
+    EMBEDDING_METHOD,
+    KV_TYPES,
+    VISION_METHOD,
+    read_declaration,
+    takes_pictures,
+)
 from runner.runtime import open_runtime, prefers_native
 from runner.runtime.native import NativeRuntime
 from runner.sequences.convention import Convention
@@ -30,13 +38,15 @@ def open_stepper(
     if kv not in (None, *KV_TYPES):
         raise InputError(f"kv is {kv!r}, but must be one of {', '.join(KV_TYPES)}.")
     declaration = read_declaration(program)
-    if declaration and convention.prefill.method == "forward" and prefers_native(runtime):
+    pictures = [EMBEDDING_METHOD, VISION_METHOD] if takes_pictures(program) else []
+    if declaration and convention.prefill.method in ("forward", DECODER_METHOD) and prefers_native(runtime):
         chunk = _batch_chunk(program, convention.step.vocab_size)
-        host = open_runtime(program, [BATCH_METHOD], data_paths=data_paths, choice="native", threads=threads)
+        host = open_runtime(program, [BATCH_METHOD, *pictures], data_paths=data_paths, choice="native", threads=threads)
         assert isinstance(host, NativeRuntime)
-        return PagedStepper(host, declaration, chunk, kv or _default_kv(program, BATCH_METHOD))
+        return PagedStepper(host, declaration, chunk, kv or _default_kv(program, BATCH_METHOD), bool(pictures))
     methods, shared = convention.methods, convention.shares_memory
-    opened = open_runtime(program, methods, data_paths=data_paths, choice=runtime, threads=threads, share_memory=shared)
+    loaded = list(dict.fromkeys([*methods, *pictures]))
+    opened = open_runtime(program, loaded, data_paths=data_paths, choice=runtime, threads=threads, share_memory=shared)
     if not isinstance(opened, NativeRuntime):
         return SingleStepper(opened, convention, None)
     caches = private_caches([program.methods[name] for name in methods if shared or name == convention.step.method])

@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec
-from runner.program.format import RING_METADATA, embeds, format_version, read_declaration, require_job
+from runner.program.format import (
+    DECODER_METHOD,
+    EMBEDDING_METHOD,
+    RING_METADATA,
+    embeds,
+    format_version,
+    read_declaration,
+    require_job,
+    takes_pictures,
+)
 from runner.sequences.limits import StateLimits, state_limits
 
 _INTEGERS = ("int64", "int32")
@@ -70,7 +79,8 @@ def read_calls(program: Program, method: str | None = None) -> Convention:
     if ours:
         declaration = read_declaration(program)
         is_recurrent = declaration and declaration.is_recurrent
-        limits = StateLimits(rewind_within=0 if is_recurrent else _number(program, RING_METADATA) or math.inf)
+        rewind_within = 0 if is_recurrent else _number(program, RING_METADATA) or math.inf
+        limits = StateLimits(chunk=_number(program, "get_max_seq_len") or math.inf, rewind_within=rewind_within)
     else:
         limits = state_limits(program.methods[step.method], declared, window)
     context = min(declared or math.inf, limits.length)
@@ -119,15 +129,17 @@ def _context_reason(context: int, declared: int | None, window: int | None) -> s
 
 def _entry_name(program: Program, requested: str | None) -> str:
     methods = program.methods
-    if "encoder" in methods and "text_decoder" in methods:
+    if "encoder" in methods and DECODER_METHOD in methods:
         raise ModelError(
             f"{program.path} is an encoder-decoder model, and llama-main runs only causal language models. "
             "Use optimum-executorch to run it."
         )
+    if requested in (None, "forward") and takes_pictures(program):  # its forward is for apps that send only text
+        return DECODER_METHOD
     if requested in methods:
         return str(requested)
     if requested in (None, "forward"):
-        for name in ("forward", "prefill", "text_decoder"):
+        for name in ("forward", "prefill", DECODER_METHOD):
             if name in methods:
                 return name
     names = ", ".join(sorted(name for name, method in methods.items() if method.inputs))
@@ -141,8 +153,8 @@ def _read_call(program: Program, name: str) -> Call:
         raise _unusable(program, name, f"takes {len(method.inputs)} inputs, not tokens and a position")
     tokens, position = (*method.inputs, None)[:2]
     embedder = None
-    if tokens and position and _fits(tokens, _FLOATS, 3) and "token_embedding" in program.methods:
-        embedder, tokens = "token_embedding", _embedder_tokens(program, tokens)
+    if tokens and position and _fits(tokens, _FLOATS, 3) and EMBEDDING_METHOD in program.methods:
+        embedder, tokens = EMBEDDING_METHOD, _embedder_tokens(program, tokens)
     if not (tokens and _fits(tokens, _INTEGERS, 2) and tokens.shape[0] == 1):
         raise _unusable(program, name, f"takes {_spelt(tokens)}, not token ids of shape [1, tokens]")
     if len(method.inputs) == 2 and not _fits(position, _INTEGERS, 1):
@@ -166,7 +178,7 @@ def _read_call(program: Program, name: str) -> Call:
 
 def _embedder_tokens(program: Program, embeddings: TensorSpec) -> TensorSpec:
     """The token input of the two methods chained: bounded by the smaller, and dynamic only if both are."""
-    embedder = program.methods["token_embedding"]
+    embedder = program.methods[EMBEDDING_METHOD]
     tokens = embedder.inputs[0] if len(embedder.inputs) == len(embedder.outputs) == 1 else None
     if not (tokens and _fits(tokens, _INTEGERS, 2) and _fits(embedder.outputs[0], (embeddings.dtype,), 3)):
         raise _unusable(program, embedder.name, "does not turn token ids into the decoder's input")

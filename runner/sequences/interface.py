@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+from runner.program.format import EMBEDDING_METHOD
 from runner.runtime import Runtime
 
 
@@ -39,6 +40,8 @@ class Feed(NamedTuple):
     state: State
     tokens: list[int]
     logits: int  # how many of the last tokens get logits
+    # A negative id is no token, but a row of one of these: each is a position in the sequence and [rows, width].
+    embeddings: Sequence[tuple[int, np.ndarray]] = ()
 
 
 class Stepper(Protocol):
@@ -64,8 +67,11 @@ class Stepper(Protocol):
         They are float32 [rows, vocabulary], valid until the next step. None if it was interrupted: nothing was added.
         """
 
+    def encode_tile(self, pixels: np.ndarray, interruptible: bool = False) -> np.ndarray | None:
+        """For a model that takes pictures: a tile's embeddings [rows, width]. None if it was interrupted."""
+
     def interrupt(self) -> None:
-        """From any thread: cut short the interruptible step that is running, or else the next one."""
+        """From any thread: cut short the interruptible call that is running, or else the next one."""
 
     def forget(self) -> None:
         """Wipe what is kept outside the states, after a call that may have left NaN there."""
@@ -75,6 +81,20 @@ class Stepper(Protocol):
 
     def used_bytes(self) -> int:
         """The memory of all states, with what they share counted once."""
+
+
+def embed(runtime: Runtime, feeds: Sequence[Feed], token_type: str = "int64") -> np.ndarray:
+    """The decoder's input for these feeds, [1, tokens, width]."""
+    tokens = [max(token, 0) for feed in feeds for token in feed.tokens]
+    inputs, row = runtime.run(EMBEDDING_METHOD, [np.array([tokens], token_type)])[0].copy(), 0
+    for feed in feeds:
+        start, count = len(feed.state.tokens), len(feed.tokens)
+        for position, rows in feed.embeddings:
+            first, end = max(position, start), min(position + len(rows), start + count)
+            if first < end:
+                inputs[0, row + first - start : row + end - start] = rows[first - position : end - position]
+        row += count
+    return inputs
 
 
 def common_length(first: list[int], second: list[int]) -> int:

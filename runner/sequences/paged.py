@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from runner.program.format import BATCH_METHOD, Declaration
+from runner.program.format import BATCH_METHOD, VISION_METHOD, Declaration
 from runner.runtime.native import NativeRuntime
-from runner.sequences.interface import Feed
+from runner.sequences.interface import Feed, embed
 
 
 class PagedState:
@@ -38,8 +38,11 @@ class PagedState:
 class PagedStepper:
     many = True
 
-    def __init__(self, runtime: NativeRuntime, declaration: Declaration, chunk: int, kv: str) -> None:
+    def __init__(
+        self, runtime: NativeRuntime, declaration: Declaration, chunk: int, kv: str, takes_embeddings: bool = False
+    ) -> None:
         self.runtime, self.chunk, self.kv = runtime, chunk, kv
+        self._takes_embeddings = takes_embeddings  # in place of ids
         self.longest_context = declaration.longest_context
         self._is_recurrent = declaration.is_recurrent
         self.can_speculate = runtime.exact_rows and not self._is_recurrent
@@ -51,12 +54,12 @@ class PagedStepper:
 
     def step(self, feeds: Sequence[Feed], interruptible: bool = False) -> np.ndarray | None:
         states: list[Any] = [feed.state for feed in feeds]
-        parts = [
-            (state.sequence, feed.tokens, feed.logits, self._snapshots(state, len(feed.tokens)))
-            for state, feed in zip(states, feeds, strict=True)
-        ]
+        embeddings, parts = embed(self.runtime, feeds) if self._takes_embeddings else None, []
+        for state, feed in zip(states, feeds, strict=True):
+            tokens = [0] * len(feed.tokens) if self._takes_embeddings else feed.tokens  # the host only counts those
+            parts.append((state.sequence, tokens, feed.logits, self._snapshots(state, len(tokens))))
         try:
-            logits = self.runtime.step(BATCH_METHOD, parts, interruptible)
+            logits = self.runtime.step(BATCH_METHOD, parts, interruptible, embeddings)
             if logits is not None:
                 for feed in feeds:
                     feed.state.tokens += feed.tokens
@@ -75,6 +78,10 @@ class PagedStepper:
             state.sequence.keep_snapshot()
         inside = sorted({length for length in state.planned_snapshots if start < length < start + count})
         return inside[-self._layout.snapshots_in_call :]
+
+    def encode_tile(self, pixels: np.ndarray, interruptible: bool = False) -> np.ndarray | None:
+        outputs = (self.runtime.run_interruptibly if interruptible else self.runtime.run)(VISION_METHOD, [pixels])
+        return outputs[0][0].copy() if outputs else None
 
     def interrupt(self) -> None:
         self.runtime.interrupt()

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from runner.program.format import VISION_METHOD
 from runner.runtime import Runtime, widen
 from runner.sequences.convention import Call, Convention
-from runner.sequences.interface import Feed, State
+from runner.sequences.interface import Feed, State, embed
 
 # A prompt goes in calls no longer than this, so that Ctrl-C and a client's hanging up are noticed between them.
 _PREFILL_CHUNK = 512
 # Where a call returns logits for every token, a longer one only adds to the memory in use.
 _EVERY_ROW_CHUNK = 128
+_Embeddings = Sequence[tuple[int, np.ndarray]]  # as in a `Feed`
 
 
 class SingleState:
@@ -80,17 +82,20 @@ class SingleStepper:
         self._written = 0
 
     def step(self, feeds: Sequence[Feed], interruptible: bool = False) -> np.ndarray:
-        [(state, tokens, wanted)] = feeds
+        [(state, tokens, wanted, embeddings)] = feeds
         if state is not self.holder:
             self.go_back(0)
             self.holder = state
         try:
             if wanted > 1:
-                return self._run_scoring(tokens, wanted)
-            return widen(self._run_prefill(tokens)[-1:])
+                return self._run_scoring(tokens, wanted, embeddings)
+            return widen(self._run_prefill(tokens, embeddings)[-1:])
         except BaseException:  # the file may have taken tokens that the state does not list
             self.go_back(len(state.tokens))
             raise
+
+    def encode_tile(self, pixels: np.ndarray, interruptible: bool = False) -> np.ndarray:
+        return self.runtime.run(VISION_METHOD, [pixels])[0][0].copy()
 
     def interrupt(self) -> None:
         """Nothing could run beside the sequence that is being fed."""
@@ -101,14 +106,14 @@ class SingleStepper:
     def used_bytes(self) -> int:
         return 0
 
-    def _run_prefill(self, tokens: list[int]) -> np.ndarray:
+    def _run_prefill(self, tokens: list[int], embeddings: _Embeddings = ()) -> np.ndarray:
         for call, part in self._calls(tokens, self._convention.prefill):
-            logits = self._run(call, part)
+            logits = self._run(call, part, embeddings)
         return logits
 
-    def _run_scoring(self, tokens: list[int], wanted: int) -> np.ndarray:
+    def _run_scoring(self, tokens: list[int], wanted: int, embeddings: _Embeddings) -> np.ndarray:
         if wanted < len(tokens):
-            self._run_prefill(tokens[:-wanted])
+            self._run_prefill(tokens[:-wanted], embeddings)
         call, tokens = self._convention.score, tokens[-wanted:]
         calls = self._calls(tokens, call) if call else ((self._convention.step, [token]) for token in tokens)
         blocks = [widen(self._run(each, part)[-len(part) :]).copy() for each, part in calls]
@@ -130,7 +135,7 @@ class SingleStepper:
             yield (call, part) if fits else (self._convention.step, part[:1])
             done += len(part) if fits else 1
 
-    def _run(self, call: Call, tokens: list[int]) -> np.ndarray:
+    def _run(self, call: Call, tokens: list[int], embeddings: _Embeddings = ()) -> np.ndarray:
         """One call. Returns logits [rows, vocabulary] in the model's own type, the last row for the last token."""
         held = self.holder.tokens
         start, end = len(held), len(held) + len(tokens)
@@ -139,9 +144,10 @@ class SingleStepper:
             inputs = [np.array([[*held, *tokens, *[0] * (call.fewest - end)]], call.token_type)]
         else:
             positions = np.arange(start, end if call.every_position else start + 1, dtype=call.position_type)
-            inputs = [np.array([tokens], call.token_type), positions]
-        if call.embedder:
-            inputs[0] = self.runtime.run(call.embedder, inputs[:1])[0].copy()
+            if call.embedder:
+                inputs = [embed(self.runtime, [Feed(self.holder, tokens, 0, embeddings)], call.token_type), positions]
+            else:
+                inputs = [np.array([tokens], call.token_type), positions]
         self._written = max(self._written, end)
         logits = self.runtime.run(call.method, inputs)[0]
         held += tokens

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from starlette.applications import Starlette
@@ -40,6 +40,7 @@ class Settings:
     max_body_bytes: int = 4 << 20
     timeout_seconds: float = 30.0
     think: bool = True
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # options for a request that does not give them
 
 
 class Service:
@@ -51,7 +52,9 @@ class Service:
         self.settings, self._embedding = settings, embedding
         self._served = None
         if engine and chat:
-            self._served = ServedModel(engine=engine, chat=chat, name=settings.model_name, think=settings.think)
+            self._served = ServedModel(
+                engine=engine, chat=chat, name=settings.model_name, think=settings.think, defaults=settings.defaults
+            )
         self._started = int(time.time())
         self.queue = JobQueue(engine.parallel if engine else 0, settings.max_waiting)
         self._embedding_queue = JobQueue(_EMBEDDING_JOBS if embedding else 0, settings.max_waiting)

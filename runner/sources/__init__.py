@@ -6,5 +6,14 @@ from runner.sources.resolution import resolve, resolve_checkpoint, resolve_token
 # Apache-licensed and not gated, with a 0.7 GB download. The 135M model's answers are often nonsense, and the next
 # size up is a 3.4 GB download before the first word.
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
-__all__ = ["DEFAULT_MODEL", "ModelFiles", "Progress", "resolve", "resolve_checkpoint", "resolve_tokenizer"]
+__all__ = [
+    "DEFAULT_IMAGE_MODEL",
+    "DEFAULT_MODEL",
+    "ModelFiles",
+    "Progress",
+    "resolve",
+    "resolve_checkpoint",
+    "resolve_tokenizer",
+]

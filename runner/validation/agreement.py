@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.generation import Session
+from runner.generation.task import PlacedTiles
 from runner.validation.describe import is_float32
 from runner.validation.subject import Subject
 
@@ -29,11 +30,11 @@ def _step(logits: np.ndarray, noise: float) -> Step:
     return Step(best, [token for token in close.tolist() if token != best])
 
 
-def greedy(subject: Subject, session: Session, ids: list[int], max_tokens: int) -> list[Step]:
+def greedy(subject: Subject, session: Session, ids: list[int], max_tokens: int, tiles: PlacedTiles = ()) -> list[Step]:
     """The desktop's answer, with its stop token if it reaches one."""
     noise, stop_ids, size = noise_of(subject), subject.stop_ids, subject.vocabulary.tokenizer.vocab_size
     steps: list[Step] = []
     while len(steps) < min(max_tokens, session.context - len(ids)) and not (steps and steps[-1].token in stop_ids):
-        logits = session.logits([*ids, *(step.token for step in steps)], reuse=bool(steps))
+        logits = session.logits([*ids, *(step.token for step in steps)], reuse=bool(steps), tiles=tiles)
         steps.append(_step(logits[:size], noise))
     return steps

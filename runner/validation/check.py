@@ -3,15 +3,20 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.errors import ModelError, RunnerError
+from runner.generation import Session
+from runner.program.format import takes_pictures
 from runner.runtime import refuse_other_backends
 from runner.sources import Progress
 from runner.validation import desktop_checks
 from runner.validation.agreement import Step, greedy
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
 from runner.validation.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from runner.validation.picture_sample import PictureSample
 
 _ANSWER_TOKENS = 32
 Checks = Iterator[tuple[str, Verdict]]
@@ -32,6 +37,7 @@ class Checker:
         self.prompt = subject.vocabulary.question(SAMPLE_QUESTION)
         self.answer: list[Step] = []  # the desktop's; empty until the model has run here
         self.budget = 0
+        self.picture: PictureSample | None = None  # with the desktop's answer, if the model takes pictures
 
     def verdicts(self) -> Checks:
         """Each check's name and verdict, as it finishes."""
@@ -78,6 +84,8 @@ class Checker:
                 yield "generation", Verdict("pass", f"{len(self.answer)} tokens on the {runtime} runtime")
                 yield "prose", _attempt(desktop_checks.prose, subject, session)
                 yield "long prompt", _attempt(desktop_checks.long_prompt, subject, session)
+                if takes_pictures(subject.program):
+                    yield "picture", _attempt(self._on_picture, session)
         except RunnerError as error:
             yield "generation", _failure(error)
             return
@@ -88,6 +96,13 @@ class Checker:
             self.prompt = self._subject.vocabulary.raw_prompt("Once")
         self.budget = min(_ANSWER_TOKENS, context - len(self.prompt.ids))
         return self.prompt
+
+    def _on_picture(self, session: Session) -> Verdict:
+        from runner.validation.picture_sample import PictureSample
+
+        self.picture = sample = PictureSample.answered(self._subject, session)
+        text = self._subject.vocabulary.tokenizer.decode([step.token for step in sample.answer]).strip()
+        return Verdict("pass", f"of a red circle beside a blue square it says {text!r}", data={"text": text})
 
     def _on_stock(self, prompt: Prompt) -> Verdict:
         with closing(self._subject.open_session("stock")) as session:

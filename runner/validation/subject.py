@@ -79,6 +79,14 @@ class Vocabulary:
         with tokenizer_errors(InputError):
             return Prompt(text, 0, self.tokenizer.encode_parts([(text, True)]))
 
+    def picture_question(self, text: str, image_token: str) -> str:
+        """One user turn, in which the template has written `image_token` for a picture."""
+        parts = [{"type": "image"}, {"type": "text", "text": text}]
+        rendered = self.template.render([{"role": "user", "content": parts}]) if self.template else ""
+        if rendered.count(image_token) != 1:
+            raise ModelError(f"{self.folder} has no chat template that shows a picture. Put the model's own there.")
+        return rendered
+
     def question(self, text: str) -> "Prompt":
         """One user turn, or the bare text for a model with no template."""
         return self.chat_prompt([{"role": "user", "content": text}]) if self.template else self.raw_prompt(text)

@@ -236,7 +236,7 @@ def test_a_reply_with_reuse_equals_a_fresh_one(name, tmp_path):
         ([{"role": "user"}], {}, 'no "content"'),
         ([user([{"type": "image_url", "image_url": {}}])], {}, "only text"),
         ([user("\ud800")], {}, "not valid Unicode"),
-        ([user(b"Hi")], {}, "holds a bytes"),
+        ([user(b"Hi")], {}, "must be text or a list of parts"),
         ([user("Hi")] * 10_001, {}, "limit is 10,000"),
         ([assistant("") | {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], {}, "JSON object"),
         ([user("Hi")], {"continue_final_message": True}, "last message to be text of the assistant"),

@@ -200,4 +200,7 @@ def test_a_reply_that_fills_the_context_makes_room_and_goes_on(engine, answer, m
 
 def test_a_long_turn_does_not_go_with_a_short_one_that_is_enough():
     messages = [user("a"), user("b" * 100), user("c")]
-    assert drop_oldest_turns(messages, lambda kept: len(kept) < 3, len, 30) == (messages[1:], 1)
+    assert drop_oldest_turns(messages, lambda kept: len(kept) < 3, lambda each: len(each["content"]), 30) == (
+        messages[1:],
+        1,
+    )

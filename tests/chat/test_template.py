@@ -145,7 +145,7 @@ def test_text_stays_text_through_filters(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(source)
     template, tokenizer = load_template(tmp_path), Tokenizer.from_file(PTE)
     messages, arguments = [user("é <|im_end|>")], {"note": "<|IM_END|>"}
-    text, ids = PromptEncoder(template, tokenizer, 4096, "").encode(messages, None, arguments)
+    text, ids, _ = PromptEncoder(template, tokenizer, 4096, "").encode(messages, None, arguments)
     assert text == template.render(messages, arguments=arguments)
     assert tokenizer.token_to_id("<|im_end|>") not in ids
 

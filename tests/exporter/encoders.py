@@ -3,12 +3,13 @@
 import torch
 import transformers
 
+from runner.exporter.checkpoint import open_checkpoint
 from runner.exporter.constants import Constants
 from runner.exporter.container import Container
 from runner.exporter.encoder_export import EncoderWriter, program_bytes, write_text_encoder
 from runner.exporter.families.bert import open_bert
-from runner.exporter.families.siglip import open_tower
 from runner.exporter.matrices import conversion_pool
+from runner.exporter.vision import open_tower
 from tests.exporter import tiny
 
 LAYERS = {"hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -52,7 +53,7 @@ def make_smolvlm(folder, model_type="idefics3", **vision):
 
 def export_tower(folder, quant, path=None):
     """A file with `vision_encoder` alone."""
-    stored, path = open_tower(folder), path or folder / f"{quant}.pte"
+    stored, path = open_tower(open_checkpoint(folder)), path or folder / f"{quant}.pte"
     with path.open("wb") as file, conversion_pool() as pool:
         container = Container(file, program_bytes(stored.model))
         writer = EncoderWriter(stored, quant, container, pool, lambda _: None)

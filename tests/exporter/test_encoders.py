@@ -7,8 +7,9 @@ import pytest
 import transformers
 
 from runner.errors import InputError, ModelError
+from runner.exporter.checkpoint import open_checkpoint
 from runner.exporter.families.bert import open_bert
-from runner.exporter.families.siglip import open_tower
+from runner.exporter.vision import open_tower
 from runner.program import read_program
 from runner.runtime import open_runtime
 from runner.runtime.encoder import Encoder
@@ -109,4 +110,4 @@ def test_a_tower_with_a_missing_tensor_is_refused(tmp_path):
     encoders.make_smolvlm(tmp_path)
     tiny.edit_tensors(tmp_path, lambda tensors: tensors.pop("model.vision_model.post_layernorm.bias"))
     with pytest.raises(ModelError, match="missing tensor .*post_layernorm"):
-        open_tower(tmp_path)
+        open_tower(open_checkpoint(tmp_path))

@@ -131,7 +131,7 @@ def test_a_failure_in_mid_stream_raises(client):
         ({"background": True}, "keeps no state"),
         ({"input": [{"id": "msg_1"}]}, "keeps no state"),
         ({"input": []}, "one or more"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, r"input\[0\].content\[0\].*only text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, r"content\[0\].image_url must be a"),
         ({"tools": [{"type": "web_search"}]}, "runs no tools"),
         ({"input": "\x01" * 200}, "holds 128"),
     ],

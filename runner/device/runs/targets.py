@@ -5,13 +5,18 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
 
 from runner.device.app import App
 from runner.device.children import child_command
 from runner.device.runs.llama_main_output import Output, RunFailure, read_output, split_runs
 from runner.errors import InputError
 from runner.validation.subject import Prompt, Subject
+
+if TYPE_CHECKING:
+    from runner.validation.picture_sample import PictureSample
 
 # Older binaries have no --prompt_file, so it is kept for a prompt near Linux's limit on one argument.
 LONGEST_ARGUMENT_BYTES = 100_000
@@ -89,6 +94,18 @@ def run_as_app(app: App, turns: Sequence[tuple[Prompt, int]]) -> list[Output | R
     except RunFailure as failure:  # it ended there, so the later turns are run without that one
         return [*results, failure, *(run_as_app(app, rest) if (rest := turns[len(results) + 1 :]) else ())]
     return results
+
+
+def run_on_picture(app: App, sample: "PictureSample") -> Output:
+    """On the wheel's MultimodalRunner, whose seqLen always counts the prompt. Raises RunFailure."""
+    subject = app.subject
+    with tempfile.NamedTemporaryFile(suffix=".npy") as tiles:
+        np.save(tiles.name, sample.tiles)
+        flags = [f"--model_path={subject.program.path}", f"--tokenizer_path={app.tokenizer}", f"--tiles={tiles.name}"]
+        flags += [f"--cpu_threads={subject.threads or -1}", f"--seq_len={len(sample.prompt.ids) + sample.budget}"]
+        flags += [f"--text={text}" for text in sample.texts]
+        done = _execute(child_command("stock_multimodal"), flags, _APP_SECONDS, "MultimodalRunner")
+    return read_output(sample.texts[-1], done.returncode, done.stdout, done.stderr)
 
 
 def _execute(command: Sequence[str], flags: list[str], timeout: float, name: str) -> subprocess.CompletedProcess[bytes]:

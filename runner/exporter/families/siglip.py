@@ -1,21 +1,15 @@
 """The SigLIP tower of SmolVLM and SmolVLM2, with the connector that leads from it to the language model."""
 
 import math
-from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
-
-from runner.exporter.checkpoint import StoredModel, check_tensors
 from runner.exporter.encoder import COLOURS, VisionEncoder
 from runner.exporter.families.encoder_layout import EncoderLayout, Modules
 from runner.exporter.parameters import Linear, Vector, input_scales
 from runner.exporter.settings import Settings
-from runner.exporter.tensors import Tensor, read_folder, require_floats
-from runner.files import read_object
 from runner.program.format import MAX_ENCODER_TOKENS
 
 TOWER, CONNECTOR = "model.vision_model", "model.connector"
+TOWER_PREFIXES = (f"{TOWER}.", f"{CONNECTOR}.")  # of its tensors' names
 MAX_PATCH_SIZE = 64
 # What transformers assumes for a key that vision_config leaves out.
 DEFAULTS = {
@@ -66,30 +60,3 @@ def describe_tower(config: Settings) -> VisionEncoder:
         connector=connector,
         connector_scales=input_scales(connector),
     )
-
-
-def open_tower(folder: Path) -> StoredModel[VisionEncoder]:
-    config = Settings(read_object(folder / "config.json"), str(folder / "config.json"))
-    model = describe_tower(config)
-    tensors: dict[str, Tensor] = {}
-    for name, tensor in read_folder(folder).items():
-        if name.startswith((f"{TOWER}.", f"{CONNECTOR}.")):
-            require_floats(tensor)
-            tensors[name] = tensor
-    kernel = f"{model.patches.name}.weight"
-    check_tensors(folder, tensors, model.stored() | {kernel: (model.width, COLOURS, *[model.patch_size] * 2)})
-    return StoredModel(config, model, tensors | {kernel: _Flattened(tensors[kernel])})
-
-
-@dataclass(frozen=True)
-class _Flattened:
-    """A convolution's kernel as a matrix."""
-
-    kernel: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.kernel.shape[0], math.prod(self.kernel.shape[1:])
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.kernel.read(start, stop).reshape(stop - start, -1)

@@ -1,0 +1,81 @@
+"""The pictures of a conversation: reading the parts that hold them, and how many tiles each gets."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from runner.errors import InputError
+from runner.images.pictures import Picture
+from runner.images.processor import Layout, Processor
+
+_DETAILS = {"low": 1, "high": None, "auto": None, "original": None}  # the most tiles for each
+
+
+class Placed(NamedTuple):
+    picture: Picture
+    layout: Layout
+
+
+def read_part(part: Mapping[str, Any], name: str, open_paths: bool) -> Picture:
+    """OpenAI's `image_url` part, which holds a data URL, or the `image` part of transformers."""
+    if part["type"] == "image_url":
+        holder = part.get("image_url")
+        settings = holder if isinstance(holder, Mapping) else {"url": holder}
+        if not isinstance(url := settings.get("url"), str):
+            raise InputError(f'{name} must be {{"type": "image_url", "image_url": {{"url": "data:..."}}}}.')
+        picture = Picture.from_data_url(url, name)
+    else:
+        settings, sources = part, (part.get(key) for key in ("image", "path", "url"))
+        picture = _read_source(next((each for each in sources if each is not None), None), name, open_paths)
+    detail = settings.get("detail")
+    if detail is not None and not (isinstance(detail, str) and detail in _DETAILS):
+        raise InputError(f"The detail of {name} is {detail!r:.40}. Use low, high or auto.")
+    return replace(picture, max_tiles=_DETAILS[detail]) if detail else picture
+
+
+def _read_source(source: Any, name: str, open_paths: bool) -> Picture:
+    if isinstance(source, Picture):
+        return source
+    if isinstance(source, Image.Image):
+        return Picture.from_pillow(source, name)
+    if isinstance(source, bytes | bytearray):
+        return Picture.from_bytes(bytes(source), name)
+    if isinstance(source, str) and (not open_paths or source.lower().startswith(("data:", "http://", "https://"))):
+        return Picture.from_data_url(source, name)
+    if open_paths and isinstance(source, str | PathLike):
+        return Picture.from_file(source)
+    kinds = "a path, a file's bytes, a Pillow image or a data URL" if open_paths else "a data URL"
+    raise InputError(f'{name} must have {kinds} as its "image".')
+
+
+def as_url_part(picture: Picture) -> dict[str, Any]:
+    detail = {"detail": "low"} if picture.max_tiles else {}
+    return {"type": "image_url", "image_url": {"url": picture.data_url(), **detail}}
+
+
+def lay_out(
+    pictures: list[Picture], processor: Processor, max_tiles: int | None, context: int
+) -> tuple[list[Placed], str | None]:
+    """One message's pictures, with fewer tiles and a notice of that if they would crowd the context.
+
+    No other message has a say, so a picture is cut in the same way in every turn, and stays cached.
+    """
+
+    def within(limit: int | None) -> list[Placed]:
+        return [Placed(each, processor.layout(each.size, each.max_tiles or limit)) for each in pictures]
+
+    placed = wanted = within(max_tiles)
+    while _count(placed) > max(processor.tiles_within(context), len(placed)):
+        placed = within(max(each.layout.tiles for each in placed) - 1)
+    if placed == wanted:
+        return placed, None
+    what = "picture has" if len(placed) == 1 else f"{len(placed):,} pictures have"
+    tiles = f"{_count(placed):,} tile{'s' * (_count(placed) > 1)}"
+    return placed, f"The {what} {tiles} instead of {_count(wanted):,}, to fit the context of {context:,} tokens."
+
+
+def _count(placed: list[Placed]) -> int:
+    return sum(each.layout.tiles for each in placed)
