@@ -29,11 +29,19 @@ def find_model(
     runtime: str,
     progress: Progress | None,
     job: Job | None = "generate",
+    base: _Path | None = None,
 ) -> ModelFiles:
     """The files that `open_engine` loads, downloaded and exported if need be."""
     context, runtime = checked_context(context), "native" if prefers_native(runtime) else "stock"
     return resolve(
-        name_or_path, revision=revision, quant=quant, context=context, runtime=runtime, job=job, progress=progress
+        name_or_path,
+        revision=revision,
+        quant=quant,
+        context=context,
+        runtime=runtime,
+        job=job,
+        base=base,
+        progress=progress,
     )
 
 
@@ -53,6 +61,7 @@ def open_for(
     runtime: str = "auto",
     prompt_cache: bool = False,
     draft: _Path | None = None,
+    base: _Path | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
     **settings: Any,
@@ -61,7 +70,7 @@ def open_for(
 
     `settings` are those of `Engine.open`.
     """
-    files = find_model(name_or_path, revision, quant, context, runtime, progress, job)
+    files = find_model(name_or_path, revision, quant, context, runtime, progress, job, base)
     program = read_program(files.program)
     require_job(job, embeds(program), name_or_path)
     if not isinstance(tokenizer, Tokenizer):

@@ -192,9 +192,11 @@ def load(
     parallel: int | None = None,
     prompt_cache: bool = False,
     draft: _Path | None = None,
+    base: _Path | None = None,
 ) -> Model:
     """Load a .pte, a folder or a Hub name. A Hugging Face checkpoint is exported once, into the cache.
 
+    `base` is an adapter's base model, if that is not where the adapter says.
     ExecuTorch's thread pool belongs to the process, and so does `threads`: the last model loaded sets it for all.
     """
     loaded = open_for(
@@ -212,5 +214,6 @@ def load(
         parallel=parallel,
         prompt_cache=prompt_cache,
         draft=draft,
+        base=base,
     )
     return Model(loaded, chat_template)

@@ -51,7 +51,9 @@ def command(
     with terminal_progress() as progress:
         # A first run's download and export are no part of the load time.
         find_model(
-            model, progress=progress, **{name: loading[name] for name in ("revision", "quant", "context", "runtime")}
+            model,
+            progress=progress,
+            **{name: loading[name] for name in ("revision", "quant", "context", "runtime", "base")},
         )
     started = perf_counter()
     with closing(open_model(model, loading)) as engine, exit_on_interrupt(), terminal_progress() as progress:

@@ -5,13 +5,14 @@ from typing import Any
 import click
 
 from runner.cli.device import target_option
+from runner.cli.options import BASE_FLAG
 from runner.cli.output import notify, write
 from runner.cli.progress import terminal_progress
 from runner.exporter import CACHE_TYPES, QUANTS, Recipe
 from runner.sizes import parse_bytes
 
 
-@click.command()
+@click.command(params=[BASE_FLAG])
 @click.argument("model")
 @click.option("-o", "--output", metavar="DIR", required=True, help="The folder for model.pte and the tokenizer.")
 @click.option("--quant", type=click.Choice(QUANTS), help="[default: q8 for a small model, q4 for a large one]")
@@ -39,7 +40,7 @@ def command(model: str, output: str, context: int | None, kv: str | None, memory
     data = None if flags["calibration_data"] is None else read_corpus(flags["calibration_data"]).sequences
     recipe = Recipe.of(flags["quant"], context, flags["calibrate"], kv, data)
     budget = None if memory is None else Budget(memory, context, kv)
-    order = Order(recipe, budget, flags["target"], with_tokenizer=True)
+    order = Order(recipe, budget, flags["target"], with_tokenizer=True, base=flags["base"])
     with terminal_progress() as progress:
         program, notices = export_for_app(model, output, order, flags["revision"], progress)
     notify(*notices)

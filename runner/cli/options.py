@@ -55,7 +55,9 @@ DRAFT_FLAG = _flag("--draft", str, "MODEL", "A small model of the same vocabular
 IMAGE_TILES_FLAG = _flag(
     "--image-tiles", int, "N", "The most tiles for each picture. 1 is the fastest, and sees least."
 )
+BASE_FLAG = _flag("--base", str, "CHECKPOINT", "An adapter's base model.  [default: the one that the adapter names]")
 _MODEL_FLAGS = [
+    BASE_FLAG,
     _flag("--revision", str, "REV", "A branch, tag or commit on the Hub."),
     _flag("--quant", click.Choice(QUANTS), None, "The quantization, if the model is exported now."),
     CONTEXT_FLAG,

@@ -29,6 +29,7 @@ class Order:
     budget: Budget | None
     release: Release | None
     with_tokenizer: bool
+    base: str | os.PathLike[str] | None = None  # for an adapter
 
 
 def export(
@@ -44,6 +45,7 @@ def export(
     memory: int | str | None = None,
     target: str | None = None,
     calibration_data: str | os.PathLike[str] | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Write a Hugging Face checkpoint or LoRA adapter as `output/model.pte`, with its tokenizer's files.
 
@@ -51,6 +53,7 @@ def export(
     as in "1.5G", settles whichever of the two is left out. With `target`, an ExecuTorch release such as "1.2",
     `output/device/tokenizer.json` is written too, and a model that this release would get wrong is refused.
     `calibration_data` is a file of your own text or chats to calibrate on, and implies `calibrate`.
+    `base` is an adapter's base model, if that is not where the adapter says.
 
     >>> export("HuggingFaceTB/SmolLM2-360M-Instruct", "smol", quant="q4")
     PosixPath('smol/model.pte')
@@ -58,7 +61,9 @@ def export(
     budget = None if memory is None else Budget(_limit(memory), context, kv)
     release = None if target is None else parse_release(target)
     data = None if calibration_data is None else read_corpus(calibration_data).sequences
-    order = Order(Recipe.of(quant, context, calibrate, kv, data), budget, release, with_tokenizer=release is not None)
+    order = Order(
+        Recipe.of(quant, context, calibrate, kv, data), budget, release, with_tokenizer=release is not None, base=base
+    )
     return export_for_app(name_or_path, output, order, revision, progress)[0]
 
 
@@ -82,7 +87,7 @@ def export_for_app(
 
     if order.release:
         _refuse_before_download(name_or_path, revision, order.release)
-    return publish(name_or_path, output, order.recipe, order.budget, revision, progress, finish), notices
+    return publish(name_or_path, output, order.recipe, order.budget, revision, progress, finish, order.base), notices
 
 
 def _limit(memory: object) -> int:

@@ -22,6 +22,15 @@ __all__ = [
 
 MODULES = "modules.json"  # of sentence-transformers
 
+# The files that hold the weights, or list their shards. The first that a folder has is the one.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
 # A run from the cache imports this module but exports nothing, so the functions import the rest.
 
 

@@ -8,6 +8,7 @@ from runner.errors import ModelError
 from runner.exporter.advice import refuse_experts_and_mamba, unknown_family
 from runner.exporter.decoder import Architecture
 from runner.exporter.families import gemma, granite, lfm2, llama, qwen, siglip
+from runner.exporter.quantized import check_quantization
 from runner.exporter.settings import Settings
 
 # What transformers assumes for a key that config.json leaves out. A multimodal Gemma's leaves out most.
@@ -129,12 +130,7 @@ def text_settings(values: dict[str, Any], name: str) -> Settings:
 
 def describe(config: Settings) -> Architecture:
     refuse_experts_and_mamba(config)
-    for key in ("quantization_config", "quantization"):
-        if config.get(key):
-            raise ModelError(
-                f"{config.name}: {key} says that the weights are already quantized. "
-                "Export the fp32, fp16 or bf16 checkpoint that they came from."
-            )
+    check_quantization(config)
     is_gemma4 = config.get("model_type") == "gemma4_text"
     for key in ("attn_logit_softcapping", *["per_layer_config"] * (not is_gemma4)):
         if config.get(key):

@@ -1,30 +1,30 @@
 """A checkpoint's tensors, checked against what its architecture needs."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from runner.errors import ModelError
+from runner.exporter import ADAPTER_FILES
 from runner.exporter.adapter import Adapter
 from runner.exporter.architectures import describe, text_settings
 from runner.exporter.decoder import EMBEDDING, HEAD, Architecture
 from runner.exporter.families.siglip import TOWER_PREFIXES
 from runner.exporter.network import Network
 from runner.exporter.parameters import Embedding, Linear, Shapes, Vector
+from runner.exporter.quantized import join_quantized
 from runner.exporter.settings import Settings
-from runner.exporter.tensors import Rows, Scaled, Tensor, read_all, read_folder, require_floats, row_blocks
+from runner.exporter.tensors import Rows, Scaled, StoredTensor, Tensor, read_all, read_folder, row_blocks
 from runner.files import read_object
 
 # What sees or hears, Qwen3.5's extra head that predicts several tokens, and a buffer that old versions saved.
 _OTHER_MODULES = "vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|mtp"
-UNUSED = re.compile(rf"(model\.)?({_OTHER_MODULES})\..*|.*\.rotary_emb\.inv_freq")
-MULTIMODAL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
-# A model that was saved without its head has no prefix to its names.
-BARE_MODEL = re.compile(r"^(?=embed_tokens|layers\.|norm\.|embedding_norm\.|per_layer_)")
+UNUSED = re.compile(rf"model\.({_OTHER_MODULES})\..*|.*\.rotary_emb\.inv_freq")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 N = TypeVar("N", bound=Network, covariant=True)
 
 
@@ -35,6 +35,7 @@ class StoredModel(Generic[N]):
     tensors: dict[str, Tensor]
     # The matrices and tables that are written with their own levels (grid.py). Nothing may rescale, rotate or tune one.
     kept: frozenset[str] = frozenset()
+    notes: tuple[str, ...] = ()  # for the user, on what was left out
 
     def weight(self, matrix: Linear | Embedding) -> Tensor:
         return self._view(matrix, "weight") if isinstance(matrix, Linear) else self.tensors[f"{matrix.name}.weight"]
@@ -55,7 +56,7 @@ class StoredModel(Generic[N]):
 
     def _view(self, matrix: Linear, kind: str) -> Tensor:
         part = matrix.part
-        tensor = self.tensors[f"{part.module if part else matrix.name}.{kind}"]
+        tensor = self.tensors[f"{matrix.module}.{kind}"]
         if part:
             tensor = Rows(tensor, part.first, part.run, part.stride, (matrix.rows, *tensor.shape[1:]))
         return tensor if matrix.scale == 1 else Scaled(tensor, matrix.scale)
@@ -70,33 +71,74 @@ def open_checkpoint(folder: Path, adapter_folder: Path | None = None, *, has_hea
     if not has_head:
         model = replace(model, has_head=False, tied=False, unused=model.unused | {f"{HEAD}.weight", f"{HEAD}.bias"})
     adapter = Adapter(adapter_folder) if adapter_folder else None
-    tensors: dict[str, Tensor] = {}
-    for stored_name, tensor in read_folder(folder).items():
-        if name := _rename(stored_name):
-            require_floats(tensor)
-            tensors[name] = tensor
 
+    def rename(stored_name: str) -> str | None:
+        name = _usual_name(stored_name)
+        return None if UNUSED.fullmatch(name) or name in model.unused else name
+
+    stored = {name: tensor for stored_name, tensor in read_folder(folder).items() if (name := rename(stored_name))}
+    _refuse_unmerged(folder, stored)
+    stored, notes = _without_other_heads(stored, model)
+    tensors = join_quantized(stored, config)
     embedding, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
-    if model.tied and (stored := tensors.get(embedding) or tensors.get(head)):  # either may be the copy that was saved
-        tensors = {embedding: stored, head: stored} | tensors
+    if model.tied and (table := tensors.get(embedding) or tensors.get(head)):  # either may be the copy that was saved
+        tensors = {embedding: table, head: table} | tensors
     if adapter:
-        tensors = adapter.apply(tensors, _rename)
-        if model.tied and adapter.keeps_tie and embedding in tensors:
-            tensors[head] = tensors[embedding]
+        base, tensors = tensors, adapter.apply(tensors, model, rename)
+        model = _with_biases(model, tensors.keys() - base.keys())
+    elif any((folder / name).exists() for name in ADAPTER_FILES):
+        notes.append("The adapter beside the weights was taken as merged into them. If it is not, give them as --base.")
 
     # A fine-tune may resize the vocabulary and leave vocab_size as it was, so the tensor decides.
     rows = tensors[embedding].shape[:1] if embedding in tensors else ()
     model = replace(model, vocab_size=max((1, *rows)))
-    tensors = {name: tensor for name, tensor in tensors.items() if name not in model.unused}
     of_tower = TOWER_PREFIXES if model.tower else ()  # `open_tower` checks those
     of_decoder = {name: tensor for name, tensor in tensors.items() if not name.startswith(of_tower)}
     check_tensors(adapter_folder or folder, of_decoder, model.stored())
     _check_tables(folder, model)
-    return StoredModel(config, replace(model, tied=has_head and _equal(tensors[embedding], tensors[head])), tensors)
+    model = replace(model, tied=has_head and _equal(tensors[embedding], tensors[head]))
+    return StoredModel(config, model, tensors, notes=tuple(notes))
 
 
-def _rename(name: str) -> str | None:
-    return None if UNUSED.fullmatch(name) else BARE_MODEL.sub("model.", MULTIMODAL_PREFIX.sub("", name))
+def _usual_name(name: str) -> str:
+    """A model may have been saved without the class that holds its head, or inside another."""
+    inner = _WRAPPERS.sub("", name)
+    return inner if inner.startswith(f"{HEAD}.") else f"model.{inner}"
+
+
+def _refuse_unmerged(folder: Path, stored: Iterable[str]) -> None:
+    if any(".lora_A." in name or ".base_layer." in name for name in stored):
+        raise ModelError(
+            f"{folder} holds a model with PEFT's layers still in it. "
+            "Save the adapter alone, or call merge_and_unload() before saving."
+        )
+
+
+def _without_other_heads(
+    stored: dict[str, StoredTensor], model: Architecture
+) -> tuple[dict[str, StoredTensor], list[str]]:
+    """Trainers leave such modules as a value head beside the model. They cannot change its logits."""
+
+    def module(name: str) -> str:
+        return name.removeprefix("model.").partition(".")[0]
+
+    known = set(map(module, [*model.stored(), *(TOWER_PREFIXES if model.tower else ())]))
+    others = dict.fromkeys(module(name) for name in stored if module(name) not in known)
+    notes = [f"{_some(others)} was left out, as no part of the language model."] if others else []
+    return {name: tensor for name, tensor in stored.items() if module(name) in known}, notes
+
+
+def _with_biases(holder: Any, biases: Collection[str]) -> Any:
+    """A copy in which the matrices that own these tensors have a bias. An adapter can add one."""
+    if isinstance(holder, Linear):
+        return replace(holder, bias=holder.bias or f"{holder.module}.bias" in biases)
+    if type(holder) is tuple:
+        return tuple(_with_biases(item, biases) for item in holder)
+    if is_dataclass(holder) and not isinstance(holder, type):
+        return replace(
+            holder, **{each.name: _with_biases(getattr(holder, each.name), biases) for each in fields(holder)}
+        )
+    return holder
 
 
 def check_tensors(folder: Path, tensors: dict[str, Tensor], expected: Shapes) -> None:

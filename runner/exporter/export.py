@@ -109,7 +109,7 @@ def write_decoder(
         "get_llama_main_kv": recipe.kv,
         **origin_metadata(source, quant + "-calibrated" * recipe.calibrate),
         **(more_metadata or {}),
-        NOTES_METADATA: grids.report(checkpoint.kept),
+        NOTES_METADATA: [*checkpoint.notes, *grids.report(checkpoint.kept)],
     }
     if model.tower:
         metadata |= read_processor(folders, checkpoint.config, model.tower, tokenizer).metadata()

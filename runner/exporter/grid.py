@@ -4,15 +4,18 @@ Quantization-aware training leaves them so, and so does every symmetric quantize
 and with scales of our own, would add the very error that the trainer worked to avoid.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from runner.exporter.adapter import Merged
 from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.decoder import EMBEDDING, HEAD
 from runner.exporter.parameters import Linear
 from runner.exporter.quantize import GROUP, TINY, Quantized, from_bf16, pack_levels, to_bf16
+from runner.exporter.quantized import Dequantized
 from runner.exporter.tensors import Tensor, row_blocks
 
 LOWEST_LEVEL = {"q4": -8, "q8": -128}
@@ -49,13 +52,17 @@ class Grids:
 
     checkpoint: Checkpoint
     found: dict[str, Grid]  # by the name of a matrix or table
+    obstacles: tuple[str, ...] = ()  # for each that was quantized once, but lies on no grid of ours: why not
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Grids":
         model = checkpoint.model
-        stored = (matrix for matrix in model.matrices if not (model.tied and matrix.name == HEAD))
+        stored = [matrix for matrix in model.matrices if not (model.tied and matrix.name == HEAD)]
         found = {matrix.name: grid for matrix in stored if (grid := find_grid(checkpoint.weight(matrix)))}
-        return cls(checkpoint, found | ({HEAD: found[EMBEDDING]} if model.tied and EMBEDDING in found else {}))
+        missed = (each.module if isinstance(each, Linear) else each.name for each in stored if each.name not in found)
+        obstacles = tuple(filter(None, (_obstacle(checkpoint.tensors[f"{module}.weight"]) for module in missed)))
+        tie = {HEAD: found[EMBEDDING]} if model.tied and EMBEDDING in found else {}
+        return cls(checkpoint, found | tie, obstacles)
 
     @property
     def quant(self) -> str | None:
@@ -92,7 +99,17 @@ class Grids:
             lines.append(f"XNNPACK takes no negative scales, so {clipped:,} weights at the top moved down one level.")
         if self.quant and (lost := self.found.keys() - kept):
             lines.append(f"{len(lost)} matrices were rounded a second time. --quant {self.quant} keeps their levels.")
+        for obstacle, count in Counter(self.obstacles).items():
+            lines.append(f"{count} quantized matrices were rounded a second time, because {obstacle}.")
         return lines
+
+
+def _obstacle(tensor: Tensor) -> str | None:
+    if isinstance(tensor, Dequantized):
+        return tensor.obstacle
+    if isinstance(tensor, Merged) and (isinstance(tensor.base, Dequantized) or find_grid(tensor.base)):
+        return "the adapter moves their weights off their levels"
+    return None
 
 
 class _Fit(NamedTuple):

@@ -29,8 +29,12 @@ class Linear:
     scale: float = 1.0  # of its result, folded into its weights
     part: FusedRows | None = None
 
+    @property
+    def module(self) -> str:
+        return self.part.module if self.part else self.name
+
     def stored(self) -> Shapes:
-        module, rows = (self.part.module, self.part.rows) if self.part else (self.name, self.rows)
+        module, rows = self.module, self.part.rows if self.part else self.rows
         return {f"{module}.weight": (rows, self.columns)} | ({f"{module}.bias": (rows,)} if self.bias else {})
 
     def split(self, *sizes: int, repeats: int = 1) -> list["Linear"]:

@@ -1,4 +1,4 @@
-"""Read safetensors files a few rows at a time.
+"""Read files of weights a few rows at a time.
 
 The `safetensors` package gives bf16 only through torch, and a memory map would count the whole checkpoint as resident.
 """
@@ -12,12 +12,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from runner.errors import ModelError
+from runner.exporter import WEIGHT_FILES
+from runner.exporter.pickles import read_pickled_header
 from runner.exporter.quantize import from_bf16
 from runner.exporter.settings import Settings
 from runner.files import parse_object, read_object
 from tokenizer.files import describe_foreign
 
-DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+DTYPES = {
+    name: np.dtype(code) for name, code in (FLOATS | {"F8_E4M3": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8"}).items()
+}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 BLOCK = 2**17  # weights handled at once: a block and its temporaries stay in the L2 cache
 
@@ -47,17 +52,28 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
 
-    def read(self, start: int, stop: int) -> np.ndarray:
+    def read_raw(self, start: int, stop: int) -> np.ndarray:
         dtype, row = DTYPES[self.dtype], math.prod(self.shape[1:])
         raw = np.empty((stop - start, *self.shape[1:]), dtype)
         with self.path.open("rb") as file:
             file.seek(self.offset + start * row * dtype.itemsize)
             if file.readinto(raw.data) != raw.nbytes:
                 raise ModelError(f"{self.path} changed while it was being read. Export again.")
-        values = from_bf16(raw) if self.dtype == "BF16" else raw.astype(np.float32, copy=False)
+        return raw
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        raw, widen = self.read_raw(start, stop), {"BF16": from_bf16, "F8_E4M3": _from_e4m3}.get(self.dtype)
+        with np.errstate(over="ignore"):
+            values = widen(raw) if widen else raw.astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise ModelError(f"{self.path}: tensor {self.name!r} holds NaN or infinity. Use an undamaged checkpoint.")
         return values
+
+
+def _from_e4m3(codes: np.ndarray) -> np.ndarray:
+    """Its bits, put into an fp16, give 2^-8 of its value. It has no infinity, and one NaN of each sign."""
+    halves = (codes & 0x80).astype(np.uint16) << 8 | (codes & 0x7F).astype(np.uint16) << 7
+    return np.where(codes & 0x7F == 0x7F, np.nan, halves.view(np.float16).astype(np.float32) * 256)
 
 
 @dataclass(frozen=True)
@@ -95,8 +111,10 @@ class Scaled:
 
 def read_file(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
-        raise ModelError(f"{path} does not exist. Download the whole checkpoint, in the safetensors format.")
+        raise ModelError(f"{path} does not exist. Download the whole checkpoint.")
     size = path.stat().st_size
+    if path.suffix == ".bin":
+        return {name: _entry(path, name, entry, 0, size) for name, entry in read_pickled_header(path).items()}
     with path.open("rb") as file:
         head = file.read(1024)
         header_size = int.from_bytes(head[:8], "little")
@@ -123,11 +141,11 @@ def _entry(path: Path, name: str, entry: Any, data_start: int, file_size: int) -
     raise ModelError(f"{path}: the header's entry for tensor {name!r} is damaged. Download it again.")
 
 
-def read_folder(folder: Path) -> dict[str, StoredTensor]:
-    """The tensors of model.safetensors, or else of the shards that the index lists."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return read_file(single)
+def read_folder(folder: Path, names: tuple[str, ...] = WEIGHT_FILES) -> dict[str, StoredTensor]:
+    """The tensors of the first of these files that exists, or of the shards that it lists."""
+    index = folder / next((name for name in names if (folder / name).exists()), names[0])
+    if index.suffix != ".json":
+        return read_file(index)
     places = Settings(read_object(index), str(index)).section("weight_map").values
     for shard in places.values():
         # By name, not by resolved path: the Hub's cache is made of links that lead out of the folder.
@@ -140,7 +158,7 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
 
 
 def require_floats(tensor: StoredTensor) -> None:
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in FLOATS:
         raise ModelError(
             f"{tensor.path}: tensor {tensor.name!r} has type {tensor.dtype!r}, as in an already quantized model. "
             "Export the fp32, fp16 or bf16 checkpoint."

@@ -6,17 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from runner.cache import key_of
-from runner.errors import ModelError
-from runner.exporter import DEFAULT_CONTEXT, Recipe, check_config, export_checkpoint, is_embedding_model
+from runner.errors import InputError, ModelError
+from runner.exporter import (
+    ADAPTER_FILES,
+    DEFAULT_CONTEXT,
+    WEIGHT_FILES,
+    Recipe,
+    check_config,
+    export_checkpoint,
+    is_embedding_model,
+)
 from runner.files import read_object
 from runner.sources import layout
-from runner.sources.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX, Progress
+from runner.sources.layout import ADAPTER_CONFIG, CONFIG, Progress
 from runner.sources.places import Folder, Place, Repository, existing_path, open_repository
+
+Name = str | os.PathLike[str]
 
 
 def holds_checkpoint(place: Place) -> bool:
     return ADAPTER_CONFIG in place.files or (
-        CONFIG in place.files and any(name.endswith((".safetensors", WEIGHTS_INDEX)) for name in place.files)
+        CONFIG in place.files and any(name.endswith((".safetensors", *WEIGHT_FILES)) for name in place.files)
     )
 
 
@@ -26,14 +36,19 @@ class Checkpoint:
     base: "Checkpoint | None" = None  # set when `place` holds an adapter
 
     @classmethod
-    def open(cls, place: Place, progress: Progress | None, refresh: bool = False) -> "Checkpoint":
+    def open(
+        cls, place: Place, progress: Progress | None, refresh: bool = False, base: Name | None = None
+    ) -> "Checkpoint":
+        """`base` takes the place of the one that an adapter names."""
         if not holds_checkpoint(place):
             raise ModelError(_describe_lack(place))
-        if not _is_adapter(place):
+        if base is not None and ADAPTER_CONFIG not in place.files:
+            raise not_an_adapter(place.name)
+        if base is None and not _is_adapter(place):
             return cls(place)
-        if ADAPTER_WEIGHTS not in place.files:
-            raise ModelError(f"{place.name} has no {ADAPTER_WEIGHTS}. Save the adapter with safe_serialization=True.")
-        return cls(place, cls(_open_base(place, progress, refresh)))
+        if not any(name in place.files for name in ADAPTER_FILES):
+            raise ModelError(f"{place.name} has no {ADAPTER_FILES[0]}. Save the adapter with save_pretrained.")
+        return cls(place, cls(_open_base(place, base, progress, refresh)))
 
     @property
     def public_name(self) -> str:
@@ -110,16 +125,18 @@ class Checkpoint:
             self.base.remember()
 
     def _small_files(self) -> list[str]:
-        own = [ADAPTER_CONFIG] if self.base else [WEIGHTS_INDEX] if self._is_sharded() else []
+        own = [ADAPTER_CONFIG] if self.base else [self._weight_file] if self._weight_file.endswith(".json") else []
         return own + layout.tokenizer_files(self.place.files) + layout.embedding_files(self.place.files)
 
-    def _is_sharded(self) -> bool:
-        return WEIGHTS_INDEX in self.place.files and WEIGHTS not in self.place.files
+    @property
+    def _weight_file(self) -> str:
+        names = ADAPTER_FILES if self.base else WEIGHT_FILES
+        return next((name for name in names if name in self.place.files), names[0])
 
     def _weights(self) -> list[str]:
-        if not self._is_sharded():
-            return [ADAPTER_WEIGHTS if self.base else WEIGHTS]
-        index = self.place.folder / WEIGHTS_INDEX
+        if not self._weight_file.endswith(".json"):
+            return [self._weight_file]
+        index = self.place.folder / self._weight_file
         shards = read_object(index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise ModelError(f"{index} has no weight_map of tensor names to file names. Download it again.")
@@ -128,18 +145,26 @@ class Checkpoint:
 
 def _is_adapter(place: Place) -> bool:
     """A merged model often keeps its adapter's config, and then its own weights are the truth."""
-    return ADAPTER_CONFIG in place.files and WEIGHTS not in place.files and WEIGHTS_INDEX not in place.files
+    return ADAPTER_CONFIG in place.files and not any(name in place.files for name in WEIGHT_FILES)
 
 
-def _open_base(adapter: Place, progress: Progress | None, refresh: bool) -> Place:
+def not_an_adapter(name: Name) -> InputError:
+    return InputError(f"{name} has no {ADAPTER_CONFIG}, so it is no adapter and takes no base. Leave --base out.")
+
+
+def _open_base(adapter: Place, given: Name | None, progress: Progress | None, refresh: bool) -> Place:
     adapter.fetch([ADAPTER_CONFIG])
     config = read_object(adapter.folder / ADAPTER_CONFIG)
-    name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    way_out = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the base model's folder or Hub name."
-    if not name or not isinstance(name, str) or not isinstance(revision, str | None):
+    name: Any = config.get("base_model_name_or_path")
+    revision = config.get("revision")
+    way_out = "Give the base model's folder or Hub name with --base."
+    if given is not None:
+        name, revision, path = given, None, existing_path(given)
+    elif not name or not isinstance(name, str) or not isinstance(revision, str | None):
         raise ModelError(f"The adapter {adapter.name} does not name its base model. {way_out}")
-    # A path in a downloaded adapter is one of its author's machine, and must not pick a folder of this one.
-    path = (existing_path(name) or existing_path(adapter.folder / name)) if isinstance(adapter, Folder) else None
+    else:
+        # A path in a downloaded adapter is one of its author's machine, and must not pick a folder of this one.
+        path = (existing_path(name) or existing_path(adapter.folder / name)) if isinstance(adapter, Folder) else None
     try:
         base = Folder.open(path) if path else open_repository(name, revision, progress, refresh=refresh)[0]
     except (ModelError, OSError) as error:
@@ -159,11 +184,11 @@ def _describe_lack(place: Place) -> str:
         return f"{place.name} holds a .pte but no checkpoint to export. Give the model that it was made from."
     if has(".gguf"):
         return f"{place.name} holds GGUF files, which are llama.cpp's. Give the model that they were made from."
-    if has(".safetensors"):
+    if has(".safetensors", *WEIGHT_FILES):
         return f"{place.name} has weights but no {CONFIG}. Give the whole folder that save_pretrained wrote."
-    if has("pytorch_model.bin", "pytorch_model.bin.index.json", ".pth", ".pt"):
+    if has(".pth", ".pt"):
         return (
-            f"{place.name} has only pickled weights, which can run code when they are read. "
+            f"{place.name} has only pickled weights, in a layout other than transformers'. "
             "Save the model as safetensors with transformers' save_pretrained."
         )
     return f"{place.name} holds no model: it has neither a .pte nor a {CONFIG} with safetensors weights."

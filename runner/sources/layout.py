@@ -11,11 +11,6 @@ from tokenizer.files import FILE_NAMES as TOKENIZERS
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is done, and out of how much
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-WEIGHTS, WEIGHTS_INDEX, ADAPTER_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "adapter_model.safetensors",
-)
 TEMPLATES = "additional_chat_templates"
 _SETTINGS = (
     CONFIG,

@@ -11,7 +11,7 @@ from runner.errors import InputError, ModelError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
 from runner.sources import disk
-from runner.sources.checkpoint import Checkpoint
+from runner.sources.checkpoint import Checkpoint, Name
 from runner.sources.layout import CONFIG, Progress, tokenizer_files
 from runner.sources.manifest import Manifest
 from runner.sources.places import Folder
@@ -29,6 +29,7 @@ def publish(
     revision: str | None,
     progress: Progress | None,
     finish: Callable[[Path], None] | None = None,
+    base: Name | None = None,
 ) -> Path:
     """Export into `output`. `finish` may add files to the folder that it is given before they all move there."""
     if output == "":  # most likely an unset variable, and Path would take it for the current folder
@@ -36,7 +37,7 @@ def publish(
     output = Path(os.path.expanduser(output))
     if output.exists() and not output.is_dir():
         raise ModelError(f"{output} is a file, but an export is a folder. Give a new or empty folder.")
-    checkpoint = open_checkpoint(name_or_path, revision, progress, refresh=True)
+    checkpoint = open_checkpoint(name_or_path, revision, progress, refresh=True, base=base)
     _refuse_early(checkpoint, output)
     if budget and checkpoint.embeds():
         raise InputError(f"{name_or_path} is an embedding model, with no cache to fit to a memory. Leave that out.")

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from runner.errors import ModelError
 from runner.program.format import Job
 from runner.sources import layout
-from runner.sources.checkpoint import Checkpoint, Recipe, holds_checkpoint
+from runner.sources.checkpoint import Checkpoint, Name, Recipe, holds_checkpoint, not_an_adapter
 from runner.sources.layout import ModelFiles, Progress
 from runner.sources.places import Folder, Place, existing_path, open_repository
 from runner.sources.store import cached_export
@@ -24,6 +24,7 @@ def resolve(
     context: int | None = None,
     runtime: str | None = None,
     job: Job | None = None,
+    base: Name | None = None,
     progress: Progress | None = None,
 ) -> ModelFiles:
     """The files of a .pte, a folder or a Hub name, downloaded and exported if need be.
@@ -33,7 +34,7 @@ def resolve(
     refused before its weights are downloaded.
     """
     recipe = Recipe.of(quant, None if runtime == "native" else context)
-    has_options = quant is not None or context is not None
+    has_options = quant is not None or context is not None or base is not None
     path = existing_path(name_or_path)
     if path and not path.is_dir():
         data = path.with_suffix(".ptd")
@@ -41,12 +42,14 @@ def resolve(
     else:
         place, file = (Folder.open(path), None) if path else open_repository(name_or_path, revision, progress)
         if not file and (not layout.programs(place.files) or (has_options and holds_checkpoint(place))):
-            checkpoint = Checkpoint.open(place, progress)
+            checkpoint = Checkpoint.open(place, progress, base=base)
             files = replace(cached_export(checkpoint, recipe, progress, context, job), from_checkpoint=True)
             checkpoint.remember()
         else:
             files = _ready_made(place, file)
         files = replace(files, source=place.name)
+    if base is not None and not files.from_checkpoint:
+        raise not_an_adapter(name_or_path)
     fixed = {} if files.from_checkpoint else {"quant": quant, "context": None if runtime else context}
     notices = [f"{name_or_path} is already exported, so its {name} cannot be changed." for name in fixed if fixed[name]]
     if path and revision is not None:
@@ -98,15 +101,20 @@ def resolve_tokenizer(name_or_path: str | os.PathLike[str], revision: str | None
 
 
 def open_checkpoint(
-    name_or_path: str | os.PathLike[str], revision: str | None, progress: Progress | None, *, refresh: bool = False
+    name_or_path: str | os.PathLike[str],
+    revision: str | None,
+    progress: Progress | None,
+    *,
+    refresh: bool = False,
+    base: Name | None = None,
 ) -> Checkpoint:
     path = existing_path(name_or_path)
     if path is None:
         repository, file = open_repository(name_or_path, revision, progress, refresh=refresh)
         if not file:
-            return Checkpoint.open(repository, progress, refresh)
+            return Checkpoint.open(repository, progress, refresh, base)
     elif path.is_dir():
-        return Checkpoint.open(Folder.open(path), progress, refresh)
+        return Checkpoint.open(Folder.open(path), progress, refresh, base)
     kind = _kind_of(path) or "one file"
     raise ModelError(f"{name_or_path} is {kind}, not a checkpoint. Give a Hugging Face folder or an org/name.")
 
