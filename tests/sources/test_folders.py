@@ -74,7 +74,7 @@ def test_an_adapter_is_merged_and_follows_its_base(checkpoint, files, tmp_path):
 
 @pytest.mark.parametrize("base", [None, 7, "/no/such/base", "."])
 def test_an_adapter_without_a_usable_base_says_how_to_name_one(files, tmp_path, base):
-    with pytest.raises(ModelError, match="Set base_model_name_or_path"):
+    with pytest.raises(ModelError, match="with --base"):
         resolve(write_folder(tmp_path / "lora", adapter(files["model.safetensors"], base)[0]))
 
 

@@ -128,7 +128,7 @@ def test_an_adapter_fetches_its_base_at_its_revision(hub, files):
 
 def test_a_downloaded_adapter_cannot_name_a_local_folder(hub, files, checkpoint):
     hub.push("me/lora", adapter(files["model.safetensors"], str(checkpoint))[0])
-    with pytest.raises(ModelError, match="base_model_name_or_path"):
+    with pytest.raises(ModelError, match="with --base"):
         resolve("me/lora")
 
 
@@ -163,7 +163,7 @@ def test_a_gated_repository_says_what_to_do_and_opens_to_a_token(hub, files, mon
     ],
 )
 def test_refusals_say_why(hub, files, name, revision, status, words):
-    hub.push("org/pickled", {"config.json": files["config.json"], "pytorch_model.bin": b"x"})
+    hub.push("org/pickled", {"config.json": files["config.json"], "consolidated.00.pth": b"x"})
     hub.push("org/gguf", {"q4.gguf": b"x"})
     hub.status = status
     with pytest.raises(RunnerError, match=words):
