@@ -16,6 +16,7 @@ from runner.device.app import App, wishes_for
 from runner.device.checks import all_verdicts
 from runner.device.folder import write_device_folder
 from runner.files import read_text
+from runner.program.format import embeds
 from runner.sizes import parse_bytes
 from runner.validation.check import Checker, Checks, Request
 from runner.validation.subject import Subject
@@ -46,6 +47,9 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
         subject = Subject.find(model, progress=progress, **loading)
     notify(*subject.notices)
     report: dict[str, Any] = {"model": str(subject.program.path), "tokenizer": str(subject.vocabulary.file)}
+    if embeds(subject.program):
+        explain_crashes(model)
+        return _conclude(_embedding_verdicts(subject, flags), report, as_json)
     with terminal_progress() as progress:
         if flags["fix"]:
             wishes = wishes_for(subject, flags["target"], flags["assume_nfc"])
@@ -55,13 +59,29 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     notify(*folder.lines() if flags["fix"] else ())
     report["device_tokenizer"] = str(app.tokenizer)
     explain_crashes(model)
-    checks = []
     with terminal_progress() as progress:
         desktop = Checker(subject, Request(reference=flags["reference"], text=flags["text"], progress=progress))
-        for name, verdict in _with_progress(all_verdicts(app, desktop, flags["memory"])):
-            checks.append({"name": name, **asdict(verdict)})
-            if not as_json:
-                write(_lines(name, verdict))
+        _conclude(all_verdicts(app, desktop, flags["memory"]), report, as_json)
+
+
+def _embedding_verdicts(subject: Subject, flags: dict[str, Any]) -> Checks:
+    from runner.device.embedding import device_verdicts
+    from runner.validation.embedding_checks import EmbeddingChecker
+
+    if flags["fix"]:
+        raise click.UsageError("--fix writes a tokenizer for ExecuTorch's text runner, which cannot embed.")
+    texts = flags["text"] and [line for line in flags["text"].splitlines() if line.strip()]
+    with terminal_progress() as progress:
+        yield from EmbeddingChecker(subject).verdicts(flags["reference"], texts, progress)
+    yield from device_verdicts(App.of(subject, flags["device_tokenizer"], flags["target"]), flags["memory"])
+
+
+def _conclude(verdicts: Checks, report: dict[str, Any], as_json: bool) -> None:
+    checks = []
+    for name, verdict in _with_progress(verdicts):
+        checks.append({"name": name, **asdict(verdict)})
+        if not as_json:
+            write(_lines(name, verdict))
     failed = sum(check["status"] == "fail" for check in checks)
     summary = f"{failed} of {len(checks)} checks failed." if failed else "No check failed."
     write((json.dumps({"ok": not failed, **report, "checks": checks}) if as_json else summary) + "\n")

@@ -22,6 +22,7 @@ from runner.device.memory import estimate_memory
 from runner.device.pictures import picture_steps
 from runner.device.settings import android_settings
 from runner.program import xnnpack
+from runner.program.format import embeds
 from runner.sizes import spell_bytes
 from runner.validation.delegates import DelegateSurvey
 from runner.validation.describe import describe
@@ -56,7 +57,9 @@ def command(model: str, android: bool, as_json: bool, loading: dict[str, Any], *
     if loading["tokenizer"]:
         _ = subject.vocabulary  # a .pte may come without a tokenizer, but one that is named has to load
     notify(*subject.notices)
-    if app:
+    if app and embeds(subject.program):
+        report, text = _embedding_app(app, flags)
+    elif app:
         report = android_settings(app, messages, {"enable_thinking": False} if flags["no_think"] else {})
         text = _table(_android_rows(report)) + "\n" + (report["kotlin"] or visible(report["kotlin_problem"]) + "\n")
     else:
@@ -64,6 +67,18 @@ def command(model: str, android: bool, as_json: bool, loading: dict[str, Any], *
         report = describe(subject) | {"memory": memory.data()}
         text = _table([*_rows(report), ("memory", str(memory))])
     write(json.dumps(report) + "\n" if as_json else text)
+
+
+def _embedding_app(app: App, flags: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    from runner.device.embedding import app_settings
+
+    if given := [name for name in ("prompt", "system", "chat", "no_think") if flags[name]]:
+        raise click.UsageError(
+            f"An embedding model holds no conversation, so leave --{given[0].replace('_', '-')} out."
+        )
+    report = app_settings(app)
+    files = [("modulePath", report["model_path"]), ("tokenizer", report["tokenizer_path"])]
+    return report, _table([*files, *report["steps"].items(), ("ExecuTorch", f"{report['oldest_release']} or later")])
 
 
 def _messages(chat: Path | None, system: str | None, prompt: str | None) -> list[Message]:
@@ -92,6 +107,8 @@ def _rows(report: dict[str, Any]) -> _Rows:
         yield "context", f"{generation['context']:,} tokens. {generation['context_note'] or ''}".strip(" .")
         yield "chunk", f"{generation['chunk']:,} tokens in one call"
         yield "vocabulary", f"{generation['vocab_size']:,}"
+    elif embedding := report["embedding"]:
+        yield from _embedding_rows(embedding)
     else:
         yield "convention", report["problem"]
     yield "methods", "\n".join(_signature(name, method) for name, method in report["methods"].items()) or "none"
@@ -100,7 +117,18 @@ def _rows(report: dict[str, Any]) -> _Rows:
     yield "delegates", (", ".join(report["delegates"]) or "none") + elsewhere + survey
     yield "operators", _operators(report["operators"])
     yield "quantization", "\n".join(report["quantization"]) or "none that can be seen"
-    yield "stop ids", _stop_ids(report["stop_ids"])
+    if not report["embedding"]:
+        yield "stop ids", _stop_ids(report["stop_ids"])
+
+
+def _embedding_rows(pipeline: dict[str, Any]) -> _Rows:
+    yield "embedding", f"{pipeline['dimensions']:,} dimensions, {'not ' * (not pipeline['normalize'])}normalized"
+    yield "pooling", ", ".join(pipeline["pooling"]) + ", without the prompt" * (not pipeline["include_prompt"])
+    yield "context", f"the {'last' if pipeline['cut_left'] else 'first'} {pipeline['longest']:,} tokens of a text"
+    named = (
+        (name + " (default)" * (name == pipeline["default_prompt"]), text) for name, text in pipeline["prompts"].items()
+    )
+    yield "prompts", "\n".join(f"{name}: {text!r}" for name, text in named if text) or "none"
 
 
 def _signature(name: str, method: dict[str, Any]) -> str:

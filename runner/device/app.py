@@ -16,6 +16,7 @@ from runner.device.releases import (
     tokenizer_needs,
 )
 from runner.errors import InputError
+from runner.program.format import embeds
 from runner.sequences.convention import declared_ids
 from runner.sources import Progress
 from runner.validation.describe import generating_methods
@@ -77,6 +78,8 @@ def wishes_for(subject: Subject, release: Release | None, assume_nfc: bool = Fal
 
 def _default_tokenizer(subject: Subject, release: Release | None, progress: Progress | None) -> Path:
     """That of `llama-main export` if there is one, or else the original file."""
+    if embeds(subject.program):
+        return subject.vocabulary.file
     folder = subject.tokenizer_path / DEVICE_FOLDER
     if subject.from_checkpoint and subject.tokenizer_path == subject.program.path.parent:
         # The export is in the cache, and stands for what `llama-main export` would write.

@@ -12,7 +12,7 @@ from runner.errors import InputError, ModelError, RunnerError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
 from runner.program import read_program
-from runner.program.format import NOTES_METADATA
+from runner.program.format import NOTES_METADATA, embeds
 from runner.sizes import parse_bytes
 from runner.sources import Progress, resolve_tokenizer
 from runner.sources.publish import publish
@@ -82,7 +82,9 @@ def export_for_app(
         notices.extend(_confirm_operators(stage, order.release))
         if order.budget:
             notices.append(_confirm_fit(stage, order.budget.limit))
-        if order.with_tokenizer:
+        if embeds(read_program(stage / PROGRAM)):
+            notices.append("This is an embedding model. `llama-main inspect --android` says how an app calls it.")
+        elif order.with_tokenizer:
             notices.extend(_add_device_folder(stage, order.release, progress))
 
     if order.release:

@@ -60,7 +60,7 @@ class Embedder:
             if not isinstance(tokenizer, Tokenizer):
                 tokenizer = Tokenizer.from_file(tokenizer, cache_dir=tokenizers_dir())
             self.tokenizer = tokenizer
-            self._opening, self._closing = _markers(tokenizer)
+            self._opening, self._closing = markers(tokenizer)
         wanted = checked_context(context) or self.pipeline.longest
         self._layers = layers = _open_layers(program, self.pipeline, runtime, threads)
         self._group_tokens = min(max(_GROUP_WORK // program.path.stat().st_size, _SMALLEST_GROUP), _LARGEST_GROUP)
@@ -216,7 +216,7 @@ def _open_layers(program: Program, pipeline: Pipeline, runtime: str, threads: in
     return HeadlessDecoder(program, runtime, threads, last_only=pipeline.pooling == ["lasttoken"])
 
 
-def _markers(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+def markers(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before a text, and after it."""
     alone, framed = tokenizer.encode(""), tokenizer.encode("a")
     before = next((index for index, token in enumerate(alone) if framed[index] != token), len(alone))

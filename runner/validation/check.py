@@ -54,14 +54,14 @@ class Checker:
             yield "generation", _skip("the model was not run, here or by the C++ runner")
         if request.reference and self.answer:
             arguments = request.reference, request.text, request.progress
-            yield "reference", _attempt(desktop_checks.reference, subject, *arguments)
+            yield "reference", attempt(desktop_checks.reference, subject, *arguments)
 
     def _runnable(self) -> Verdict:
         try:
             refuse_other_backends(self._subject.program)
         except ModelError as error:  # fine for a phone
             return _skip(_sentences(error)[0])
-        return _attempt(self._convention)
+        return attempt(self._convention)
 
     def _fitting(self) -> Verdict:
         try:
@@ -82,14 +82,14 @@ class Checker:
                 self.answer = greedy(subject, session, prompt.ids, self.budget)
                 runtime, notice = session.runtime.name, session.runtime.notice
                 yield "generation", Verdict("pass", f"{len(self.answer)} tokens on the {runtime} runtime")
-                yield "prose", _attempt(desktop_checks.prose, subject, session)
-                yield "long prompt", _attempt(desktop_checks.long_prompt, subject, session)
+                yield "prose", attempt(desktop_checks.prose, subject, session)
+                yield "long prompt", attempt(desktop_checks.long_prompt, subject, session)
                 if takes_pictures(subject.program):
-                    yield "picture", _attempt(self._on_picture, session)
+                    yield "picture", attempt(self._on_picture, session)
         except RunnerError as error:
             yield "generation", _failure(error)
             return
-        yield "runtimes", _attempt(self._on_stock, prompt) if runtime == "native" else _skip(str(notice).rstrip("."))
+        yield "runtimes", attempt(self._on_stock, prompt) if runtime == "native" else _skip(str(notice).rstrip("."))
 
     def _fitted_prompt(self, context: int) -> Prompt:
         if len(self.prompt.ids) + 2 > context:  # a tiny context, or a template with a long system prompt
@@ -110,7 +110,7 @@ class Checker:
         return desktop_checks.runtimes(self._subject, prompt.ids, self.answer, stock)
 
 
-def _attempt(check: Callable[..., Verdict], *arguments: Any) -> Verdict:
+def attempt(check: Callable[..., Verdict], *arguments: Any) -> Verdict:
     try:
         return check(*arguments)
     except RunnerError as error:

@@ -3,10 +3,13 @@
 import math
 from collections import Counter
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec, xnnpack
+from runner.program.format import PIPELINE_METADATA, embeds
+from runner.program.pipeline import Pipeline
 from runner.runtime import native
 from runner.sequences.convention import Convention
 from runner.validation.delegates import survey_delegates
@@ -30,6 +33,7 @@ _QUANTIZED_OPERATORS = {
 # A metadata method that only this exporter writes. The first match wins.
 _EXPORTERS = {
     "get_llama_main_format": "llama-main",
+    PIPELINE_METADATA: "llama-main",
     "get_ar_len": "ExecuTorch's Qualcomm exporter",
     "get_dtype": "optimum-executorch",
     "tokenizer_type": "torchchat",
@@ -40,8 +44,9 @@ _EXPORTERS = {
 def describe(subject: Subject) -> dict[str, Any]:
     """Plain data. `generation` is None, and `problem` says why, for a file that no generate loop of ours can drive."""
     program = subject.program
+    embedding = asdict(Pipeline.read(program)) if embeds(program) else None
     try:
-        generation, problem = _generation(subject.convention), None
+        generation, problem = None if embedding else _generation(subject.convention), None
     except ModelError as error:
         generation, problem = None, str(error)
     backends = sorted({backend for method in program.methods.values() for backend in method.backends})
@@ -53,6 +58,7 @@ def describe(subject: Subject) -> dict[str, Any]:
         "needs_data_files": bool(program.external_keys(program.methods)),
         "exporter": next((name for key, name in _EXPORTERS.items() if key in program.metadata), "unknown"),
         "generation": generation,
+        "embedding": embedding,
         "problem": problem,
         "methods": {name: _method(method) for name, method in program.methods.items()},
         "delegates": backends,
@@ -88,6 +94,8 @@ def is_float32(subject: Subject) -> bool:
 
 def generating_methods(subject: Subject) -> list[Method]:
     methods = subject.program.methods
+    if embeds(subject.program) and "forward" in methods:
+        return [methods["forward"]]
     with suppress(ModelError):
         calls = (subject.convention.prefill, subject.convention.step)
         return [methods[name] for name in {name for call in calls for name in (call.method, call.embedder) if name}]

@@ -1,0 +1,81 @@
+"""An embedding model on a phone. No stock runner embeds, so the app calls the methods itself and pools their result."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from runner.device.app import App
+from runner.device.checks import encoding, release
+from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
+from runner.device.memory import check_memory
+from runner.device.releases import model_needs, oldest_with
+from runner.embedding.embedder import markers
+from runner.program.format import ENCODER_METADATA
+from runner.program.pipeline import Pipeline
+from runner.validation.check import Checks
+from runner.validation.subject import Subject
+from runner.validation.verdicts import Verdict
+
+_OTHER_TOKENIZER = "Give the app Hugging Face's tokenizers library, which reads this tokenizer.json as it is."
+_POOLINGS = {
+    "cls": "the first row",
+    "max": "each column's largest value",
+    "mean": "the mean of the rows",
+    "mean_sqrt_len_tokens": "the sum of the rows over the root of their number",
+    "weightedmean": "the mean of the rows, weighted 1, 2, 3 and so on",
+    "lasttoken": "the last row",
+}
+
+
+def app_settings(app: App) -> dict[str, Any]:
+    """What `inspect --android` reports. `steps` says it in words."""
+    subject, pipeline = app.subject, Pipeline.read(app.subject.program)
+    opening, closing = markers(subject.vocabulary.tokenizer)
+    is_encoder = ENCODER_METADATA in subject.program.metadata
+    settings = asdict(pipeline) | {
+        "model_path": str(subject.program.path),
+        "tokenizer_path": str(subject.vocabulary.file),
+        "method": "forward" if is_encoder or pipeline.pooling == ["lasttoken"] else "forward_all",
+        "chunk": None if is_encoder else app.chunk,
+        "longest": min(pipeline.longest, app.context),
+        "opening_ids": opening,
+        "closing_ids": closing,
+        "oldest_release": str(oldest_with(model_needs([subject.program.methods["forward"]]))),
+    }
+    return settings | {"steps": _steps(pipeline, settings)}
+
+
+def _steps(pipeline: Pipeline, settings: dict[str, Any]) -> dict[str, str]:
+    prompts = [f"{name} is {text!r}" for name, text in pipeline.prompts.items() if text]
+    default = f"by default {pipeline.default_prompt}" if pipeline.default_prompt else "by default none"
+    call = f'Module.execute("{settings["method"]}") takes the ids as int64 [1, tokens]'
+    if chunk := settings["chunk"]:
+        call += f", {chunk} at most, and the first one's position as int64 [1]"
+    rows = "for the last token" if chunk and settings["method"] == "forward" else "for each token"
+    pooling = ", then ".join(_POOLINGS[mode] for mode in pipeline.pooling)
+    return {
+        "prompt": f"goes before the text, {default}: {'; '.join(prompts)}" if prompts else "the model names none",
+        "tokenize": f"with Hugging Face's tokenizers, to {settings['opening_ids']} + text + {settings['closing_ids']}",
+        "cut": f"the text's {'start' if pipeline.cut_left else 'end'}, to {settings['longest']:,} ids in all",
+        "call": f"{call}, and gives a float32 row {rows}",
+        "pool": f"take {pooling}" + ", leaving out the rows up to the prompt's end" * (not pipeline.include_prompt),
+        "finish": "divide by its length, and " * pipeline.normalize + f"keep {pipeline.dimensions:,} numbers",
+    }
+
+
+def device_verdicts(app: App, memory: int | None) -> Checks:
+    subject = app.subject
+    fit = check_memory(subject, memory)
+    yield "memory", replace(fit, remedy=fit.remedy and "Use a smaller model, fewer bits or a shorter --context.")
+    yield "device tokenizer", _tokenizer(subject, app)
+    needs = release(app, model_needs([subject.program.methods["forward"]]))
+    yield "device release", replace(needs, detail=needs.detail.replace("and the tokenizer are", "is"))
+
+
+def _tokenizer(subject: Subject, app: App) -> Verdict:
+    """An app that calls the methods itself is free to use another tokenizer, so this only warns."""
+    try:
+        with DeviceTokenizer(app.tokenizer) as device:
+            found = encoding(subject, device)
+    except DeviceTokenizerError as error:
+        return Verdict("warn", str(error), _OTHER_TOKENIZER)
+    return found if found.status == "pass" else replace(found, status="warn", remedy=_OTHER_TOKENIZER)

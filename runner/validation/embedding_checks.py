@@ -1,0 +1,111 @@
+"""The desktop's half of `llama-main check` for an embedding model."""
+
+import re
+from contextlib import closing
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from runner.embedding import Embedder
+from runner.embedding.pooling import unit_length
+from runner.loading import open_for
+from runner.sources import Progress
+from runner.validation.check import Checks, attempt
+from runner.validation.desktop_checks import EXPORT_AGAIN, OWN_TOKENIZER
+from runner.validation.fidelity import SAMPLE
+from runner.validation.subject import Subject
+from runner.validation.verdicts import Verdict
+
+# A question, an answer to it, and a text on another matter.
+_TRIPLES = [
+    ("How long should I boil an egg?", "Eggs are cooked after ten minutes in boiling water.", "The bank raised rates."),
+    ("When does the train leave?", "The train departs from the station at noon.", "Cats sleep for most of the day."),
+    ("Why is my laptop so slow?", "A computer with a full disk runs slowly.", "She planted tulips in the garden."),
+]
+# Cosines. Rounding alone stays above the first, and below the second it is another model.
+_CLOSE, _BROKEN = 0.99, 0.9
+_MOST_TEXTS = 256
+
+
+class EmbeddingChecker:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        sample = SAMPLE.read_text("utf-8")
+        self._texts = [*(text for triple in _TRIPLES for text in triple), sample]
+
+    def verdicts(self, reference: str | None, texts: list[str] | None, progress: Progress | None) -> Checks:
+        """`texts` are compared with the `reference` checkpoint's."""
+        yield "model", (loading := attempt(self._loading))
+        if loading.status == "fail":
+            return
+        with closing(self._embedder):
+            yield "meaning", attempt(self._meaning)
+            yield "batches", attempt(self._batches)
+            if self._embedder.runtime.name == "native":
+                yield "runtimes", attempt(self._runtimes)
+            else:
+                yield "runtimes", Verdict("skip", "only the stock runtime can run it here")
+            if reference:
+                yield "reference", attempt(self._reference, reference, texts, progress)
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return self._open("auto")
+
+    def _open(self, runtime: str) -> Embedder:
+        subject = self._subject
+        return Embedder(subject.program, subject.vocabulary.tokenizer, runtime=runtime, threads=subject.threads)
+
+    def _loading(self) -> Verdict:
+        embedder = self._embedder
+        return Verdict("pass", f"it embeds up to {embedder.context:,} tokens in {embedder.dimensions:,} dimensions")
+
+    def _meaning(self) -> Verdict:
+        vectors = _embed(self._embedder, self._texts[:-1])
+        questions, answers, others = vectors[0::3], vectors[1::3], vectors[2::3]
+        right = int((_cosines(questions, answers) > _cosines(questions, others)).sum())
+        detail = f"{right} of {len(_TRIPLES)} English questions lie nearer to their answers than to other texts"
+        return Verdict("pass", detail) if right == len(_TRIPLES) else Verdict("warn", detail, OWN_TOKENIZER)
+
+    def _batches(self) -> Verdict:
+        alone = np.concatenate([_embed(self._embedder, [text]) for text in self._texts])
+        return _agreement(_embed(self._embedder, self._texts), alone, "between texts together and alone", EXPORT_AGAIN)
+
+    def _runtimes(self) -> Verdict:
+        with closing(self._open("stock")) as stock:
+            ids = [stock.encode(text, stock.style()).ids for text in self._texts]  # its context may be the shorter
+            both = [np.concatenate([*each.vectors(ids, each.style())]) for each in (self._embedder, stock)]
+        return _agreement(both[0], both[1], "between the native and the stock runtime", EXPORT_AGAIN)
+
+    def _reference(self, checkpoint: str, texts: list[str] | None, progress: Progress | None) -> Verdict:
+        texts = (texts or re.split(r"(?<=\.)\s+", self._texts[-1].strip()) + self._texts)[:_MOST_TEXTS]
+        ours = _embed(self._embedder, texts)
+        settings = {"threads": self._subject.threads, "context": self._embedder.context, "progress": progress}
+        opened = open_for(checkpoint, "embed", quant="fp32", **settings)  # type: ignore[arg-type]
+        with closing(cast(Embedder, opened)) as reference:
+            theirs = _embed(reference, texts)
+        if ours.shape != theirs.shape:
+            detail = f"it has {ours.shape[1]} dimensions, and the reference {theirs.shape[1]}"
+            return Verdict("fail", detail, "Give the checkpoint that it was exported from.")
+        return _agreement(
+            ours, theirs, "with the checkpoint in fp32", "Export it from that checkpoint, with more bits."
+        )
+
+
+def _embed(embedder: Embedder, texts: list[str]) -> np.ndarray:
+    style = embedder.style()
+    return np.concatenate([*embedder.vectors((embedder.encode(text, style).ids for text in texts), style)])
+
+
+def _cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (unit_length(first.astype(np.float64)) * unit_length(second.astype(np.float64))).sum(axis=1)
+
+
+def _agreement(first: np.ndarray, second: np.ndarray, between: str, remedy: str) -> Verdict:
+    cosines = _cosines(first, second)
+    data = {"mean_cosine": float(cosines.mean()), "least_cosine": float(cosines.min()), "texts": len(cosines)}
+    detail = f"mean cosine {cosines.mean():.5f} and least {cosines.min():.5f} {between}, over {len(cosines)} texts"
+    if cosines.min() >= _CLOSE:
+        return Verdict("pass", detail, data=data)
+    return Verdict("warn" if cosines.min() >= _BROKEN else "fail", detail, remedy, data)

@@ -1,0 +1,160 @@
+"""`llama-main embed`, and what the other commands make of an embedding model."""
+
+import io
+import json
+import random
+
+import numpy as np
+import pytest
+
+import runner
+from runner.embedding import Embedder, inputs
+from runner.program import read_program
+from runner.runtime import open_runtime
+from tests.embedding.support import LONGEST, assert_close, copy, reference, save_decoder
+from tests.support import PTE, assert_refused
+
+LINES = ["The cat sleeps.", " the dog, é ", "the " * 99, "[1] a\u2028b"]
+LANGUAGE_MODEL = PTE / "kv-dynamic.pte"
+
+
+def results(done):
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.split("\n")[:-1]]
+
+
+def test_lines_give_json_lines(cli, bert, exported):
+    done = cli("embed", exported, "--prompt-name", "query", stdin="\n".join(LINES).encode())
+    found = results(done)
+    assert_close([each.pop("embedding") for each in found], reference(bert, LINES, prompt_name="query"))
+    assert found == [{"index": n, "text": text, "truncated": n == 2} for n, text in enumerate(LINES)]
+    assert f"1 text was cut to the first {LONGEST} tokens" in done.stderr and "line 3" in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\r", "\n \n\n"])
+def test_a_file_as_people_save_it_gives_the_same(cli, exported, tmp_path, ending):
+    (tmp_path / "in").write_bytes((ending.join(LINES) + ending).encode("utf-8-sig"))
+    assert (
+        cli("embed", exported, tmp_path / "in").stdout == cli("embed", exported, stdin="\n".join(LINES).encode()).stdout
+    )
+
+
+def test_json_lines_keep_their_fields(cli, exported, model):
+    records = [{"id": 2**70, "body": "a\nb", "embedding": [1]}, {"body": "", "tags": ["é", "\ud800"]}, "the cat"]
+    found = results(cli("embed", exported, "--field", "body", stdin="\n".join(map(json.dumps, records)).encode()))
+    assert_close([each["embedding"] for each in found], model.embed(["a\nb", "", "the cat"]))
+    assert (found[0]["id"], found[1]["tags"], found[2]["body"]) == (2**70, ["é", "\ud800"], "the cat")
+    assert results(cli("embed", exported, "--format", "lines", stdin=b'{"a": 1}'))[0]["text"] == '{"a": 1}'
+
+
+def test_an_array_has_a_row_for_each_text(cli, exported, model, tmp_path):
+    texts = [f"{'the cat ' * (n % 17)}{n}" for n in range(1100)]
+    done = cli("embed", exported, "-o", tmp_path / "v.NPY", "--dimensions", 8, stdin=("\n" + "\n".join(texts)).encode())
+    found = np.load(tmp_path / "v.NPY")
+    assert found.dtype == np.float32 and "Blank lines have no row" in done.stderr
+    assert_close(found, model.embed(texts, dimensions=8))
+
+
+def test_an_output_is_never_lost(cli, exported, tmp_path, monkeypatch):
+    out, source = tmp_path / "v.npy", tmp_path / "in.txt"
+    out.write_bytes(b"earlier")
+    source.write_text("a\n" + "the " * 99)
+    assert_refused(cli("embed", exported, source, "-o", out), "--overwrite")
+    assert_refused(cli("embed", exported, source, "-o", source, "--overwrite"), "the input too")
+    assert_refused(cli("embed", exported, source, "-o", out, "--overwrite", "--no-truncate"), "in.txt, line 2")
+    assert_refused(cli("embed", exported, source, "-o", tmp_path), "cannot be written")
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Embedder, "_run", interrupt)
+        assert cli("embed", exported, source, "-o", out, "--overwrite").returncode == 130
+    assert out.read_bytes() == b"earlier" and set(tmp_path.iterdir()) == {out, source}
+    assert cli("embed", exported, source, "-o", out, "--overwrite").returncode == 0 and len(np.load(out)) == 2
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b" \n", ["empty"]),
+        (b"a\ncaf\xe9", ["line 2", "UTF-8"]),
+        ("a".encode("utf-16"), ["line 1", "UTF-8"]),
+        (b'{"text": "a"}\n\n{"text": "b', ["line 3", "JSON object"]),
+        (b'[{"text": "a"}]', ["jq"]),
+        (b'{"content": "a"}', ['"text"', "--field"]),
+        (b"a" * 101, ["100 characters"]),
+    ],
+)
+def test_bad_input_is_named(cli, exported, monkeypatch, data, words):
+    monkeypatch.setattr(inputs, "MAX_LINE_CHARACTERS", 100)
+    assert_refused(cli("embed", exported, stdin=data), *words)
+
+
+def test_any_lines_give_texts_or_an_error_of_ours():
+    generator, read = random.Random(0), 0
+    parts = ['{"text": "a"}', '{"text": 1}', '"b"', "[" * 2000, "{", "\n", "\n", "\n", "\ufeff", " ", "\0", "9" * 5000]
+    for _ in range(1000):
+        file = io.StringIO("".join(generator.choices(parts, k=4)))
+        try:
+            lines = list(inputs.read_texts(file, "f", generator.choice([None, *inputs.FORMATS]), "text"))
+        except runner.InputError as error:
+            assert str(error).startswith("f, line ")
+        else:
+            assert all(isinstance(line.text, str) for line in lines)
+            read += len(lines)
+    assert read > 100
+
+
+def test_each_command_refuses_the_wrong_kind(cli, bert, exported, tmp_path):
+    for model in (copy(bert, tmp_path), exported / "model.pte"):
+        for command in (["run", model, "a"], ["chat", model], ["batch", model, "-"], ["bench", model]):
+            assert_refused(cli(*command, stdin=b'{"prompt": "a"}'), model, "is an embedding model", "llama-main embed")
+    drop_in = cli("--model_path", exported / "model.pte", "--tokenizer_path", exported / "tokenizer.json")
+    assert_refused(drop_in, "is an embedding model")
+    assert_refused(cli("run", LANGUAGE_MODEL, "a", "--draft", exported), "is an embedding model")
+    assert_refused(cli("embed", LANGUAGE_MODEL, stdin=b"a"), "not an embedding model")
+    assert_refused(cli("serve", "--embedding-model", LANGUAGE_MODEL, "--port", 0), "not an embedding model")
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"), [("--quant q4", "4 bits"), ("--kv q8", "KV"), ("--memory 1G", "check"), ("--context 301", "300")]
+)
+def test_export_refuses_what_an_encoder_has_no_use_for(cli, bert, tmp_path, flags, word):
+    assert_refused(cli("export", bert, "-o", tmp_path / "out", *flags.split()), word)
+
+
+def test_inspect_and_the_cache_describe_it(cli, bert, exported):
+    report = json.loads(cli("inspect", exported, "--json").stdout)
+    assert report["runs_here"] and report["exporter"] == "llama-main" and report["embedding"]["longest"] == LONGEST
+    assert "query: 'Find the answer: '" in cli("inspect", bert).stdout
+    assert "damaged" not in cli("cache", "list").stdout
+
+
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+def test_an_app_that_follows_inspect_gets_the_references_vector(cli, bert, tmp_path, kind):
+    import tokenizers
+
+    folder = bert if kind == "encoder" else save_decoder(tmp_path / "model")
+    assert cli("export", folder, "-o", tmp_path / "out", "--quant", "fp32").returncode == 0
+    app = json.loads(cli("inspect", tmp_path / "out", "--android", "--json").stdout)
+    ids = tokenizers.Tokenizer.from_file(app["tokenizer_path"]).encode(app["prompts"]["query"] + LINES[0]).ids
+    assert ids[: len(app["opening_ids"])] == app["opening_ids"] and ids[-1:] == app["closing_ids"]
+    stock = open_runtime(read_program(app["model_path"]), [app["method"]], choice="stock", threads=1)
+    (rows,) = stock.run(app["method"], [np.array([ids]), *[np.array([0])] * bool(app["chunk"])])
+    vector = rows.reshape(-1, app["dimensions"]).mean(axis=0)
+    assert_close(vector / np.linalg.norm(vector), reference(folder, LINES[0], prompt_name="query"))
+
+
+def test_check_compares_with_the_reference(cli, bert, exported, tmp_path):
+    def statuses(*flags):
+        return {
+            each["name"]: each["status"]
+            for each in json.loads(cli("check", exported, "--json", *flags).stdout)["checks"]
+        }
+
+    found = statuses("--reference", bert)
+    assert "fail" not in found.values() and found["reference"] == found["batches"] == "pass"
+    assert found["device tokenizer"] == "warn"  # it has no WordPiece
+    other = statuses("--reference", copy(bert, tmp_path, pooling={"pooling_mode": "max"}), "--memory", "1M")
+    assert other["reference"] == other["memory"] == "fail"
