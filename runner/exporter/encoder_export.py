@@ -105,7 +105,7 @@ class EncoderWriter:
             evaluator = Evaluator(self._stored, _sample_picture(model.image_size))
 
         def smooth(smoothings: Iterable[Smoothing], inputs: dict[Linear, np.ndarray]) -> None:
-            found, divisors = condition(self._stored, smoothings, inputs, feedback=False)
+            found, divisors = condition(self._stored, smoothings, inputs)
             conditionings.update(found)
             for vector, divisor in divisors.items():
                 self._vectors[vector] /= divisor

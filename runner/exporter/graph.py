@@ -93,7 +93,8 @@ class Recorder(Ops[Traced]):
 
     def look_up(self, table: Embedding) -> Traced:
         if table not in self._looked_up:
-            self._looked_up[table] = Traced(self._call_embedding(table))
+            rows = Traced(self._call_embedding(table))
+            self._looked_up[table] = self._hadamard(rows) if self.weights.matrices[table.name].hadamard else rows
         return self._looked_up[table]
 
     def positions(self) -> Traced:
@@ -116,7 +117,9 @@ class Recorder(Ops[Traced]):
         return self._rotations[rope]
 
     def project(self, x: Traced, *matrices: Linear) -> list[Traced]:
-        results = self._open.project(self._inside(x), [self.weights.matrices[matrix.name] for matrix in matrices])
+        written = [self.weights.matrices[matrix.name] for matrix in matrices]
+        x = self._hadamard(x) if written[0].hadamard else x
+        results = self._open.project(self._inside(x), written)
         return [self._result(result) for result in results]
 
     def mean(self, x: Traced, plus: float = 0.0) -> Traced:
@@ -153,6 +156,12 @@ class Recorder(Ops[Traced]):
             self._tensor(result)
         self._states_left -= 1
         return result
+
+    def _hadamard(self, x: Traced) -> Traced:
+        value, matrix = self._inside(x), self.weights.hadamard_matrix()
+        width, size = value.shape[-1], matrix.shape[0]
+        (runs,) = self._open.project(self._open.reshape(value, 1, [width // size, size]), [matrix])
+        return self._result(self._open.reshape(runs, 2, [width]))
 
     def _result(self, value: Value) -> Traced:
         return Traced(source=(self._open, value))

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runner.exporter import hadamard
 from runner.exporter.checkpoint import StoredModel
 from runner.exporter.container import Container, Span
+from runner.exporter.feedback import quantize_q4_with_feedback
 from runner.exporter.grid import quantize_on_grid
 from runner.exporter.network import Network
 from runner.exporter.parameters import Embedding, Linear
-from runner.exporter.quantize import from_bf16, quantize_q4, quantize_q4_with_feedback, quantize_q8
+from runner.exporter.quantize import from_bf16, quantize_q4, quantize_q8
 from runner.exporter.smoothing import Conditioning
 from runner.exporter.tensors import BLOCK, Tensor, row_blocks
 
@@ -29,6 +31,7 @@ class Matrix(NamedTuple):
     data: Span
     scales: Span | None = None
     bias: Span | None = None
+    hadamard: bool = False  # its input, or a row that is looked up in it, must go through that transform
 
 
 def conversion_pool() -> Executor:
@@ -67,6 +70,7 @@ class MatrixWriter:
             data,
             self._container.write(scales) if scales else None,
             None if bias is None else self._container.write([(bias * conditioning.rows).astype(np.float32)]),
+            conditioning.hadamard,
         )
 
 
@@ -89,9 +93,10 @@ def _convert(
         return quantize_on_grid(weight, kind)
     weight *= conditioning.columns
     weight *= np.broadcast_to(conditioning.rows, tensor.shape[0])[slice(*block), None]
+    if conditioning.hadamard:
+        weight = hadamard.undo(weight)
     if kind == "q8":
         return quantize_q8(weight)
-    importance = np.broadcast_to(conditioning.importance, tensor.shape[1])
     if conditioning.feedback:
-        return quantize_q4_with_feedback(weight, importance, conditioning.feedback)
-    return quantize_q4(weight, importance)
+        return quantize_q4_with_feedback(weight, conditioning.feedback)
+    return quantize_q4(weight, np.broadcast_to(conditioning.importance, tensor.shape[1]))

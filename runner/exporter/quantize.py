@@ -4,13 +4,11 @@ q8: int8 [rows, columns] and a float32 scale for each row.
 q4: value + 8 in each nibble, the even column low, and a positive bf16 scale for each 32 columns of a row.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 GROUP = 32
 TINY = 1e-20  # keeps the scale of an all-zero row or group positive, as XNNPACK demands
-STRETCHES = (-0.6, -0.2, 0.2, 0.6, 1.1)  # how many steps past the grid's end a group's extreme may lie
+STRETCHES = (-0.4, 0.0, 0.4, 0.8)  # how many steps past the grid's end a group's extreme may lie
 
 Quantized = tuple[np.ndarray, np.ndarray]  # data and scales
 
@@ -32,43 +30,11 @@ def quantize_q4(weight: np.ndarray, importance: np.ndarray) -> Quantized:
     """Round to nearest, with scales that minimize the squared error weighted by each column's importance."""
     rows = len(weight)
     groups = np.ascontiguousarray(weight.reshape(-1, GROUP).T)  # a group in each column, so that sums vectorize
-    scales = _search_scales(groups, np.tile(importance.reshape(-1, GROUP).T, rows))
-    return pack_levels(_levels(groups, from_bf16(scales))).T.reshape(rows, -1), scales.reshape(rows, -1)
+    scales = search_scales(groups, np.tile(importance.reshape(-1, GROUP).T, rows))
+    return pack_levels(round_to_levels(groups, from_bf16(scales))).T.reshape(rows, -1), scales.reshape(rows, -1)
 
 
-class Feedback(NamedTuple):
-    order: np.ndarray  # of the columns, each group staying together
-    shares: np.ndarray  # row k: how much of each earlier column's rounding error the k-th can make up for
-
-
-def error_feedback(covariance: np.ndarray) -> Feedback:
-    """GPTQ in its LDL form (QuIP's LDLQ), which needs one Cholesky factor of the inputs' covariance and no inverse."""
-    # The strongest inputs go first, while many columns remain to make up for them.
-    energy = np.diag(covariance).reshape(-1, GROUP)
-    within_groups = np.argsort(-energy, axis=1) + GROUP * np.arange(len(energy))[:, None]
-    order = within_groups[np.argsort(-energy.sum(axis=1))].ravel()
-    factor = np.linalg.cholesky(covariance[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
-    return Feedback(order, np.ascontiguousarray((factor / np.diag(factor)).T, np.float32))
-
-
-def quantize_q4_with_feedback(weight: np.ndarray, importance: np.ndarray, feedback: Feedback) -> Quantized:
-    """Round column by column, moving each one to cancel the error that the earlier ones left in the output."""
-    order, shares = feedback
-    columns = np.ascontiguousarray(weight.T)[order]
-    levels, errors = np.empty_like(columns), np.empty_like(columns)
-    scales = np.empty((len(columns) // GROUP, len(weight)), np.uint16)
-    for start in range(0, len(columns), GROUP):
-        group = slice(start, start + GROUP)
-        targets = columns[group] + shares[group, :start] @ errors[:start]
-        scales[order[start] // GROUP] = bits = _search_scales(targets, importance[order[group], None])
-        scale = from_bf16(bits)
-        for k, target in enumerate(targets, start):
-            levels[order[k]] = rounded = _levels(target + shares[k, start:k] @ errors[start:k], scale)
-            errors[k] = columns[k] - rounded * scale
-    return pack_levels(levels).T, scales.T
-
-
-def _levels(values: np.ndarray, scales: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+def round_to_levels(values: np.ndarray, scales: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     out = np.multiply(values, 1 / scales, out=out)
     return np.rint(out, out=out).clip(-8, 7, out=out)
 
@@ -78,13 +44,13 @@ def pack_levels(levels: np.ndarray) -> np.ndarray:
     return codes[0::2] | (codes[1::2] << 4)
 
 
-def _search_scales(groups: np.ndarray, importance: np.ndarray) -> np.ndarray:
+def search_scales(groups: np.ndarray, importance: np.ndarray) -> np.ndarray:
     """bf16 scales for [32, n] groups: try a few grids, refit each by least squares, and keep the best."""
     high, low = np.maximum(groups.max(axis=0), TINY), -groups.min(axis=0)
     best_scales, best_gain = np.maximum(high / 7, low / 8), np.zeros_like(high)
     levels, weighted = np.empty_like(groups), np.empty_like(groups)
     for stretch in STRETCHES:
-        _levels(groups, np.maximum(high / (7 + stretch), low / (8 + stretch)), out=levels)
+        round_to_levels(groups, np.maximum(high / (7 + stretch), low / (8 + stretch)), out=levels)
         np.multiply(levels, importance, out=weighted)
         overlap = np.einsum("ij,ij->j", weighted, groups)
         scales = overlap / np.maximum(np.einsum("ij,ij->j", weighted, levels), TINY)

@@ -3,27 +3,28 @@
 A few input channels are far larger than the rest. They multiply their column's rounding error, and they set the int8
 step of the whole token. Dividing such a channel by s and multiplying its column by s changes nothing in exact
 arithmetic and eases both (as in AWQ and SmoothQuant). The division costs nothing at run time: it goes into the norm's
-weights, or into the rows of the matrix that produces the channel.
+weights, or into the rows of the matrix that produces the channel. hadamard.py then spreads the outliers that are left.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from runner.exporter import hadamard
 from runner.exporter.checkpoint import StoredModel
+from runner.exporter.feedback import Feedback, error_feedback
 from runner.exporter.network import Network
 from runner.exporter.parameters import Linear, Smoothing, Vector
-from runner.exporter.quantize import GROUP, Feedback, error_feedback
+from runner.exporter.quantize import GROUP
 from runner.exporter.tensors import Tensor, row_blocks
 
 ONE = functools.partial(np.ones, 1, np.float32)
 FLOOR = 0.5  # of the median energy, added to each channel's: one that the text left quiet may not stay so
 # The output's error goes as sum(input_energy / s^2) * sum(weight_energy * s^2), which the fourth root of the ratio
-# of the energies minimizes. A little less measured as well, and trusts the short text less.
-EXPONENT = 0.22
-SHRINKAGE = 0.75  # uncorrelated tokens imagined for each column, since a short text overstates the correlations
+# of the energies minimizes.
+EXPONENT = 0.25
 SAMPLED_BLOCKS = 8
 
 
@@ -32,22 +33,33 @@ class Conditioning:
     columns: np.ndarray = field(default_factory=ONE)  # multipliers
     rows: np.ndarray = field(default_factory=ONE)
     importance: np.ndarray = field(default_factory=ONE)  # the energy of each input channel, once divided by `columns`
+    hadamard: bool = False  # whether the input then goes through that transform, which evens out its channels
     feedback: Feedback | None = None
+
+    def prepare_inputs(self, inputs: np.ndarray) -> np.ndarray:
+        """As the prepared matrix gets them."""
+        return hadamard.transform(inputs / self.columns) if self.hadamard else inputs / self.columns
 
 
 def condition(
-    checkpoint: StoredModel[Network], smoothings: Iterable[Smoothing], inputs: dict[Linear, np.ndarray], feedback: bool
+    checkpoint: StoredModel[Network],
+    smoothings: Iterable[Smoothing],
+    inputs: dict[Linear, np.ndarray],
+    *,
+    feedback: Container[str] = (),
 ) -> tuple[dict[Linear, Conditioning], dict[Vector, np.ndarray]]:
-    """How to prepare each matrix, and what to divide each vector by. `inputs` are [tokens, columns]."""
+    """How to prepare each matrix, and what to divide each vector by.
+
+    `inputs` are [tokens, columns]. `feedback` names the matrices that are to be rounded with error feedback.
+    """
     matrices: dict[Linear, Conditioning] = {}
     divisors: dict[Vector, np.ndarray] = {}
-    for readers, source, sharing in smoothings:
+    for smoothing in smoothings:
+        readers, source, sharing = smoothing
         if all(matrix.name in checkpoint.kept for matrix in readers):
             matrices |= dict.fromkeys(readers, Conditioning())
             continue
-        exponent = 0 if any(each.name in checkpoint.kept for each in (*readers, source)) else EXPONENT
-        weights = [checkpoint.weight(matrix) for matrix in readers]
-        found = _condition(weights, inputs[readers[0]], feedback, exponent, sharing)
+        found = _condition(checkpoint, smoothing, inputs[readers[0]], any(each.name in feedback for each in readers))
         matrices |= dict.fromkeys(readers, found)
         divisor = found.columns.reshape(sharing)[:, 0].ravel() if sharing else found.columns
         if isinstance(source, Vector):
@@ -72,25 +84,45 @@ def balance_attention(queries: np.ndarray, keys: np.ndarray) -> list[np.ndarray]
     return [part[None, None] for part in (query_scales, means, 1 / scales)]
 
 
-def _condition(
-    matrices: list[Tensor], inputs: np.ndarray, feedback: bool, exponent: float, shared: tuple[int, int, int] | None
-) -> Conditioning:
-    # Tokens count by their size, so the huge first one dominates in a few layers. Evening them out measured worse.
-    energy = _floored(np.square(inputs).mean(axis=0))
+def column_scales(
+    matrices: list[Tensor], inputs: np.ndarray, sharing: tuple[int, int, int] | None = None
+) -> np.ndarray:
+    """What to multiply the columns of these matrices by, and to divide their input's channels by."""
+    energy = _input_energy(inputs)
     weight_energy = _floored(np.mean([_column_energy(matrix) for matrix in matrices], axis=0))
     ratio = energy / weight_energy
-    if shared:
-        ratio = energy.reshape(shared).mean(axis=1) / weight_energy.reshape(shared).mean(axis=1)
-        ratio = np.repeat(ratio, shared[1], axis=0).ravel()
-    columns = (ratio / np.median(ratio)) ** np.float32(exponent)
-    importance = energy / np.square(columns)
-    if not feedback or len(columns) % GROUP:
-        return Conditioning(columns, importance=importance)
-    scaled = inputs / columns
-    tokens, width = scaled.shape
-    covariance = scaled.T @ scaled / np.float32(tokens + SHRINKAGE * width)
-    np.fill_diagonal(covariance, importance)
-    return Conditioning(columns, importance=importance, feedback=error_feedback(covariance))
+    if sharing:
+        ratio = energy.reshape(sharing).mean(axis=1) / weight_energy.reshape(sharing).mean(axis=1)
+        ratio = np.repeat(ratio, sharing[1], axis=0).ravel()
+    return (ratio / np.median(ratio)) ** np.float32(EXPONENT)
+
+
+def _condition(
+    checkpoint: StoredModel[Network], smoothing: Smoothing, inputs: np.ndarray, feedback: bool
+) -> Conditioning:
+    readers, source, sharing = smoothing
+    columns = column_scales([checkpoint.weight(matrix) for matrix in readers], inputs, sharing)
+    kept_reader = any(matrix.name in checkpoint.kept for matrix in readers)
+    if kept_reader or source.name in checkpoint.kept:
+        columns = np.ones_like(columns)
+    energy = _input_energy(inputs) / np.square(columns)
+    # What attention returns is an average, which has no outliers: there the transform would gain next to nothing.
+    averaged = isinstance(source, Linear) and sharing is not None
+    if kept_reader or averaged or len(columns) % hadamard.SIZE:
+        found = Conditioning(columns, importance=energy)
+    else:
+        found = Conditioning(columns, hadamard=True)
+    if not feedback:
+        return found
+    prior = energy.reshape(-1, 1, GROUP) * np.eye(GROUP, dtype=np.float32)
+    if found.hadamard:
+        prior = hadamard.MATRIX @ prior @ hadamard.MATRIX
+    return replace(found, feedback=error_feedback(found.prepare_inputs(inputs), prior))
+
+
+def _input_energy(inputs: np.ndarray) -> np.ndarray:
+    # Tokens count by their size, so the huge first one dominates in a few layers. Evening them out measured worse.
+    return _floored(np.einsum("ij,ij->j", inputs, inputs) / np.float32(len(inputs)))
 
 
 def _floored(energy: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runner.exporter import hadamard
 from runner.exporter.blocks.attention import Attention
 from runner.exporter.blocks.block import Block
 from runner.exporter.calibration import Calibration
@@ -41,7 +42,7 @@ class Weights:
 
     def table(self, table: Embedding) -> list[Constant]:
         """Its rows, and then its scales if it has any."""
-        kind, (rows, columns), data, scales, _ = self.matrices[table.name]
+        kind, (rows, columns), data, scales, *_ = self.matrices[table.name]
         register = self.constants.register
         if scales is None:
             return [register(data, (rows, columns))]
@@ -53,6 +54,10 @@ class Weights:
         """A matrix of one row that gives its input's mean, plus `eps`."""
         row, bias = (self.constants.write(array) for array in (np.full(width, 1 / width), np.array([eps])))
         return Matrix("fp32", (1, width), row, bias=bias)
+
+    def hadamard_matrix(self) -> Matrix:
+        span = self.constants.write(hadamard.MATRIX)
+        return Matrix("fp32", hadamard.MATRIX.shape, span._replace(digest=hadamard.NAME))
 
 
 class WeightWriter:
@@ -82,7 +87,7 @@ class WeightWriter:
                 self._write_block(block, index, calibration)
         if model.has_head:
             inputs = calibration.head_input() if calibration else {}
-            head = self._smooth([model.head_smoothing], inputs, False)[model.head]
+            head = self._smooth([model.head_smoothing], inputs)[model.head]
             if not model.tied:
                 self._write_matrix(model.head, head)
 
@@ -102,15 +107,14 @@ class WeightWriter:
             with np.errstate(all="ignore"):  # running the block refuses activations that overflow
                 self._balances[block.lookback.cache] = Balance(*balance_attention(*queries_and_keys))
         inputs = calibration.run(block, layer) if calibration else {}
-        for matrix, conditioning in self._smooth(block.smoothing(), inputs, self._recipe.calibrate).items():
+        for matrix, conditioning in self._smooth(block.smoothing(), inputs).items():
             self._write_matrix(matrix, conditioning)
 
-    def _smooth(
-        self, smoothings: list[Smoothing], inputs: dict[Linear, np.ndarray], feedback: bool
-    ) -> dict[Linear, Conditioning]:
+    def _smooth(self, smoothings: list[Smoothing], inputs: dict[Linear, np.ndarray]) -> dict[Linear, Conditioning]:
         if self._kinds[EMBEDDING] == "fp32":
             return {matrix: Conditioning() for smoothing in smoothings for matrix in smoothing.readers}
-        conditionings, divisors = condition(self._checkpoint, smoothings, inputs, feedback)
+        feedback = [name for name, kind in self._kinds.items() if kind == "q4" and self._recipe.calibrate]
+        conditionings, divisors = condition(self._checkpoint, smoothings, inputs, feedback=feedback)
         for vector, divisor in divisors.items():
             self._vectors[vector] /= divisor
         return conditionings

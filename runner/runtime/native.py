@@ -89,7 +89,7 @@ def read_bandwidth(threads: int | None = None) -> float | None:
 
 
 def survey_delegate(blob: memoryview) -> tuple[int, ...] | None:
-    """The norms, rotations, gates and groups of matrices that our kernels fuse. None if they cannot run it."""
+    """How often each fusion fires on our kernels. None if they cannot run it."""
     try:
         return _host().survey_delegate(np.frombuffer(blob, np.uint8))
     except RuntimeError:

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from runner.exporter import hadamard
 from runner.exporter.parameters import Embedding
 from runner.exporter.quantize import GROUP, from_bf16
 from runner.exporter.weights import WeightWriter
@@ -25,15 +26,16 @@ def export_with_twin(folder, name, **options):
     data = data[int.from_bytes(data[24:32], "little") :]
     for matrix, conditioning, stored in written:
         weight = torch.tensor(_restore(data, stored, isinstance(matrix, Embedding)), dtype=torch.float32)
-        columns, rows = (torch.tensor(each, dtype=torch.float32) for each in (conditioning.columns, conditioning.rows))
+        rows = torch.tensor(conditioning.rows, dtype=torch.float32)
         if isinstance(matrix, Embedding):
             if model.get_submodule(matrix.name).weight is model.lm_head.weight:
-                parts["lm_head"] = [(slice(None), weight, columns)]
-            model.get_submodule(matrix.name).weight = torch.nn.Parameter(weight / columns)
+                parts["lm_head"] = [(slice(None), weight, conditioning)]
+            table = hadamard.transform(weight.numpy()) if conditioning.hadamard else weight.numpy()
+            model.get_submodule(matrix.name).weight = torch.nn.Parameter(torch.tensor(table / conditioning.columns))
             continue
         module, _, first, run, stride = matrix.part or (matrix.name, 0, 0, matrix.rows, 0)
         places = [first + row // run * stride + row % run for row in range(matrix.rows)]
-        parts.setdefault(module, []).append((places, weight / rows[:, None] / matrix.scale, columns))
+        parts.setdefault(module, []).append((places, weight / rows[:, None] / matrix.scale, conditioning))
     for module, its_parts in parts.items():
         _replace_forward(model.get_submodule(module), its_parts)
     return path, model
@@ -54,8 +56,8 @@ def _restore(data, matrix, is_table):
 def _replace_forward(module, parts):
     def forward(x):
         out = x.new_empty(*x.shape[:-1], module.out_features)
-        for places, weight, columns in parts:
-            out[..., places] = _as_int8(x / columns) @ weight.T
+        for places, weight, conditioning in parts:
+            out[..., places] = _as_int8(torch.tensor(conditioning.prepare_inputs(x.detach().numpy()))) @ weight.T
         return out if module.bias is None else out + module.bias
 
     module.forward = forward

@@ -87,12 +87,14 @@ FUSIONS = {
     "qwen3.5": {"norms": 2 * 5 + 4 + 1, "rotations": 2, "gates": 2 * 5 + 2, "matrix_groups": 3 * 2},
     "gemma4": {"norms": 5 * 7 + 3 * 2 + 1, "rotations": 5 + 3, "gates": 5 * 2, "matrix_groups": 5 + 3},
 }
+# One for each input of a matrix, the head's too, but none after an attention whose values take the smoothing.
+HADAMARDS = {"granite4": 2 * 3 + 1, "ministral3": 2 * 3 + 1, "lfm2": 3 * 4, "qwen3.5": 3 * 4, "gemma4": 5 * 7 + 1}
 
 
 @pytest.mark.parametrize("name", FUSIONS)
 def test_every_fusion_fires_and_nothing_is_forwarded(checkpoints, name):
     survey = survey_delegates(read_program(tiny.export(checkpoints(name), "fused", quant="q4")), [])
-    assert (survey["forwarded"], survey["fusions"]) == (0, FUSIONS[name] | {"hadamards": 0})
+    assert (survey["forwarded"], survey["fusions"]) == (0, FUSIONS[name] | {"hadamards": HADAMARDS[name]})
 
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "gemma4"])

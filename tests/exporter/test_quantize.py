@@ -3,19 +3,14 @@
 import numpy as np
 import pytest
 
-from runner.exporter.quantize import (
-    GROUP,
-    error_feedback,
-    from_bf16,
-    quantize_q4,
-    quantize_q4_with_feedback,
-    quantize_q8,
-)
+from runner.exporter.feedback import error_feedback, quantize_q4_with_feedback
+from runner.exporter.quantize import GROUP, from_bf16, quantize_q4, quantize_q8
 from runner.validation.fidelity import SAMPLE
 from tests.exporter import tiny
 from tokenizer import Tokenizer
 
 ONES = np.ones(128, np.float32)
+UNCORRELATED = np.tile(np.eye(GROUP, dtype=np.float32), (4, 1, 1))
 
 
 def restore(data, scales):
@@ -52,7 +47,7 @@ def test_important_columns_are_rounded_more_finely(weight):
 def test_feedback_lowers_the_error_on_correlated_inputs_that_it_has_not_seen(weight):
     rng = np.random.default_rng(1)
     seen, unseen = rng.normal(size=(2, 2000, 16)) @ rng.normal(size=(16, 128)) + rng.normal(size=(2, 2000, 128))
-    fed_back = quantize_q4_with_feedback(weight, ONES, error_feedback(seen.T @ seen))
+    fed_back = quantize_q4_with_feedback(weight, error_feedback(seen.astype(np.float32), 17 * UNCORRELATED))
     plain, better = (np.square(unseen @ (restore(*q) - weight).T).mean() for q in (quantize_q4(weight, ONES), fed_back))
     assert better < 0.5 * plain
 
@@ -62,7 +57,7 @@ def test_constant_rows_keep_their_value_and_a_positive_scale(value):
     weight = np.full((1, 128), value, np.float32)
     for data, scales in (
         quantize_q4(weight, ONES),
-        quantize_q4_with_feedback(weight, ONES, error_feedback(np.eye(128))),
+        quantize_q4_with_feedback(weight, error_feedback(np.eye(128, dtype=np.float32), UNCORRELATED)),
     ):
         assert (from_bf16(scales) >= np.finfo(np.float32).tiny).all()  # XNNPACK refuses any other at load
         np.testing.assert_allclose(restore(data, scales), weight, rtol=2**-8, atol=1e-20)

@@ -128,7 +128,7 @@ std::vector<int> snapshot_lengths(const Sequence& sequence) {
   return lengths;
 }
 
-// The norms, rotations, gates and groups of matrices that our backend would fuse. Nothing if it would forward it.
+// How often each fusion would fire in our backend. Nothing if it would forward the graph.
 std::optional<std::tuple<int, int, int, int, int>> survey_delegate(const Input& blob) {
   const Bytes bytes{static_cast<const uint8_t*>(blob.data()), blob.nbytes()};
   // Reading a graph notes where its weights are, and looks at none.

@@ -1,6 +1,7 @@
 // Slots and enumerations follow backends/xnnpack/serialization/schema.fbs in the executorch wheel.
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "graph.h"
 
@@ -44,12 +45,8 @@ Shape read_shape(Bytes list) {
   return shape;
 }
 
-bool is_hadamard(const Value& matrix) {
-  if (matrix.kind != Value::kConstant || !(matrix.shape == Shape{2, {kHadamardSize, kHadamardSize}})) return false;
-  for (int i = 0; i < kHadamardSize * kHadamardSize; i++)
-    if (matrix.data[i] != (__builtin_parity((i / kHadamardSize) & i) ? -1.f : 1.f)) return false;
-  return true;
-}
+// The exporter gives its Hadamard matrix this name. XNNPACK's own cache of weights also goes by their names alone.
+constexpr std::string_view kHadamardName = "llama-main-hadamard-32";
 
 class Reader {
  public:
@@ -88,6 +85,7 @@ class Reader {
     } else if (buffer) {
       value.kind = Value::kConstant;
       value.data = reinterpret_cast<const float*>(constant(buffer, value.shape.count() * sizeof(float)));
+      if (root_.item(8, buffer).string(2) == kHadamardName) hadamard_matrices_.insert(index);
     } else if (flags) {
       value.kind = flags == 1 ? Value::kInput : Value::kOutput, value.argument = tensor.scalar(4);
     }
@@ -219,7 +217,7 @@ class Reader {
       if (bias >= 0) node.in.push_back(bias);
       return graph_.nodes.push_back(node);
     }
-    if (bias < 0 && is_hadamard(weights))
+    if (bias < 0 && hadamard_matrices_.count(filter))
       return graph_.nodes.push_back({Node::kHadamard, {input(fields.scalar(0))}, {output(fields.scalar(3))}});
     support(weights.kind == Value::kWeights && sources_.count(x));
     Value own = weights;  // a copy, because a matrix may be used again with another bias
@@ -235,6 +233,7 @@ class Reader {
   Graph graph_;
   std::map<uint32_t, int> indices_;  // by the file's id
   std::map<int, int> sources_;       // of each quantized value
+  std::set<int> hadamard_matrices_;
   std::vector<bool> written_;
 };
 
