@@ -27,7 +27,7 @@ class Budget:
         model = replace(describe(settings), vocab_size=settings.count("vocab_size"))
 
         def footprint(quant: str) -> Footprint:
-            return Footprint.of(model, choose_kinds(model, quant, recipe.calibrate))
+            return Footprint.of(model, choose_kinds(model, quant, {} if recipe.calibrate else None))
 
         quant = choose_quant(model, recipe)
         asked, context = footprint(quant), self.context and fit_context(model, self.context, name)

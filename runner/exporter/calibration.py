@@ -1,45 +1,66 @@
 """Run the fp32 model over a short text, one block at a time, to see what each matrix is multiplied by."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from runner.exporter.blocks.attention import Attention
+from runner.exporter.blocks.block import Block
 from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.evaluator import Evaluator
 from runner.exporter.parameters import Linear
 from tokenizer import Tokenizer
 
 TEXT = Path(__file__).with_name("calibration.txt")
-SEQUENCE = 256  # tokens; a default export runs one sequence, a calibrated one the whole text
-OWN_SEQUENCES = 32  # the most that are taken from the user's own data
+SHORT_SAMPLE = 256  # tokens: all that a default export runs
+SEQUENCE = 512  # tokens
+MAX_SEQUENCES = 16
+# Every later token attends to the first, so errors in its key and value add up rather than average out.
+FIRST_TOKEN_GAIN = 5
 
 
-def sample_tokens(
-    tokenizer: Tokenizer | None, vocab_size: int, whole: bool, own: Iterable[list[int]] | None = None
-) -> np.ndarray:
-    """[sequences, SEQUENCE] ids. Each sequence opens as a prompt would, with the tokenizer's BOS if it adds one."""
-    if own is not None:  # the user's, end to end
-        ids = list(islice(chain.from_iterable(own), OWN_SEQUENCES * SEQUENCE))
-        length = min(len(ids), SEQUENCE)
-        return np.minimum(np.reshape(ids[: len(ids) // length * length], (-1, length)), vocab_size - 1)
-    if tokenizer is None:  # which channels are large depends little on the text
-        return np.random.default_rng(0).integers(vocab_size, size=(1, SEQUENCE))
-    opening = tokenizer.encode("")[:1]
-    text = TEXT.read_text(encoding="utf-8")[: None if whole else 8 * SEQUENCE]
-    ids = tokenizer.encode(text, add_special_tokens=False) or [0]
-    length = SEQUENCE - len(opening)
-    count = max(1, len(ids) // length) if whole else 1
-    sequences = [opening + ids[i * length : (i + 1) * length] for i in range(count)]
-    return np.minimum(np.array(sequences), vocab_size - 1)
+def short_sample(tokenizer: Tokenizer | None, vocab_size: int) -> np.ndarray:
+    """[1, tokens]: enough to see which channels are large, which depends little on the text."""
+    if tokenizer is None:
+        return np.random.default_rng(0).integers(vocab_size, size=(1, SHORT_SAMPLE))
+    ids = _encode(tokenizer, TEXT.read_text(encoding="utf-8")[: 8 * SHORT_SAMPLE])
+    return np.minimum([ids[:SHORT_SAMPLE]], vocab_size - 1)
+
+
+def long_sample(tokenizer: Tokenizer, vocab_size: int, own: Iterable[list[int]] = ()) -> np.ndarray:
+    """[sequences, tokens], for `--calibrate`: the user's `own` chats or texts, and then ours if there is room."""
+    ours = _encode(tokenizer, TEXT.read_text(encoding="utf-8"))
+    sequences = list(islice(_pack(chain(own, [ours]), tokenizer.encode("")[:1]), MAX_SEQUENCES))
+    return np.minimum(sequences or [ours], vocab_size - 1)
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    """As a prompt would be, with the tokenizer's BOS if it adds one."""
+    return tokenizer.encode("")[:1] + tokenizer.encode(text, add_special_tokens=False) or [0]
+
+
+def _pack(texts: Iterable[list[int]], opening: list[int]) -> Iterator[list[int]]:
+    """End to end. A short remainder is dropped, so that most sequences start where a chat does, as they will in use."""
+    ids: list[int] = []
+    for text in texts:
+        ids += text
+        while len(ids) >= SEQUENCE:
+            yield ids[:SEQUENCE]
+            ids = opening + ids[SEQUENCE:] if len(ids) > 1.25 * SEQUENCE else []
 
 
 class Calibration(Evaluator):
     """What only a decoder needs."""
 
     _checkpoint: Checkpoint
+
+    def run(self, block: Block, layer: int) -> dict[Linear, np.ndarray]:
+        inputs = super().run(block, layer)
+        if isinstance(block, Attention) and block.key:
+            inputs[block.key][:: len(self._positions)] *= FIRST_TOKEN_GAIN
+        return inputs
 
     def queries_and_keys(self, block: Attention, context: int) -> list[np.ndarray]:
         """The next block's, as [tokens, heads, head_dim], rotated as if the tokens lay anywhere in the context."""

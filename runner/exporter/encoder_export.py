@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.exporter.calibration import sample_tokens
+from runner.exporter.calibration import short_sample
 from runner.exporter.checkpoint import StoredModel
 from runner.exporter.constants import Constants
 from runner.exporter.container import Container
@@ -100,7 +100,7 @@ class EncoderWriter:
     def _smooth(self, tokenizer: Tokenizer | None) -> dict[Linear, Conditioning]:
         model, conditionings = self._stored.model, dict[Linear, Conditioning]()
         if isinstance(model, TextEncoder):
-            evaluator = Evaluator(self._stored, sample_tokens(tokenizer, model.vocab_size, False)[:, : model.longest])
+            evaluator = Evaluator(self._stored, short_sample(tokenizer, model.vocab_size)[:, : model.longest])
         else:
             evaluator = Evaluator(self._stored, _sample_picture(model.image_size))
 

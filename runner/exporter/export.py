@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runner.errors import ModelError
-from runner.exporter.calibration import Calibration, sample_tokens
+from runner.exporter.calibration import Calibration, long_sample, short_sample
 from runner.exporter.checkpoint import Checkpoint, open_checkpoint
 from runner.exporter.companions import copy_companions
 from runner.exporter.container import Container
@@ -27,6 +29,8 @@ from runner.program.format import NOTES_METADATA, RING_METADATA, LayerState
 from tokenizer import Tokenizer, TokenizerError
 
 PROGRAM = "model.pte"
+MEASURING_SHARE = 0.3  # of a calibrated export's time
+ReportProgress = Callable[[int, int], None]
 
 
 def fit_context(model: Architecture, context: int, name: str) -> int:
@@ -40,9 +44,7 @@ def fit_context(model: Architecture, context: int, name: str) -> int:
     return min(context, limit)
 
 
-def export(
-    folders: list[Path], out_dir: Path, recipe: Recipe, source: str, progress: Callable[[int, int], None] | None
-) -> Path:
+def export(folders: list[Path], out_dir: Path, recipe: Recipe, source: str, progress: ReportProgress | None) -> Path:
     """`folders` is a checkpoint, or an adapter and then its base. `source` is the name to store."""
     checkpoint = open_checkpoint(folders[-1], folders[0] if len(folders) > 1 else None)
     context = fit_context(checkpoint.model, recipe.context, checkpoint.config.name)
@@ -76,23 +78,27 @@ def write_decoder(
     path: Path,
     recipe: Recipe,
     source: str,
-    progress: Callable[[int, int], None] | None,
+    progress: ReportProgress | None,
     more_metadata: dict[str, str] | None = None,
 ) -> None:
     grids = Grids(checkpoint, {}) if recipe.quant == "fp32" else Grids.of(checkpoint)
     quant = choose_quant(checkpoint.model, recipe, grids.quant)
-    checkpoint, kinds = grids.keep(quant, choose_kinds(checkpoint.model, quant, recipe.calibrate))
+    tokenizer, stop_ids = copy_companions(folders, checkpoint.config, path.parent)
+    costs = None
+    if not recipe.calibrate:
+        sample = short_sample(tokenizer, checkpoint.model.vocab_size)
+    elif tokenizer:
+        own = recipe.calibration_data(path.parent) if recipe.calibration_data else ()
+        sample = long_sample(tokenizer, checkpoint.model.vocab_size, own)
+        costs, progress = _measure_costs(checkpoint, sample, progress)
+    else:
+        raise ModelError(f"{folders[0]} has no tokenizer to read the calibration text with. Add its tokenizer.json.")
+    checkpoint, kinds = grids.keep(quant, choose_kinds(checkpoint.model, quant, costs))
     model, context, chunk = checkpoint.model, recipe.context, min(CHUNK, recipe.context)
     footprint = Footprint.of(model, kinds)
     windows = (layer.window for layer in footprint.declaration.layers if isinstance(layer, LayerState))
     shortest_cache = min((cache_slots(window, context, chunk) for window in windows), default=context)
-    tokenizer, stop_ids = copy_companions(folders, checkpoint.config, path.parent)
-    if recipe.calibrate and not tokenizer:
-        raise ModelError(f"{folders[0]} has no tokenizer to read the calibration text with. Add its tokenizer.json.")
-    calibration = None
-    if (quant, recipe.kv) != ("fp32", "fp32"):
-        own = recipe.calibration_data and recipe.calibration_data(path.parent)
-        calibration = Calibration(checkpoint, sample_tokens(tokenizer, model.vocab_size, recipe.calibrate, own))
+    calibration = None if (quant, recipe.kv) == ("fp32", "fp32") else Calibration(checkpoint, sample)
     metadata = {
         "get_max_seq_len": chunk,
         "get_max_context_len": context,
@@ -126,6 +132,22 @@ def write_decoder(
         plans = [method.finish(segments) for method in methods]
         plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
         container.finish(plans, constant_segment, weights.constants.offsets)
+
+
+def _measure_costs(
+    checkpoint: Checkpoint, sample: np.ndarray, progress: ReportProgress | None
+) -> tuple[dict[str, float], ReportProgress | None]:
+    """What each matrix costs at 4 bits, and where to report the progress of the rest of the export."""
+    from runner.exporter.sensitivity import measure_sensitivity  # it imports torch
+
+    total = checkpoint.model.count_parameters()
+
+    def report(share: float) -> None:
+        if progress:
+            progress(round(share * total), total)
+
+    costs = measure_sensitivity(checkpoint, sample, lambda share: report(MEASURING_SHARE * share))
+    return costs, lambda done, whole: report(MEASURING_SHARE + (1 - MEASURING_SHARE) * done / whole)
 
 
 def _program_bytes(model: Architecture, recipe: Recipe) -> int:

@@ -25,7 +25,7 @@ class Linear:
     rows: int
     columns: int
     bias: bool = False
-    role: str = ""  # for precision.py: "key", "value", "down", or "control" for a few rows that steer a whole head
+    steers: bool = False  # it has a few rows that each steer a whole head, and so it never gets 4 bits
     scale: float = 1.0  # of its result, folded into its weights
     part: FusedRows | None = None
 

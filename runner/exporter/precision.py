@@ -1,12 +1,14 @@
 """How many bits each matrix gets."""
 
+from collections.abc import Mapping
+
 from runner.exporter.decoder import EMBEDDING, HEAD, Architecture
-from runner.exporter.parameters import Linear, parameters_of
+from runner.exporter.parameters import Linear
 from runner.exporter.quantize import GROUP
 from runner.exporter.recipe import Recipe
 
 Q4_FROM_PARAMETERS = 1_000_000_000  # smaller models lose more at 4 bits, and are small and fast at 8
-MIXED_SHARE = 0.11  # of the layers' weights may take 8 bits, which keeps a file within 1.1 times llama.cpp's Q4_0
+MIXED_SHARE = 0.06  # of the layers' weights may take 8 bits, which keeps a file no larger than llama.cpp's Q4_K_M
 
 
 def choose_quant(model: Architecture, recipe: Recipe, own: str | None = None) -> str:
@@ -20,28 +22,24 @@ def tower_quant(quant: str) -> str:
     return "fp32" if quant == "fp32" else "q8"
 
 
-def choose_kinds(model: Architecture, quant: str, mixed: bool) -> dict[str, str]:
-    """q4, q8 or fp32 for each matrix and table, by name."""
+def choose_kinds(model: Architecture, quant: str, costs: Mapping[str, float] | None = None) -> dict[str, str]:
+    """q4, q8 or fp32 for each matrix and table, by name.
+
+    Given what each matrix `costs` at 4 bits, those that cost most for their size get 8.
+    """
     kinds = {matrix.name: quant for matrix in model.matrices}
     if quant != "q4":
         return kinds
-    layers = [[each for each in parameters_of(layer) if isinstance(each, Linear)] for layer in model.layers]
-    eight_bits = [HEAD, *[EMBEDDING] * model.tied]  # at 4 bits the head alone adds half as much error again
+    in_layers = [matrix for matrix in model.matrices if isinstance(matrix, Linear) and matrix.name != HEAD]
+    # At 4 bits the head alone adds a third as much error again.
+    eight_bits = [HEAD, *[EMBEDDING] * model.tied]
     eight_bits += [matrix.name for matrix in model.matrices if matrix.columns % GROUP]
-    eight_bits += [matrix.name for matrix in _in_role("control", layers)]
-    budget = MIXED_SHARE * sum(matrix.rows * matrix.columns for layer in layers for matrix in layer) * mixed
-    for matrix in _most_sensitive(layers):
-        if matrix.rows * matrix.columns <= budget:
-            budget -= matrix.rows * matrix.columns
-            eight_bits.append(matrix.name)
+    eight_bits += [matrix.name for matrix in in_layers if matrix.steers]
+    if costs is not None:
+        sizes = {matrix.name: matrix.rows * matrix.columns for matrix in in_layers}
+        budget = MIXED_SHARE * sum(sizes.values())
+        for name in sorted(sizes, key=lambda name: -costs.get(name, 0) / sizes[name]):
+            if sizes[name] <= budget and name not in eight_bits:
+                budget -= sizes[name]
+                eight_bits.append(name)
     return kinds | dict.fromkeys(eight_bits, "q8")
-
-
-def _most_sensitive(layers: list[list[Linear]]) -> list[Linear]:
-    """The matrices whose 8 bits bought the most fidelity for each byte on SmolLM2-135M."""
-    outermost = [layer for depth in range(len(layers) // 8) for layer in (layers[-1 - depth], layers[depth])]
-    return _in_role("down", outermost) + _in_role("value", layers) + _in_role("key", layers)
-
-
-def _in_role(role: str, layers: list[list[Linear]]) -> list[Linear]:
-    return [matrix for layer in layers for matrix in layer if matrix.role == role]

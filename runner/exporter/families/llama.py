@@ -73,8 +73,8 @@ class LlamaLayout:
             lookback=Lookback(module, window, scale),
             rope=self.rope,
             query=Linear(f"{module}.q_proj", queries, self.width, bias),
-            key=Linear(f"{module}.k_proj", keys, self.width, bias, "key"),
-            value=Linear(f"{module}.v_proj", keys, self.width, bias, "value"),
+            key=Linear(f"{module}.k_proj", keys, self.width, bias),
+            value=Linear(f"{module}.v_proj", keys, self.width, bias),
             output=Linear(f"{module}.o_proj", self.width, queries, bias),
         )
 
@@ -94,7 +94,7 @@ class LlamaLayout:
             gate, up = Linear(prefix(index) + inputs[0], 2 * inner, self.width, bias).split(inner, inner)
         else:
             gate, up = (Linear(prefix(index) + name, inner, self.width, bias) for name in inputs)
-        down = Linear(prefix(index) + output, self.width, inner, bias, "down")
+        down = Linear(prefix(index) + output, self.width, inner, bias)
         return FeedForward(
             norm=self.norm(prefix(index) + norm), gate=gate, up=up, down=down, activation=self.activation
         )
@@ -157,7 +157,7 @@ def phi3(config: Settings) -> Architecture:
     def layer(index: int, attention: Attention) -> Layer:
         fused = replace(attention.query, name=prefix(index) + "self_attn.qkv_proj", rows=queries + 2 * keys)
         query, key, value = fused.split(queries, keys, keys)
-        attention = replace(attention, query=query, key=replace(key, role="key"), value=replace(value, role="value"))
+        attention = replace(attention, query=query, key=key, value=value)
         return attention, layout.feed_forward(index, ("mlp.gate_up_proj", "mlp.down_proj"))
 
     return layout.model(layer(*each) for each in enumerate(_mistral_attentions(layout)))
