@@ -4,6 +4,7 @@ Given to another model as they are, they would stand for other words, and every 
 """
 
 import hashlib
+import logging
 from functools import cache
 
 from runner.api.errors import ApiError, refuse
@@ -25,6 +26,7 @@ _SPECIAL = {
 }
 _EDGE = 3  # a client cuts a long text anywhere, even inside a character, so this many ids at each end prove nothing
 _SEND_TEXT = "Send text instead: in LangChain, pass check_embedding_ctx_length=False"
+_log = logging.getLogger(__name__)
 
 
 def text_of(ids: list[int], name: str) -> str:
@@ -36,7 +38,7 @@ def text_of(ids: list[int], name: str) -> str:
         )
         text = b"".join(spelt).decode(errors="ignore")
         # Another tokenizer's ids spell nonsense, which this one would seldom cut in the same places.
-        again = tokenizer.encode(text, False, parse_special_tokens=False)
+        again = tokenizer.encode_parts([(text, False)])
         if not _SPECIAL.keys().isdisjoint(ids) or _joined(ids[_EDGE:-_EDGE]) in _joined(again):
             return text
     refuse(name, f"has neither OpenAI's token ids (cl100k_base) nor this model's own between its markers. {_SEND_TEXT}")
@@ -56,6 +58,7 @@ def _tokenizer() -> Tokenizer:
     else:
         sample = b"\n".join(map(tokenizer.token_bytes, range(0, _ORDINARY, 97)))
         if hashlib.sha256(sample).hexdigest().startswith(_SAMPLE_DIGEST):
+            _log.warning("Token ids that lack this model's markers are read as OpenAI's (cl100k_base).")
             return tokenizer
         problem = "Its tokens are no longer OpenAI's."
     message = f"Reading OpenAI's token ids takes the tokenizer of {SOURCE}. {problem} {_SEND_TEXT}."

@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from runner.errors import InputError, ModelError
 from runner.exporter import MODULES
 from runner.exporter.architectures import FAMILIES, describe, text_settings
 from runner.exporter.checkpoint import open_checkpoint
+from runner.exporter.companions import TOKENIZER_SETTINGS
 from runner.exporter.encoder_export import write_text_encoder
 from runner.exporter.export import PROGRAM, fit_context, new_program, origin_metadata, write_decoder
 from runner.exporter.families.bert import MODEL_TYPES, describe_bert, open_bert
@@ -85,12 +87,14 @@ def export_embedding(
             notes = {NOTES_METADATA: [] if (home / MODULES).is_file() else [_NO_MODULES]}
             metadata = origin_metadata(source, quant) | pipeline.metadata() | notes
             tokenizer = Tokenizer.from_file(original, tokenizers_dir())
+            for file in filter(Path.is_file, (home / each for each in TOKENIZER_SETTINGS)):
+                shutil.copyfile(file, out_dir / file.name)
             write_text_encoder(open_bert(home), path, quant, tokenizer, metadata, progress)
         else:
             checkpoint = open_checkpoint(folders[-1], adapter, has_head=False)
             recipe = replace(recipe, quant=quant, context=fit_context(checkpoint.model, recipe.context, name))
             write_decoder(checkpoint, folders, path, recipe, source, progress, pipeline.metadata())
-        _write_tokenizer(original, out_dir / _TOKENIZER, settings.lowercase, pipeline)
+        _write_tokenizer(original, out_dir / _TOKENIZER, settings, pipeline)
     return out_dir / PROGRAM
 
 
@@ -101,12 +105,10 @@ def _refuse_for_encoder(recipe: Recipe, name: str) -> None:
         raise InputError(f"{name} is an encoder, which has no KV cache. Leave kv out.")
 
 
-def _write_tokenizer(original: Path, target: Path, lowercase: bool, pipeline: Pipeline) -> None:
+def _write_tokenizer(original: Path, target: Path, settings: SentenceSettings, pipeline: Pipeline) -> None:
     """The reference changes the tokenizer as it loads it. With those changes in the file, an app needs only that."""
     spec = read_object(original)
-    if lowercase:
-        steps = filter(None, [{"type": "Lowercase"}, spec.get("normalizer")])
-        spec["normalizer"] = {"type": "Sequence", "normalizers": list(steps)}
+    spec["normalizer"] = settings.normalizer(spec.get("normalizer"))
     side = "Left" if pipeline.cut_left else "Right"
     spec["truncation"] = {"direction": side, "max_length": pipeline.longest, "strategy": "LongestFirst", "stride": 0}
     spec["padding"] = None

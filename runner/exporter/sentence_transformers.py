@@ -30,13 +30,23 @@ class SentenceSettings:
 
     transformer: Settings
     pooling: Settings
-    normalize: bool
+    normalize: bool  # the vectors
     model: Settings  # of the whole: its prompts
     tokenizer: Settings
 
-    @property
-    def lowercase(self) -> bool:
-        return self.transformer.flag("do_lower_case")
+    def normalizer(self, stored: Any) -> Any:
+        """The first stage of tokenizer.json, once the reference has loaded it."""
+        config = self.tokenizer
+        is_berts = str(config.get("tokenizer_class")).startswith("BertTokenizer")
+        if is_berts and isinstance(stored, dict) and stored.get("type") == "BertNormalizer":
+            stored = stored | {
+                "lowercase": config.flag("do_lower_case", True),
+                "handle_chinese_chars": config.flag("tokenize_chinese_chars", True),
+                "strip_accents": config.get("strip_accents"),
+            }
+        if self.transformer.flag("do_lower_case"):
+            return {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *filter(None, [stored])]}
+        return stored
 
     def pipeline(self, width: int, positions: int) -> Pipeline:
         """`positions` is the most tokens that the layers can take."""

@@ -63,6 +63,12 @@ def test_the_old_layout_lowercasing_and_a_cut_on_the_left(bert, tmp_path):
     ]
 
 
+def test_berts_config_file_overrules_its_tokenizer_json(bert, tmp_path):
+    folder = copy(bert, tmp_path, tokenizer_config={"do_lower_case": True, "tokenize_chinese_chars": False})
+    texts = [*TEXTS, "a語b"]
+    assert_close(embed(folder, texts), reference(folder, texts))
+
+
 def test_a_change_to_the_pooling_is_exported_again(bert, tmp_path):
     folder = copy(bert, tmp_path, config_sentence_transformers={"truncate_dim": 20})
     assert_close(embed(folder), reference(folder))

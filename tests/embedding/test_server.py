@@ -76,6 +76,24 @@ def test_openais_ids_are_read_as_their_text(client, bert, cl100k):
         reference(bert, ["hello world", "tiktoken is great!"]),
     )
     assert_close(vectors(client, [cl100k.encode(text).ids for text in TEXTS]), reference(bert))
+    tag = [
+        8144,
+        366,
+        27963,
+        29,
+        1603,
+        279,
+        4320,
+        11,
+        323,
+        694,
+        27963,
+        29,
+        1306,
+        433,
+        13,
+    ]  # a token of its own in SOURCE
+    assert_close(vectors(client, tag), reference(bert, ["Write <think> before the answer, and </think> after it."]))
     for ids in (list(range(1000, 1030)), [200_000], [-1]):
         with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length"):
             vectors(client, [ids])
