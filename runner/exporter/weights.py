@@ -53,7 +53,7 @@ class Weights:
     def averager(self, width: int, eps: float) -> Matrix:
         """A matrix of one row that gives its input's mean, plus `eps`."""
         row, bias = (self.constants.write(array) for array in (np.full(width, 1 / width), np.array([eps])))
-        return Matrix("fp32", (1, width), row, bias=bias)
+        return Matrix("fp32", (1, width), row, bias=bias if eps else None)
 
     def hadamard_matrix(self) -> Matrix:
         span = self.constants.write(hadamard.MATRIX)

@@ -7,7 +7,8 @@ from runner.program import Method, Program
 from runner.program.format import BATCH_METHOD
 from runner.runtime import native
 
-_FUSIONS = ("norms", "rotations", "gates", "matrix_groups", "hadamards")  # as `native.survey_delegate` counts
+# In the order of `native.survey_delegate`.
+_FUSIONS = ("norms", "rotations", "gates", "matrix_groups", "hadamards", "activations")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from runner.exporter.vision import open_tower
 from runner.program import read_program
 from runner.runtime import open_runtime
 from runner.runtime.encoder import Encoder
+from runner.validation.delegates import survey_delegates
 from tests.exporter import encoders, tiny
 
 # More than one call holds. RoBERTa's padding, which is id 1, takes no position.
@@ -54,6 +55,21 @@ def test_a_text_has_the_same_bits_whatever_shares_its_call(bert):
         for text, first, second in zip(TEXTS, together, backwards, strict=True):
             np.testing.assert_array_equal(first, second)
             np.testing.assert_array_equal(first, runtime.run("forward", [np.array([text])])[0][0])
+
+
+def fusions(path, method):
+    program = read_program(path)
+    survey = survey_delegates(program, [program.methods[method]])
+    assert survey["forwarded"] == 0
+    return {name: count for name, count in survey["fusions"].items() if count}
+
+
+def test_every_fusion_fires(bert, tmp_path):
+    """A layer has two norms, one group of matrices, and three transformed inputs, of which one takes in the GELU."""
+    expected = {"norms": 2 * 2 + 1, "matrix_groups": 2, "hadamards": 2 * 3, "activations": 2}
+    assert fusions(bert[0]["q8"], "forward_batch") == expected
+    encoders.make_smolvlm(tmp_path)
+    assert fusions(encoders.export_tower(tmp_path, "q8"), "vision_encoder") == expected | {"hadamards": 2 * 3 + 1}
 
 
 @pytest.mark.parametrize(

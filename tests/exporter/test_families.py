@@ -94,7 +94,10 @@ HADAMARDS = {"granite4": 2 * 3 + 1, "ministral3": 2 * 3 + 1, "lfm2": 3 * 4, "qwe
 @pytest.mark.parametrize("name", FUSIONS)
 def test_every_fusion_fires_and_nothing_is_forwarded(checkpoints, name):
     survey = survey_delegates(read_program(tiny.export(checkpoints(name), "fused", quant="q4")), [])
-    assert (survey["forwarded"], survey["fusions"]) == (0, FUSIONS[name] | {"hadamards": HADAMARDS[name]})
+    assert (survey["forwarded"], survey["fusions"]) == (
+        0,
+        FUSIONS[name] | {"hadamards": HADAMARDS[name], "activations": 0},
+    )
 
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "gemma4"])

@@ -129,13 +129,14 @@ std::vector<int> snapshot_lengths(const Sequence& sequence) {
 }
 
 // How often each fusion would fire in our backend. Nothing if it would forward the graph.
-std::optional<std::tuple<int, int, int, int, int>> survey_delegate(const Input& blob) {
+std::optional<std::tuple<int, int, int, int, int, int>> survey_delegate(const Input& blob) {
   const Bytes bytes{static_cast<const uint8_t*>(blob.data()), blob.nbytes()};
   // Reading a graph notes where its weights are, and looks at none.
   std::optional<Graph> graph = read_graph(bytes, [&](std::string_view) { return Bytes{bytes.data, SIZE_MAX / 2}; });
   if (!graph) return std::nullopt;
   const Fusions found = fuse(*graph);
-  return std::tuple(found.norms, found.rotations, found.gates, found.joined_matrices, found.hadamards);
+  return std::tuple(found.norms, found.rotations, found.gates, found.joined_matrices, found.hadamards,
+                    found.activations);
 }
 
 void open_host(Host* self, const std::vector<nb::bytes>& paths, const std::vector<std::string>& methods,

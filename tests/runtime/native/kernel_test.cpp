@@ -229,7 +229,7 @@ void test_fused(size_t half) {
 void test_hadamard() {
   std::vector<float> x(3 * kHadamardSize), out(x.size());
   for (size_t i = 0; i < x.size(); i++) x[i] = std::sin(i * i);
-  kernels().hadamard(x.data(), x.size(), out.data());
+  kernels().hadamard(x.data(), x.size(), {}, out.data());
   for (size_t i = 0; i < x.size(); i++) {
     double sum = 0;
     for (size_t j = 0; j < kHadamardSize; j++)

@@ -103,22 +103,6 @@ void attend(const std::vector<Attention>& attentions, const std::atomic<bool>* s
   });
 }
 
-void attend_unmasked(const UnmaskedAttention& all, const std::vector<int>& lengths) {
-  std::vector<Range> visible;
-  for (int length : lengths) visible.insert(visible.end(), length, {0, length});
-  std::vector<Attention> attentions;
-  size_t first = 0;
-  for (int length : lengths) {
-    auto rows = [&](const float* x) {
-      return Heads{Element::kFloat, const_cast<float*>(x) + first * all.heads * all.dim, size_t(all.heads), 1};
-    };
-    attentions.push_back({rows(all.query), rows(all.key), rows(all.value), rows(all.out), length, all.heads, all.heads,
-                          all.dim, all.scale, &visible[first]});
-    first += length;
-  }
-  attend(attentions);
-}
-
 Range unmasked(const float* mask, int keys) {
   Range range{0, keys};
   while (range.end > 0 && mask[range.end - 1] == -INFINITY) range.end--;

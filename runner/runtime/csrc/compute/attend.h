@@ -10,9 +10,6 @@ namespace llama_main {
 // Runs several sequences' attentions as one job on every thread. Once `stop` is set, the rest of the work is skipped.
 void attend(const std::vector<Attention>& attentions, const std::atomic<bool>* stop = nullptr);
 
-// An encoder's attention over texts that lie end to end.
-void attend_unmasked(const UnmaskedAttention& all, const std::vector<int>& lengths);
-
 // The keys that a row of a mask does not rule out lie within this.
 Range unmasked(const float* mask, int keys);
 

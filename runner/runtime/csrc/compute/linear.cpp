@@ -9,7 +9,7 @@ namespace {
 
 size_t bytes_of(const Matrix& m, int rows) { return size_t(rows) * m.columns * m.bits / 8; }
 
-Activations quantize(const float* x, int tokens, int columns, int bits, bool hadamard) {
+Activations quantize(const float* x, int tokens, int columns, int bits, const Prelude* prelude) {
   static Buffer buffers[2][2];
   const int tile = tokens <= kFewTokens ? tokens : kernels().tile_tokens;
   uint8_t* data = buffers[bits == 8][0].reserve<uint8_t>(size_t(tokens + tile - 1) / tile * tile * columns);
@@ -18,8 +18,8 @@ Activations quantize(const float* x, int tokens, int columns, int bits, bool had
   parallel_ranges(tokens, columns, [&](size_t begin, size_t end) {
     float* transformed = static_cast<float*>(thread_scratch(columns * sizeof(float)));
     for (size_t t = begin; t < end; t++) {
-      if (hadamard) kernels().hadamard(x + t * columns, columns, transformed);
-      kernels().quantize(hadamard ? transformed : x + t * columns, columns, bits, quantized, t);
+      if (prelude) kernels().hadamard(x + t * columns, columns, *prelude, transformed);
+      kernels().quantize(prelude ? transformed : x + t * columns, columns, bits, quantized, t);
     }
   });
   return quantized;
@@ -80,7 +80,7 @@ void multiply_first_time(Weights& weights, Range rows, const Activations& x, flo
 
 }  // namespace
 
-void linear(const float* x, int tokens, const Product* products, int count, bool hadamard) {
+void linear(const float* x, int tokens, const Product* products, int count, const Prelude* prelude) {
   if (tokens == 0) return;
   const int columns = products[0].weights->matrix.columns;
   const bool first_time = products[0].weights->sums.empty();
@@ -88,7 +88,7 @@ void linear(const float* x, int tokens, const Product* products, int count, bool
   size_t bytes = 0;
   for (int i = 0; i < count; i++) {
     auto& [m, sums] = *products[i].weights;
-    if (!by_bits[m.bits == 8].data) by_bits[m.bits == 8] = quantize(x, tokens, columns, m.bits, hadamard);
+    if (!by_bits[m.bits == 8].data) by_bits[m.bits == 8] = quantize(x, tokens, columns, m.bits, prelude);
     if (first_time) sums.resize(m.rows), m.sums = sums.data();
     bytes += bytes_of(m, m.rows);
   }

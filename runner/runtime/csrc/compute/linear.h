@@ -18,7 +18,7 @@ struct Product {
 };
 
 // Multiplies x, which is [tokens, columns], by several matrices in one job. It is quantized once for all of them,
-// after a Hadamard transform if `hadamard` is set.
-void linear(const float* x, int tokens, const Product* products, int count, bool hadamard = false);
+// and with a prelude, after that and the Hadamard transform.
+void linear(const float* x, int tokens, const Product* products, int count, const Prelude* prelude = nullptr);
 
 }  // namespace llama_main

@@ -95,6 +95,19 @@ void Executor::run() {
   for (size_t i = 0; i < graph_.nodes.size(); i++) run_node(graph_.nodes[i], passes_[i]);
 }
 
+void Executor::run_linear(const Node& node) {
+  const Shape& shape = value(node.in[0]).shape;
+  products_.clear();
+  for (size_t i = 0; i < node.out.size(); i++)
+    products_.push_back({&graph_.values[node.in[i + 1]].weights, data(node.out[i])});
+  const size_t scales = node.out.size() + 1, cubic = scales + 1;
+  const Prelude::Gelu gelu =
+      cubic < node.in.size() ? Prelude::Gelu{*data(node.in[cubic + 1]), *data(node.in[cubic]), 0} : kExactGelu;
+  const Prelude prelude{node.gelu ? &gelu : nullptr, scales < node.in.size() ? data(node.in[scales]) : nullptr};
+  linear(data(node.in[0]), shape.count() / shape.last(), products_.data(), products_.size(),
+         node.hadamard ? &prelude : nullptr);
+}
+
 void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
   const Shape& shape = value(node.in[0]).shape;
   const size_t width = shape.last();
@@ -105,25 +118,29 @@ void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
   if (value(node.out[0]).shape.count() == 0) return;
   require(passes.size() || width > 0, kDamagedDelegate);
   switch (node.kind) {
-    case Node::kLinear:
-      products_.clear();
-      for (size_t i = 0; i < node.out.size(); i++)
-        products_.push_back({&graph_.values[node.in[i + 1]].weights, data(node.out[i])});
-      return linear(x, shape.count() / width, products_.data(), products_.size(), node.hadamard);
+    case Node::kLinear: return run_linear(node);
     case Node::kHadamard:
-      return for_rows(shape, width, [&](size_t row) { k.hadamard(x + row * width, width, out + row * width); });
+      return for_rows(shape, width, [&](size_t row) { k.hadamard(x + row * width, width, {}, out + row * width); });
     case Node::kRowDot:
       return for_rows(shape, width,
                       [&](size_t row) { out[row] = k.dot(x + row * width, in(1), width) + (in(2) ? *in(2) : 0.f); });
     case Node::kRmsNorm:
       return for_rows(shape, width,
                       [&](size_t row) { k.rms_norm(x + row * width, in(1), *in(2), in(3), width, out + row * width); });
+    case Node::kLayerNorm:
+      return for_rows(shape, width, [&](size_t row) {
+        k.layer_norm(x + row * width, in(1), *in(2), in(3), in(4), width, out + row * width);
+      });
     case Node::kRotate:
       return for_rows(shape, shape.count(2), [&](size_t token) {
         const size_t at = token * shape.count(2);
         k.rotate(x + at, in(1) + token * width, in(2) + token * width, shape.sizes[2], width, node.pairs, out + at);
       });
     case Node::kGeluGate:
+      if (!(shape == value(node.in[1]).shape))
+        return for_rows(shape, width, [&](size_t row) {
+          k.gelu_gate(x + row * width, in(1), *in(2), *in(3), width, out + row * width);
+        });
       return parallel_ranges(shape.count(), 1, [&](size_t begin, size_t end) {
         k.gelu_gate(x + begin, in(1) + begin, *in(2), *in(3), end - begin, out + begin);
       });

@@ -22,6 +22,7 @@ class Executor {
  private:
   void alias_reshapes();
   void place_temporaries();
+  void run_linear(const Node& node);
   void run_node(const Node& node, const std::vector<Pass>& passes);
   float* data(int value) const { return data_[home_[value]]; }
 

@@ -22,7 +22,7 @@ class Fuser {
       else if (is(&node, Op::kMultiply))
         fuse_gate(node) || fuse_norm(node) || fuse_sigmoid(node);
       else if (is(&node, Op::kAdd))
-        fuse_rotation(node);
+        fuse_rotation(node) || fuse_layer_norm(node);
     }
     for (Node& node : graph_.nodes)
       if (node.kind == Node::kLinear && !node.out.empty()) fuse_hadamard(node);
@@ -36,9 +36,10 @@ class Fuser {
   Fusions count() const {
     Fusions found;
     for (const Node& node : graph_.nodes) {
-      found.norms += is(&node, Node::kRmsNorm), found.rotations += is(&node, Node::kRotate);
+      found.norms += is(&node, Node::kRmsNorm) || is(&node, Node::kLayerNorm),
+          found.rotations += is(&node, Node::kRotate);
       found.gates += is(&node, Op::kSiluTimes) || is(&node, Op::kTimesSigmoid) || is(&node, Node::kGeluGate);
-      found.joined_matrices += node.out.size() > 1, found.hadamards += node.hadamard;
+      found.joined_matrices += node.out.size() > 1, found.hadamards += node.hadamard, found.activations += node.gelu;
     }
     return found;
   }
@@ -78,6 +79,21 @@ class Fuser {
     if (!cut || !(shape(cut->in[0]) == shape(node.in[0])) || shape(cut->out[0]).last() != kHadamardSize) return;
     node.in[0] = cut->in[0], node.hadamard = true;
     for (Node* absorbed : {join, transform, cut}) absorbed->out.clear();
+    fuse_prelude(node);
+  }
+
+  bool is_row_of(int row, int x) const { return shape(row) == Shape{1, {shape(x).last()}}; }
+
+  // What comes before that transform: gelu(x) * scales, or x * scales.
+  void fuse_prelude(Node& node) {
+    Node* scaled = feeder(&node, 0, Op::kMultiply);
+    if (!scaled) scaled = feeder(&node, 0, Node::kGeluGate);
+    if (!scaled || !is_row_of(scaled->in[1], scaled->in[0])) return;
+    node.in[0] = scaled->in[0], node.gelu = scaled->kind == Node::kGeluGate;
+    node.in.insert(node.in.end(), scaled->in.begin() + 1, scaled->in.end());
+    scaled->out.clear();
+    if (Node* gelu = node.gelu ? nullptr : feeder(&node, 0, Op::kGelu))
+      node.in[0] = gelu->in[0], node.gelu = true, gelu->out.clear();
   }
 
   // x * sigmoid(y)
@@ -102,7 +118,8 @@ class Fuser {
     Node *product = feeder(activation, 1, Op::kMultiply), *sum = feeder(product, 1, Op::kAdd);
     Node *cubic = feeder(sum, 0, Op::kMultiply), *square = feeder(cubic, 0, Op::kSquare);
     const int x = activation->in[0];
-    if (!square || square->in[0] != x || product->in[0] != x || !(shape(x) == shape(node.in[1]))) return false;
+    if (!square || square->in[0] != x || product->in[0] != x) return false;
+    if (!(shape(x) == shape(node.in[1]) || is_row_of(node.in[1], x))) return false;
     if (!(shape(cubic->in[1]) == Shape{1, {1}} && shape(sum->in[1]) == Shape{1, {1}})) return false;
     return replace(node, Node::kGeluGate, {x, node.in[1], cubic->in[1], sum->in[1]},
                    {activation, product, sum, cubic, square});
@@ -116,6 +133,19 @@ class Fuser {
     if (shape(node.in[1]).rank != 1 || shape(node.in[1]).last() != shape(unit->in[0]).last()) return false;
     return replace(node, Node::kRmsNorm, {unit->in[0], mean->in[1], mean->in[2], node.in[1]},
                    {unit, rsqrt, mean, square});
+  }
+
+  // rms_norm(x - x · row) + bias, where the norm averages with the same row
+  bool fuse_layer_norm(Node& node) {
+    Node* norm = feeder(&node, 0, Node::kRmsNorm);
+    if (!norm || readers_[norm->in[0]] != 2 || graph_.values[norm->in[0]].kind != Value::kTemporary) return false;
+    Node *centred = writer_[norm->in[0]],
+         *mean = is(centred, Op::kSubtract) ? feeder(centred, 1, Node::kRowDot) : nullptr;
+    if (!mean || mean->in.size() != 2 || mean->in[0] != centred->in[0] || !is_row_of(node.in[1], mean->in[0]))
+      return false;
+    if (graph_.values[mean->in[1]].data != graph_.values[norm->in[1]].data) return false;
+    return replace(node, Node::kLayerNorm, {mean->in[0], norm->in[1], norm->in[2], norm->in[3], node.in[1]},
+                   {norm, centred, mean});
   }
 
   static bool takes(const Node* slice, int x, size_t first, size_t count) {

@@ -25,24 +25,26 @@ struct Node {
   enum Kind {
     kElementwise,  // one or two inputs, which broadcast
     kOuter,        // a matrix product whose inner size is 1
-    kLinear,       // x, then one kWeights for each output
+    kLinear,       // x, then one kWeights for each output, then any scales, then any coefficients of GELU
     kRowDot,       // x, one float row, and perhaps a bias
     kHadamard,     // x, whose last axis is kHadamardSize long
     kReshape,
     kSlice,
     kTranspose,
     kConcat,
-    kRmsNorm,   // x, the row that averages, epsilon, weight
-    kRotate,    // x, cos, sin
-    kGeluGate,  // x, y, and the cubic and the linear coefficient of GELU's tanh form
+    kRmsNorm,    // x, the row that averages, epsilon, weight
+    kLayerNorm,  // the same, and the bias
+    kRotate,     // x, cos, sin
+    kGeluGate,   // x, y or one row for all, and the cubic and the linear coefficient of GELU's tanh form
   } kind;
   std::vector<int> in, out;
   Op op = Op::kCopy;
-  Shape sizes{};          // kReshape and kSlice, where 0 means "the rest" and "all". kTranspose: the permutation
-  Shape offsets{};        // kSlice
-  int axis = 0;           // kConcat
-  size_t pairs = 0;       // kRotate
-  bool hadamard = false;  // kLinear: x is transformed first
+  Shape sizes{};     // kReshape and kSlice, where 0 means "the rest" and "all". kTranspose: the permutation
+  Shape offsets{};   // kSlice
+  int axis = 0;      // kConcat
+  size_t pairs = 0;  // kRotate
+  // kLinear: x first goes through the Hadamard transform, and before that perhaps a GELU and scales.
+  bool hadamard = false, gelu = false;
 };
 
 struct Graph {
@@ -55,7 +57,7 @@ std::optional<Graph> read_graph(Bytes blob, const std::function<Bytes(std::strin
 
 // How often each fusion fired.
 struct Fusions {
-  int norms = 0, rotations = 0, gates = 0, joined_matrices = 0, hadamards = 0;
+  int norms = 0, rotations = 0, gates = 0, joined_matrices = 0, hadamards = 0, activations = 0;
 };
 
 Fusions fuse(Graph& graph);

@@ -100,17 +100,21 @@ std::vector<Pass> shape_node(const Node& node, std::vector<Value>& values) {
     case Node::kLinear:
     case Node::kRowDot:
       for (size_t i = 0; i < node.out.size(); i++) multiply(x, in(i + 1), values[node.out[i]].shape);
+      if (node.kind == Node::kLinear)  // the scales of a prelude, and then single numbers
+        for (size_t first = node.out.size() + 1, i = first; i < node.in.size(); i++)
+          fit(in(i).count() == (i == first ? x.last() : 1));
       break;
     case Node::kHadamard:
       fit(x.rank > 0 && x.last() == kHadamardSize);
       out = x;
       break;
+    case Node::kLayerNorm: fit(x.last() == in(4).count()); [[fallthrough]];
     case Node::kRmsNorm:
       fit(x.last() == in(1).count() && x.last() == in(3).count());
       out = x;
       break;
     case Node::kGeluGate:
-      fit(x == in(1) && in(2).count() == 1 && in(3).count() == 1);
+      fit((x == in(1) || in(1) == Shape{1, {x.last()}}) && in(2).count() == 1 && in(3).count() == 1);
       out = x;
       break;
     case Node::kRotate:

@@ -1,6 +1,6 @@
 #include "batch_operators.h"
 
-#include "compute/attend.h"
+#include "compute/encoder_attend.h"
 #include "log.h"
 #include "operators.h"
 
@@ -51,19 +51,26 @@ void delta_rule_in_batch(const Arguments& args) {
   delta_rule(batch.next_recurrent(size_t(all.heads) * all.key_dim * all.value_dim), all);
 }
 
-// custom_sdpa in an encoder's batch method. Each text sees all of itself, and nothing else.
+// custom_sdpa in an encoder. Each text sees all of itself, and nothing else.
 void attend_within_texts(const Arguments& args) {
   const Tensor q = args.tensor(0, 4), k = args.tensor(1, 4), v = args.tensor(2, 4);
   Tensor out = args.tensor(8, 4);
   check(resize_tensor(out, q.sizes()));
-  const int heads = q.size(2), dim = q.size(3);
+  const int tokens = q.size(1), heads = q.size(2), dim = q.size(3);
+  const std::vector<int> lengths = current_call().lengths.empty() ? std::vector{tokens} : current_call().lengths;
   int64_t rows = 0;
-  for (int length : current_call().lengths) require(length > 0, "a text is empty"), rows += length;
+  for (int length : lengths) require(length > 0, "a text is empty"), rows += length;
   for (const Tensor& each : {q, k, v, out})
     require(is_float(each, {1, rows, heads, dim}) && each.numel() > 0, "an attention does not fit the texts' lengths");
-  attend_unmasked({q.const_data_ptr<float>(), k.const_data_ptr<float>(), v.const_data_ptr<float>(),
-                   out.mutable_data_ptr<float>(), heads, dim, scale_of(args, 7, dim)},
-                  current_call().lengths);
+  const EncoderHead first{q.const_data_ptr<float>(),
+                          k.const_data_ptr<float>(),
+                          v.const_data_ptr<float>(),
+                          out.mutable_data_ptr<float>(),
+                          size_t(heads) * dim,
+                          tokens,
+                          dim,
+                          scale_of(args, 7, dim)};
+  attend_unmasked(first, lengths, current_call().quantized);
 }
 
 }  // namespace llama_main

@@ -26,7 +26,13 @@ template <void (*Alone)(const Arguments&), void (*InBatch)(const Arguments&)> vo
   current->batch ? InBatch(args) : Alone(args);
 }
 
-void attention(const Arguments& args) { current->lengths.empty() ? custom_sdpa(args) : attend_within_texts(args); }
+// An encoder's has no mask, is not causal, and has a float key for each query of one item.
+void attention(const Arguments& args) {
+  const Tensor q = args.tensor(0, 4), k = args.tensor(1, 4);
+  const bool encodes = !args.given(4) && !args.flag(6) && args.integer(3) == 0 && q.sizes() == k.sizes() &&
+                       q.size(0) == 1 && q.scalar_type() == ScalarType::Float;
+  encodes ? attend_within_texts(args) : custom_sdpa(args);
+}
 
 // Outside a batch it is ExecuTorch's own.
 void convolution(KernelRuntimeContext& context, Span<EValue*> values) {

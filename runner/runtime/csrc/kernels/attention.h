@@ -10,7 +10,6 @@ namespace llama_main {
 namespace {
 
 constexpr float kLowest = -__FLT_MAX__;  // a top score that masked keys can be subtracted from
-constexpr float kLog2E = 1.44269504f;    // scores are kept times this, so that a weight is a power of 2
 constexpr int kSpanPages = kSpanTokens / kPageTokens;
 constexpr int kProductRows = kRegisters == 32 ? 6 : 3, kProductVectors = 4;
 

@@ -123,6 +123,22 @@ void rms_norm(const float* x, const float* share, float epsilon, const float* we
       VECTOR_BODY { store_part(out + at, load_part(x + at, bytes) * scale * load_part(weight + at, bytes), bytes); });
 }
 
+void layer_norm(const float* x, const float* share, float epsilon, const float* weight, const float* bias, size_t count,
+                float* out) {
+  const float mean = dot(x, share, count);
+  const float variance = add_up(
+      count, VECTOR_BODY {
+        const F32 v = load_part(x + at, bytes) - mean;
+        return v * v * load_part(share + at, bytes);
+      });
+  const float scale = 1.f / __builtin_sqrtf(variance + epsilon);
+  for_vectors(
+      count, VECTOR_BODY {
+        const F32 unit = (load_part(x + at, bytes) - mean) * scale;
+        store_part(out + at, fma(unit, load_part(weight + at, bytes), load_part(bias + at, bytes)), bytes);
+      });
+}
+
 void rotate(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, size_t pairs, float* out) {
   for (size_t head = 0; head < heads; head++, x += dim, out += dim) {
     for_vectors(

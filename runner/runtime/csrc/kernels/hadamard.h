@@ -17,11 +17,23 @@ template <int Distance = 1> INLINE F32 butterflies(F32 v) {
   }
 }
 
-void hadamard(const float* x, size_t count, float* out) {
+// Past 7 the sigmoid is 0 or 1 to within 1e-10, so its argument stops there, and the power of 2 stays in range.
+INLINE F32 rough_gelu(F32 x, Prelude::Gelu c) {
+  const F32 bounded = min(max(x, splat(-7)), splat(7)), square = bounded * bounded;
+  const F32 slope =
+      fma(fma(splat(-kLog2E * c.quintic), square, splat(-kLog2E * c.cubic)), square, splat(-kLog2E * c.linear));
+  const F32 shifted = fma(bounded, slope, splat(kRounder)), r = fma(bounded, slope, kRounder - shifted);
+  const F32 series =
+      fma(fma(fma(splat(0.05514649f), r, splat(0.24255935f)), r, splat(0.69326064f)), r, splat(0.99993188f));
+  return x / (1 + (F32)((U32)series + ((U32)shifted << 23)));
+}
+
+// input(at) gives the vector of x that starts there.
+template <class Input> INLINE void transform(size_t count, float* out, Input input) {
   constexpr int kVectors = kHadamardSize / W;
   for (size_t at = 0; at < count; at += kHadamardSize) {
     F32 v[kVectors];
-    UNROLL for (int i = 0; i < kVectors; i++) v[i] = butterflies(load(x + at + i * W));
+    UNROLL for (int i = 0; i < kVectors; i++) v[i] = butterflies(input(at + i * W));
     UNROLL for (int distance = 1; distance < kVectors; distance *= 2) {
       UNROLL for (int i = 0; i < kVectors; i++) if (!(i & distance)) {
         const F32 a = v[i], b = v[i + distance];
@@ -30,6 +42,14 @@ void hadamard(const float* x, size_t count, float* out) {
     }
     UNROLL for (int i = 0; i < kVectors; i++) store(out + at + i * W, v[i]);
   }
+}
+
+void hadamard(const float* x, size_t count, const Prelude& prelude, float* out) {
+  auto scaled = [scales = prelude.scales](F32 v, size_t at)
+                    ALWAYS_INLINE { return scales ? v * load(scales + at) : v; };
+  if (!prelude.gelu) return transform(count, out, [&](size_t at) ALWAYS_INLINE { return scaled(load(x + at), at); });
+  const Prelude::Gelu gelu = *prelude.gelu;
+  transform(count, out, [&](size_t at) ALWAYS_INLINE { return scaled(rough_gelu(load(x + at), gelu), at); });
 }
 
 }  // namespace

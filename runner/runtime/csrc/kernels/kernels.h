@@ -59,6 +59,17 @@ struct Matrix {
   const float* sums = nullptr;  // of each row, to take the activations' zero point out
 };
 
+// What a matrix's input may go through before its Hadamard transform: a GELU, and then a scale for each column.
+struct Prelude {
+  // x * sigmoid(x * (linear + cubic * x^2 + quintic * x^4)), to four digits. The result is about to get 8 bits.
+  struct Gelu {
+    float linear, cubic, quintic;
+  };
+  const Gelu* gelu = nullptr;
+  const float* scales = nullptr;
+};
+constexpr Prelude::Gelu kExactGelu{1.59500523f, 0.07402088f, -0.00070459f};  // a fit, within 3e-5
+
 struct TokenScale {
   float scale;
   int32_t zero_point;
@@ -134,13 +145,20 @@ constexpr size_t attention_scratch_floats(int dim) {
   return kTileRows * (3 * partial_floats(dim) + kSpanTokens) + (kPageTokens + kMaxLanes) * padded_dim(dim);
 }
 
-// An encoder's attention. Each array is [tokens, heads, dim].
-struct UnmaskedAttention {
+// One head of an encoder's attention over one text, in which every token sees every other.
+struct EncoderHead {
   const float *query, *key, *value;
   float* out;
-  int heads, dim;
+  size_t stride;  // from one token to the next
+  int tokens, dim;
   float scale;
 };
+
+constexpr int kMaxRoundedDim = 128;
+constexpr int kRoundedBlock = 64;  // keys whose weights share a scale
+constexpr size_t rounded_scratch_bytes(int tokens, int dim) {
+  return (size_t(tokens) + kRoundedBlock) * 3 * (padded_dim(dim) + kMaxLanes) + kMaxRoundedDim * 8 * kMaxLanes + 1024;
+}
 
 // ---- Recurrent layers
 
@@ -179,12 +197,15 @@ struct Kernels {
   double (*spin_products)(int rounds);
   // out = x * rsqrt(sum(x * x * share) + epsilon) * weight
   void (*rms_norm)(const float* x, const float* share, float epsilon, const float* weight, size_t count, float* out);
+  // The rms_norm of x - sum(x * share), plus the bias.
+  void (*layer_norm)(const float* x, const float* share, float epsilon, const float* weight, const float* bias,
+                     size_t count, float* out);
   // out = x * cos + (x with its first two runs of `pairs` exchanged) * sin, for each of `heads` rows of x
   void (*rotate)(const float* x, const float* cos, const float* sin, size_t heads, size_t dim, size_t pairs,
                  float* out);
 
-  // Multiplies each kHadamardSize floats of x by Sylvester's matrix of 1 and -1.
-  void (*hadamard)(const float* x, size_t count, float* out);
+  // Multiplies each kHadamardSize floats of x by Sylvester's matrix of 1 and -1, after the prelude.
+  void (*hadamard)(const float* x, size_t count, const Prelude& prelude, float* out);
   // Quantizes x as XNNPACK does, into the place of `token`, for a matrix of `bits`.
   void (*quantize)(const float* x, int columns, int bits, const Activations& into, int token);
   // Fills those columns of out, which is [tokens, matrix.rows].
@@ -197,6 +218,8 @@ struct Kernels {
   void (*attend_tile)(const AttentionTile& tile, const AttentionTile* next, float* scratch);
   // Joins the partials of `spans` tiles that differ only in their keys, and writes the result out.
   void (*join_spans)(const AttentionTile* tiles, int spans, float* scratch);
+  // These queries' results, by 8-bit arithmetic.
+  void (*attend_rounded)(const EncoderHead& head, Range queries, void* scratch);
 
   // out = x * sigmoid(x * (x * x * cubic + linear)) * y
   void (*gelu_gate)(const float* x, const float* y, float cubic, float linear, size_t count, float* out);

@@ -58,6 +58,7 @@ typedef uint16_t NarrowU16 __attribute__((vector_size(2 * W)));
 typedef int8_t NarrowI8 __attribute__((vector_size(W)));
 
 constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504f;  // attention keeps its scores times this, so that a weight is a power of 2
 
 template <class T> INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }
