@@ -11,12 +11,16 @@ from array import array
 from pathlib import Path
 
 from tokenizer.definition import Definition
+from tokenizer.source import Source
 
 _VERSION = 5  # raise it whenever a format is read into anything different
 
 
-def path_for(source: bytes, cache_dir: Path) -> Path:
-    return cache_dir / f"{hashlib.sha256(source).hexdigest()[:32]}-{sys.byteorder}-v{_VERSION}.tokenizer"
+def path_for(source: Source, cache_dir: Path) -> Path:
+    digest = hashlib.sha256()
+    for part in source.contents():
+        digest.update(part)
+    return cache_dir / f"{digest.hexdigest()[:32]}-{sys.byteorder}-v{_VERSION}.tokenizer"
 
 
 def _checksum(path: Path, body: bytes | memoryview) -> bytes:

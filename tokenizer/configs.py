@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenizer.errors import TokenizerError
+from tokenizer.errors import naming
 from tokenizer.fields import Fields, checked, parse_json
 from tokenizer.files import read_whole
 
-_FILES = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "config.json")
+_GENERATION, _MODEL = "generation_config.json", "config.json"
+_FILES = ("tokenizer_config.json", "special_tokens_map.json", _GENERATION, _MODEL)
+# An export has no config.json, so one beside its manifest is another model's. Where the model's type matters, the
+# export has it in generation_config.json.
+EXPORT_MANIFEST, EXPORTED_TYPE = ".llama-main.json", "llama_main_model_type"
 _USUAL_BOS = ("<|begin_of_text|>", "<bos>", "<s>", "<｜begin▁of▁sentence｜>", "<|startoftext|>", "<BOS_TOKEN>")
 _USUAL_ENDS = (
     *("<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", "<|endoftext|>", "<EOS_TOKEN>"),
@@ -31,13 +35,9 @@ def find_markers(
     """`bos` and `eos` are what the tokenizer's own file implies, if anything."""
     begins: list[int] = []
     ends: list[int] = []
-    for path in filter(Path.is_file, (folder / name for name in _FILES)):
-        try:
-            config = Fields(parse_json(read_whole(path)))
-            begins += _named_ids(config, "bos", lookup)
-            ends += _named_ids(config, "eos", lookup)
-        except TokenizerError as error:
-            raise TokenizerError(f"{path}: {error}") from None
+    for config in _configs(folder, _FILES):
+        begins += _named_ids(config, "bos", lookup)
+        ends += _named_ids(config, "eos", lookup)
     if not ends:
         # In the format of gpt-oss, <|end|> closes one message of a turn that goes on.
         names = [name for name in _USUAL_ENDS if name != "<|end|>" or "<|return|>" not in special]
@@ -45,6 +45,28 @@ def find_markers(
     if bos is None:
         bos = next(iter(begins + [special[name] for name in _USUAL_BOS if name in special]), None)
     return Markers(bos, ends[0] if ends else None, frozenset(ends))
+
+
+def find_model_type(folder: Path) -> str:
+    types = (
+        each.get(key, str, "")
+        for each in _configs(folder, (_GENERATION, _MODEL))
+        for key in (EXPORTED_TYPE, "model_type")
+    )
+    return next(filter(None, types), "")
+
+
+def read_config(data: bytes, name: str) -> Fields:
+    with naming(name):
+        return Fields(Fields(parse_json(data)).values, f"{name}:")
+
+
+def _configs(folder: Path, names: tuple[str, ...]) -> Iterator[Fields]:
+    for path in filter(Path.is_file, (folder / name for name in names)):
+        if path.name != _MODEL or not (folder / EXPORT_MANIFEST).exists():
+            with naming(path):
+                data = read_whole(path)
+            yield read_config(data, str(path))
 
 
 def _named_ids(config: Fields, role: str, lookup: _Lookup) -> Iterator[int]:

@@ -78,7 +78,8 @@ class Fields:
             raise TokenizerError(f"{place} is nested more than {MAX_NESTING} deep.")
 
     def at(self, key: str) -> str:
-        return f"{self.place}.{key}" if self.place else key
+        """A place that ends in a colon is a file's name."""
+        return f"{self.place}{' ' if self.place.endswith(':') else '.'}{key}" if self.place else key
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None

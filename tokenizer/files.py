@@ -5,6 +5,7 @@ from pathlib import Path
 from tokenizer.errors import TokenizerError
 
 MAX_FILE_BYTES = 256 * 2**20
+VOCABULARY, MERGES = "vocab.json", "merges.txt"
 FILE_NAMES = (  # the best first
     "tokenizer.json",
     "tekken.json",
@@ -12,6 +13,7 @@ FILE_NAMES = (  # the best first
     "spiece.model",
     "sentencepiece.bpe.model",
     "tokenizer.bin",
+    VOCABULARY,
 )
 _HTML_STARTS = (b"<!doctype html", b"<html", b"<head", b"<body")
 

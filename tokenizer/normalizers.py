@@ -141,7 +141,7 @@ def _sentencepiece(stage: Fields) -> list[Normalizer]:
         text = (" " * (dummy and not at_end) + text).replace(" ", space)
         return (text.rstrip(space) if squeeze else text) + space * (dummy and at_end)
 
-    return [normalize]
+    return [keeping_lead(normalize)]
 
 
 _BUILDERS: dict[str, Callable[[Fields], list[Normalizer]]] = {

@@ -59,12 +59,14 @@ def build_frame(file: Fields, special: bool) -> Frame:
     return [item for part in parts for item in part]
 
 
-def prepending(bos_id: int | None) -> dict[str, object] | None:
-    """The settings of a post-processor that puts BOS first, for the formats that have no such stage."""
-    if bos_id is None:
+def framing(bos_id: int | None, eos_id: int | None = None) -> dict[str, object] | None:
+    """The settings of a post-processor that adds these, for the formats that have no such stage."""
+    ids = {role: token for role, token in (("bos", bos_id), ("eos", eos_id)) if token is not None}
+    if not ids:
         return None
+    before, after = ([{"SpecialToken": {"id": role}}] * (role in ids) for role in ("bos", "eos"))
     return {
         "type": "TemplateProcessing",
-        "single": [{"SpecialToken": {"id": "bos"}}, {"Sequence": {"id": "A"}}],
-        "special_tokens": {"bos": {"ids": [bos_id]}},
+        "single": [*before, {"Sequence": {"id": "A"}}, *after],
+        "special_tokens": {role: {"ids": [token]} for role, token in ids.items()},
     }

@@ -1,8 +1,8 @@
 """The public class."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from operator import index
 from pathlib import Path
@@ -15,22 +15,15 @@ from tokenizer.configs import Markers, find_markers
 from tokenizer.decoders import build_decoder
 from tokenizer.definition import Definition
 from tokenizer.encoder import Encoder
-from tokenizer.errors import TokenizerError
+from tokenizer.errors import TokenizerError, naming
 from tokenizer.fields import Fields, check_unicode
 from tokenizer.models import build_model
 from tokenizer.patterns import Span
 from tokenizer.post_processors import build_frame
+from tokenizer.source import Source
 from tokenizer.stream import Decoding, StreamDecoder
 
 _LARGE_TEXT = 100_000
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except TokenizerError as error:
-        raise TokenizerError(f"{path}: {error}") from None
 
 
 class Tokenizer:
@@ -79,16 +72,16 @@ class Tokenizer:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None) -> "Tokenizer":
         """Load a file of any format, or a folder that holds one. With `cache_dir`, later loads are much quicker."""
-        with _naming(Path(path)):
+        with naming(Path(path)):
             file = files.locate(Path(path))
-        with _naming(file):
-            data = files.read_whole(file)
-            entry = None if cache_dir is None else compiled.path_for(data, Path(cache_dir))
+        with naming(file):
+            source = Source.read(file)
+            entry = None if cache_dir is None else compiled.path_for(source, Path(cache_dir))
             if entry and (definition := compiled.load(entry)):
                 return cls(file, definition)
             from tokenizer import formats  # a cached load needs none of them
 
-            definition = formats.read(data)
+            definition = formats.read(source)
             tokenizer = cls(file, definition)
             if entry:
                 compiled.save(entry, definition)
@@ -128,13 +121,13 @@ class Tokenizer:
         if not isinstance(text, str):
             raise TypeError(f"the text to encode should be a str, not {type(text).__name__}")
         check_unicode(text, "The text")
-        with _naming(self.path), collector_paused(len(text) > _LARGE_TEXT):
+        with naming(self.path), collector_paused(len(text) > _LARGE_TEXT):
             return self._encoder.encode(text, plain, special)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text of some ids. An id that has no token gives none."""
         spelt = map(self._unless_special if skip_special_tokens else self.id_to_token, ids)
-        with _naming(self.path):
+        with naming(self.path):
             return Decoding(self._decoder).feed([token for token in spelt if token is not None], last=True)
 
     def stream_decoder(self, prompt_ids: Sequence[int] = (), skip_special_tokens: bool = True) -> StreamDecoder:

@@ -8,9 +8,10 @@ from runner.cache import tokenizers_dir
 from runner.exporter.settings import Settings
 from runner.files import read_object
 from tokenizer import Tokenizer
-from tokenizer.files import FILE_NAMES
+from tokenizer.configs import EXPORTED_TYPE
+from tokenizer.files import FILE_NAMES, MERGES, VOCABULARY
+from tokenizer.source import ADDED_TOKENS, CONFIG, SPECIAL_TOKENS
 
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 GENERATION = "generation_config.json"
 # After its calls, Gemma 4 hands over by opening the first result.
@@ -19,15 +20,15 @@ TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>", 
 
 def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tuple[Tokenizer | None, list[int]]:
     """Returns the tokenizer and the stop ids. An adapter comes first in `folders`, and its files win."""
-    tokenizer_file = next(iter(_first_found(folders, FILE_NAMES)), None)
-    files = [tokenizer_file] if tokenizer_file else []
-    for name in (*TOKENIZER_SETTINGS, GENERATION):
-        files += _first_found(folders, (name,))
+    files = _tokenizer_files(folders)
     for file in files + _templates(folders):
         target = out_dir / file.relative_to(next(folder for folder in folders if folder in file.parents[:2]))
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, target)
-    tokenizer = Tokenizer.from_file(tokenizer_file, tokenizers_dir()) if tokenizer_file else None
+    tokenizer = None
+    if files and files[0].name in FILE_NAMES:  # read where it came from, if it can be, so that errors name that place
+        is_mixed = len({file.parent for file in files}) > 1
+        tokenizer = Tokenizer.from_file(out_dir if is_mixed else files[0], tokenizers_dir())
 
     generation = Settings({}, GENERATION)
     for path in _first_found(folders, (GENERATION,)):
@@ -35,9 +36,20 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
     declared = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
     implied = [*sorted(tokenizer.stop_ids), *_turn_ends(tokenizer, out_dir)] if tokenizer else []
     stop_ids = list(dict.fromkeys(declared + implied))
-    text = json.dumps(generation.values | {"eos_token_id": stop_ids}, indent=2)
+    family = {EXPORTED_TYPE: config.get("model_type")} if tokenizer and tokenizer.path.name != FILE_NAMES[0] else {}
+    text = json.dumps(generation.values | {"eos_token_id": stop_ids} | family, indent=2)
     (out_dir / GENERATION).write_text(text + "\n", encoding="utf-8")
     return tokenizer, stop_ids
+
+
+def _tokenizer_files(folders: list[Path]) -> list[Path]:
+    """Its own file first. A tokenizer that was saved whole beside an adapter must not gain the base's tokens."""
+    files = _first_found(folders, FILE_NAMES)[:1]
+    if files and files[0].name == VOCABULARY:
+        files += _first_found([files[0].parent], (MERGES,))
+    if files and files[0].parent == folders[0] and (folders[0] / CONFIG).is_file():
+        folders = folders[:1]
+    return files + [file for name in (CONFIG, SPECIAL_TOKENS, ADDED_TOKENS) for file in _first_found(folders, (name,))]
 
 
 def _turn_ends(tokenizer: Tokenizer, folder: Path) -> list[int]:
@@ -45,14 +57,14 @@ def _turn_ends(tokenizer: Tokenizer, folder: Path) -> list[int]:
     templates = [file.read_bytes() for file in _first_found([folder], TEMPLATES)]
     templates += [json.dumps(_inline_template(folder)).encode()]
     return [
-        tokenizer.special_tokens[name]
+        tokenizer.added_tokens[name]
         for name in TURN_ENDS
-        if name in tokenizer.special_tokens and any(name.encode() in template for template in templates)
+        if name in tokenizer.added_tokens and any(name.encode() in template for template in templates)
     ]
 
 
 def _inline_template(folder: Path) -> object:
-    return read_object(folder / "tokenizer_config.json", missing_ok=True).get("chat_template")
+    return read_object(folder / CONFIG, missing_ok=True).get("chat_template")
 
 
 def _first_found(folders: list[Path], patterns: tuple[str, ...]) -> list[Path]:

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from runner.exporter import MODULES
 from tokenizer.files import FILE_NAMES as TOKENIZERS
+from tokenizer.files import MERGES, VOCABULARY
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is done, and out of how much
 
@@ -44,7 +45,8 @@ def tokenizer_files(files: Collection[str], folder: str = "") -> list[str]:
         return [path for name in names if (path := str(PurePosixPath(folder, name))) in files]
 
     templates = [name for name in files if PurePosixPath(name).parent == PurePosixPath(folder, TEMPLATES)]
-    return present(TOKENIZERS)[:1] + present(_SETTINGS) + templates
+    best = present(TOKENIZERS)[:1]
+    return best + present((MERGES,)) * (best == present((VOCABULARY,))) + present(_SETTINGS) + templates
 
 
 def embedding_files(files: Collection[str]) -> list[str]:

@@ -11,8 +11,7 @@ from runner.cache import key_of, signature
 from runner.errors import ModelError
 from runner.files import read_object
 from runner.sources import disk
-
-NAME = ".llama-main.json"
+from tokenizer.configs import EXPORT_MANIFEST
 
 
 @dataclass
@@ -35,14 +34,14 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest | None":
         """None if it is missing or damaged."""
         with suppress(OSError, ModelError, KeyError, TypeError):
-            fields = read_object(folder / NAME)
+            fields = read_object(folder / EXPORT_MANIFEST)
             if fields.pop("checksum") == key_of(fields):
                 return cls(**fields)
         return None
 
     def write(self, folder: Path) -> None:
         fields = asdict(self)
-        disk.write(folder / NAME, json.dumps(fields | {"checksum": key_of(fields)}))
+        disk.write(folder / EXPORT_MANIFEST, json.dumps(fields | {"checksum": key_of(fields)}))
 
     def vouches_for(self, folder: Path, name: str) -> bool:
         """Whether the file is as we wrote it. It is read only if it has been touched since."""

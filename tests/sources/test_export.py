@@ -159,3 +159,13 @@ def test_a_terminal_gets_progress_bars(hub, files):
     os.close(ours)
     assert child.returncode == 0
     assert b"Downloading model.safetensors" in shown and b"Exporting org/tiny" in shown
+
+
+def test_another_models_config_in_the_folder_gives_no_stop_ids(checkpoint, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "config.json").write_text(json.dumps({"eos_token_id": list(range(512))}))
+    replies = []
+    for folder in ("out", "clean"):
+        with runner.load(runner.export(checkpoint, tmp_path / folder)) as model:
+            replies.append(model.generate("Once", max_tokens=4, temperature=0).text)
+    assert replies[0] == replies[1] != ""

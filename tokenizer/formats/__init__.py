@@ -7,13 +7,23 @@ from tokenizer.collector import collector_paused
 from tokenizer.definition import Definition
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields, parse_json
-from tokenizer.formats import llama2c, sentencepiece, tiktoken, tokenizer_json
+from tokenizer.files import VOCABULARY
+from tokenizer.formats import llama2c, sentencepiece, side_files, tiktoken, tokenizer_json, vocab_and_merges
+from tokenizer.source import Source
 
 _EXPECTED = "Give a tokenizer.json, or a tiktoken, SentencePiece, Tekken or llama2.c tokenizer."
 
 
 @collector_paused()
-def read(data: bytes) -> Definition:
+def read(source: Source) -> Definition:
+    if source.path.name == VOCABULARY:
+        definition = tokenizer_json.read(Fields(vocab_and_merges.as_tokenizer_json(source)))
+    else:
+        definition = _read_file(source.data)
+    return side_files.amend(definition, source) if source.beside else definition
+
+
+def _read_file(data: bytes) -> Definition:
     if not data:
         raise TokenizerError(f"the file is empty. {_EXPECTED}")
     if llama2c.recognises(data):

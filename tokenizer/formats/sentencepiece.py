@@ -13,7 +13,7 @@ from tokenizer.errors import TokenizerError
 from tokenizer.models.merging import NO_MERGE
 from tokenizer.models.unigram import UNKNOWN_PENALTY
 from tokenizer.models.vocabulary import byte_ids, pack_vocabulary
-from tokenizer.post_processors import prepending
+from tokenizer.post_processors import framing
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _UNIGRAM, _BPE = 1, 2
@@ -129,7 +129,7 @@ def define(
     settings = {
         "normalizer": stage | {"user_defined": [piece.text for piece in pieces if piece.kind == USER_DEFINED]},
         "model": model | {"unk_id": unknown_id},
-        "post_processor": prepending(bos_id),
+        "post_processor": framing(bos_id),
         "decoder": stage | {"precompiled_charsmap": None, "unk_piece": pieces[unknown_id].text},
         "added_tokens": added,
         "bos_id": bos_id,

@@ -10,7 +10,7 @@ from tokenizer.definition import Definition
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields
 from tokenizer.models.vocabulary import pack_vocabulary
-from tokenizer.post_processors import prepending
+from tokenizer.post_processors import framing
 
 # The file holds neither a pattern nor special tokens. Like llama_main, we take Llama 3's.
 _LLAMA3_PATTERN = (
@@ -81,7 +81,7 @@ def _define(
     settings = {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
         "model": {"type": "RankedBPE", "ignore_merges": True},
-        "post_processor": prepending(bos_id),
+        "post_processor": framing(bos_id),
         "decoder": byte_level,
         "added_tokens": special,
         "bos_id": bos_id,

@@ -73,12 +73,12 @@ def _added_tokens(file: Fields, ids: dict[str, int], next_id: int) -> list[Added
         token_id = earlier.id if earlier else ids.get(content)
         if token_id is None:
             token_id, next_id = next_id, next_id + 1
-        special = entry.get("special", bool, False)
-        tokens[content] = AddedToken(
-            token_id,
-            content,
-            special or bool(earlier and earlier.special),
-            entry.get("normalized", bool, not special),
-            *(entry.get(flag, bool, False) for flag in ("single_word", "lstrip", "rstrip")),
-        )
+        token = added_token(entry, token_id)
+        tokens[content] = token._replace(special=True) if earlier and earlier.special else token
     return list(tokens.values())
+
+
+def added_token(entry: Fields, token_id: int) -> AddedToken:
+    special = entry.get("special", bool, False)
+    flags = (entry.get(flag, bool, False) for flag in ("single_word", "lstrip", "rstrip"))
+    return AddedToken(token_id, entry.get("content", str), special, entry.get("normalized", bool, not special), *flags)

@@ -8,20 +8,25 @@ from runner.device.rewrite.rules import Stage, replace, sequence
 from runner.errors import ModelError
 from tokenizer import Tokenizer, compiled, formats
 from tokenizer.added_tokens import AddedToken
+from tokenizer.files import VOCABULARY
+from tokenizer.formats import vocab_and_merges
 from tokenizer.models.merging import NO_MERGE
+from tokenizer.source import Source
 
 _FLAGS = ("special", "normalized", "single_word", "lstrip", "rstrip")
 
 
 def as_tokenizer_json(tokenizer: Tokenizer) -> Stage:
-    data = tokenizer.path.read_bytes()
-    settings, tables = compiled.load(compiled.path_for(data, tokenizers_dir())) or formats.read(data)
+    source = Source.read(tokenizer.path)
+    settings, tables = compiled.load(compiled.path_for(source, tokenizers_dir())) or formats.read(source)
     # From our own reading of the file, so that ids and flags left implicit there are spelt out.
     added = [AddedToken(*row) for row in settings["added_tokens"]]
     listed = [{"id": t.id, "content": t.content} | {flag: getattr(t, flag) for flag in _FLAGS} for t in added]
     kind = settings["model"]["type"]
     if kind == "BPE":
-        return json.loads(data) | {"added_tokens": listed, "truncation": None, "padding": None}
+        spec = vocab_and_merges.as_tokenizer_json(source) if source.path.name == VOCABULARY else json.loads(source.data)
+        own = {"added_tokens": listed, "post_processor": settings["post_processor"]}
+        return spec | own | {"truncation": None, "padding": None}
     if kind != "RankedBPE":
         raise ModelError(
             f"{tokenizer.path} is a {kind} tokenizer, and no rewriting makes it BPE, which is all that ExecuTorch's "
