@@ -18,6 +18,7 @@ from runner.sources import Progress, resolve_tokenizer
 from runner.sources.publish import publish
 from runner.sources.store import PROGRAM
 from runner.validation.corpus import read_corpus
+from runner.validation.describe import generating_methods
 from runner.validation.subject import Subject, Vocabulary
 
 
@@ -108,7 +109,7 @@ def _confirm_fit(stage: Path, limit: int) -> str:
 
 
 def _confirm_operators(stage: Path, release: Release | None) -> list[str]:
-    needs = model_needs([read_program(stage / PROGRAM).methods["forward"]])
+    needs = model_needs(generating_methods(Subject(read_program(stage / PROGRAM), stage)))
     if release and (missing := lacking(needs, release)):
         raise ModelError(
             f"ExecuTorch {release} cannot run this model: it lacks {'; '.join(map(str, missing))}. "

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runner.exporter.decoder import HEAD, Architecture
-from runner.exporter.methods import CHUNK
+from runner.exporter.encoder import VisionEncoder
+from runner.exporter.methods import CHUNK, LONGEST_PIECE
 from runner.exporter.parameters import Embedding, Linear
+from runner.exporter.precision import tower_quant
 from runner.exporter.quantize import GROUP
 from runner.exporter.recipe import CACHE_TYPES
 from runner.exporter.stock_cache import cache_slots
@@ -27,6 +29,7 @@ from runner.sizes import spell_bytes
 # Fitted to the peak of TextLLMRunner: `scripts/benchmark.py stock_cache memory` measures it.
 RUNTIME_BYTES = 16 << 20
 TOKENIZER_BYTES = 400  # for each token of the vocabulary
+_PIECE_ROWS, _PATCH_ROWS = 8, 7  # values as wide as the stream that are planned at once
 _BYTES_PER_WEIGHT = {"q4": 1 / 2 + 2 / GROUP, "q8": 1, "fp32": 4}
 _METADATA = "get_llama_main_footprint"
 
@@ -60,7 +63,11 @@ class Footprint:
         unpacked = head + (packed - head) // len(model.layers)
         activations = 4 * CHUNK * _floats_for_each_token(model)
         loading = unpacked + activations + runner_bytes(model.vocab_size)
-        return cls(Declaration(model.rope.max_context, model.state()), sum(sizes.values()), loading)
+        weights = sum(sizes.values())
+        if model.tower:
+            weights += int(model.tower.count_parameters() * _BYTES_PER_WEIGHT[tower_quant(kinds[HEAD])])
+            loading += 4 * _floats_for_pictures(model, model.tower)
+        return cls(Declaration(model.rope.max_context, model.state()), weights, loading)
 
     @classmethod
     def read(cls, program: Program) -> "Footprint | None":
@@ -116,6 +123,12 @@ def _floats_for_each_token(model: Architecture) -> int:
         for block in model.blocks()
     )
     return 4 * model.width + tables + max(shifted)
+
+
+def _floats_for_pictures(model: Architecture, tower: VisionEncoder) -> int:
+    """The multimodal methods plan for longer calls than `forward`, and a tile's patches go through all at once."""
+    widest = max(matrix.rows for matrix in tower.matrices)
+    return LONGEST_PIECE * _PIECE_ROWS * model.width + tower.side**2 * (_PATCH_ROWS * tower.width + 3 * widest)
 
 
 def runner_bytes(vocab_size: int) -> int:

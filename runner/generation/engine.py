@@ -25,6 +25,7 @@ from runner.generation.stopping import StopStrings
 from runner.generation.task import PlacedTiles
 from runner.program import Program, read_program
 from runner.program.format import takes_pictures
+from runner.runtime import default_threads
 from runner.sequences.convention import declared_ids, declared_stop_ids
 from tokenizer import Tokenizer, TokenizerError
 
@@ -120,7 +121,7 @@ class Engine:
 
         processor = Processor.read(self.session.program)
         processor.image_id(self.tokenizer)
-        return TileCache(processor)
+        return TileCache(processor, self.session.threads or default_threads())
 
     def options(self, /, **given: Any) -> Options:
         """The given options (None: not given) over those of the model's generation_config.json."""

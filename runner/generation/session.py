@@ -44,7 +44,7 @@ class Session:
         context = checked_context(context)
         parallel = DEFAULT_PARALLEL if parallel is None else checked_count("parallel", parallel, 1, MAX_PARALLEL)
         refuse_other_backends(program)
-        self.program = program
+        self.program, self.threads = program, threads
         self.convention = recognise(program, method)
         self.vocab_size = self.convention.step.vocab_size
         self.stepper = stepper = open_stepper(

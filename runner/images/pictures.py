@@ -79,7 +79,7 @@ class Picture:
     @classmethod
     def from_pillow(cls, image: Image.Image, name: str) -> Self:
         with _reading(name):
-            size, pixels = _upright_size(image, name), _upright_rgb(image)
+            size, pixels = _upright_size(image, name), _upright_rgb(image).copy()  # the caller may change it
         digest = hashlib.sha256(repr(size).encode())
         digest.update(pixels.tobytes())
         return cls(name, digest.digest(), size, pixels)
@@ -147,11 +147,12 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    """Always a copy. What is transparent lies on white, as in the model's own processor."""
+    """What is transparent lies on white, as in the model's own processor."""
     turn = _TURNS.get(_orientation(image))
     if image.mode.startswith("I"):  # 16-bit grey, of which `convert` would make all but the darkest white
         image = image.convert("I").point(lambda value: value / 256)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+    image.load()
+    image = image if image.mode == "RGB" else image.convert("RGB")
     return image if turn is None else image.transpose(turn)

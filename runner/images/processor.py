@@ -118,22 +118,24 @@ class Processor:
         )
         return "\n".join([*lines, "", overview])
 
-    def cut(self, image: "Image.Image", layout: Layout) -> list[np.ndarray]:
+    def cut(self, image: "Image.Image", layout: Layout, threads: int = 1) -> list[np.ndarray]:
         """The tiles in the order of their markers, each uint8 [height, width, 3]."""
+        from runner.images.resizing import resize  # an export needs this module, but not Pillow
+
         size = self.tile_size
         for wanted in (layout.scaled, (layout.columns * size, layout.rows * size)):
-            image = image if image.size == wanted else image.resize(wanted, self.resample)
+            image = resize(image, wanted, self.resample, threads)
         corners = ((x, y) for y in range(0, image.height, size) for x in range(0, image.width, size))
         tiles = [image.crop((x, y, x + size, y + size)) for x, y in corners]
         if len(tiles) > 1:
-            tiles.append(image.resize((size, size), self.resample))
+            tiles.append(resize(image, (size, size), self.resample, threads))
         return list(map(np.asarray, tiles))
 
     def normalise(self, tile: np.ndarray) -> np.ndarray:
         """The encoder's input, float32 [1, 3, height, width]. A table of the 256 levels gives the processor's bits."""
         levels = (np.arange(256) * self.rescale).astype(np.float32)
         tables = ((levels - np.float32(mean)) / np.float32(std) for mean, std in zip(self.mean, self.std, strict=True))
-        return np.stack([table[tile[..., channel]] for channel, table in enumerate(tables)])[None]
+        return np.stack([table.take(tile[..., channel]) for channel, table in enumerate(tables)])[None]
 
 
 def _scaled(size: tuple[int, int], longest_edge: int) -> tuple[int, int]:

@@ -48,8 +48,8 @@ def place(tiles: Sequence[Tile], ids: list[int], image_id: int) -> list[tuple[in
 class TileCache:
     """Threads may share it. A task keeps its own tiles alive, whatever is dropped here."""
 
-    def __init__(self, processor: Processor) -> None:
-        self.processor = processor
+    def __init__(self, processor: Processor, threads: int) -> None:
+        self.processor, self._threads = processor, threads
         self._tiles: dict[tuple[bytes, Layout], list[Tile]] = {}  # the least recently used first
         self._lock = threading.Lock()
         self._cutting = threading.Lock()  # one picture at a time, since a decoded one may take 300 MB
@@ -61,7 +61,8 @@ class TileCache:
         with self._cutting:
             if tiles := self._find(key):  # another request had the same picture
                 return tiles
-            tiles = [Tile(pixels, self.processor) for pixels in self.processor.cut(picture.rgb(), layout)]
+            cut = self.processor.cut(picture.rgb(), layout, self._threads)
+            tiles = [Tile(pixels, self.processor) for pixels in cut]
             self._add(key, tiles)
         return tiles
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec, xnnpack
-from runner.program.format import PIPELINE_METADATA, embeds
+from runner.program.format import PIPELINE_METADATA, VISION_METHOD, embeds, takes_pictures
 from runner.program.pipeline import Pipeline
 from runner.runtime import native
 from runner.sequences.convention import Convention
@@ -98,7 +98,8 @@ def generating_methods(subject: Subject) -> list[Method]:
         return [methods["forward"]]
     with suppress(ModelError):
         calls = (subject.convention.prefill, subject.convention.step)
-        return [methods[name] for name in {name for call in calls for name in (call.method, call.embedder) if name}]
+        names = {name for call in calls for name in (call.method, call.embedder) if name}
+        return [methods[name] for name in names | ({VISION_METHOD} if takes_pictures(subject.program) else set())]
     return list(methods.values())
 
 

@@ -24,7 +24,9 @@ from runner.exporter.decoder import HEAD
 from runner.exporter.memory import CacheChoice, Footprint
 from runner.exporter.quantize import to_bf16
 from runner.files import read_object, read_text
+from runner.images.processor import Processor
 from runner.program import read_program
+from runner.program.format import takes_pictures
 from runner.runtime import open_runtime
 from runner.validation.fidelity import SAMPLE, WINDOW, compare, cut_windows, scored_tokens
 from tokenizer import Tokenizer
@@ -147,9 +149,11 @@ def _prose(folder: Path, length: int) -> str:
 def _run(model: Path, prompt: str, tokens: int) -> dict[str, Any]:
     worker = [sys.executable, "-P", Path(__file__).with_name("_stock_runner.py")]
     arguments = [*worker, model, model.parent.with_name(DEVICE_FOLDER) / TOKENIZER_FILE, prompt, str(tokens)]
+    if takes_pictures(program := read_program(model)):
+        arguments.append(Processor.read(program).tile_size)
     done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise click.ClickException(f"TextLLMRunner failed on {model}: {done.stderr[-300:]}")
+        raise click.ClickException(f"ExecuTorch's runner failed on {model}: {done.stderr[-300:]}")
     return json.loads(done.stderr.splitlines()[-1])
 
 
