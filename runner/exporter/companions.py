@@ -15,7 +15,15 @@ from tokenizer.source import ADDED_TOKENS, CONFIG, SPECIAL_TOKENS
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 GENERATION = "generation_config.json"
 # After its calls, Gemma 4 hands over by opening the first result.
-TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>", "<|tool_response>")
+TURN_ENDS = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<end_of_turn>",
+    "<|end|>",
+    "<turn|>",
+    "<|tool_response>",
+    "<end_of_utterance>",
+)
 
 
 def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tuple[Tokenizer | None, list[int]]:

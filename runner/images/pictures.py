@@ -7,7 +7,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from typing import Self
@@ -141,9 +141,11 @@ def _upright_size(image: Image.Image, name: str) -> tuple[int, int]:
 
 
 def _orientation(image: Image.Image) -> int:
-    # PNG's own getexif would decode the whole picture, to look for metadata after it.
-    found = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    return found if found in _TURNS else 1
+    with suppress(Exception):  # damaged metadata does not spoil the pixels
+        # PNG's own getexif would decode the whole picture, to look for metadata after it.
+        if (found := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in _TURNS:
+            return found
+    return 1
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:

@@ -1,6 +1,7 @@
 import pytest
 
 import runner
+from runner.images.tiles import Tile
 from tests.exporter import tiny
 from tests.images import support
 
@@ -24,3 +25,22 @@ def quantized(checkpoint):
 def model(quantized):
     with runner.load(quantized, threads=1) as loaded:
         yield loaded
+
+
+@pytest.fixture(autouse=True)
+def own_kernels(monkeypatch):
+    monkeypatch.setenv("LLAMA_MAIN_KERNELS", "own")
+
+
+@pytest.fixture
+def encoded_tiles(monkeypatch):
+    """Grows by one for each tile that any model encodes."""
+    calls, encode = [], Tile.encode
+
+    def counting(tile, encoder):
+        if finished := encode(tile, encoder):
+            calls.append(tile.id)
+        return finished
+
+    monkeypatch.setattr(Tile, "encode", counting)
+    return calls
