@@ -122,6 +122,8 @@ def _open_output(output: str, source: TextIO, overwrite: bool) -> Iterator[Binar
     if output == "-":
         yield sys.stdout.buffer
         return
+    if not os.path.basename(output):
+        raise InputError(f"The output {output!r} names no file. Give a name that ends in .jsonl or .npy.")
     if (
         os.path.isfile(output)
         and os.path.isfile(name := getattr(source, "name", ""))

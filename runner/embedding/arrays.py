@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from runner.embedding.embedder import Embedder, Style
+from runner.embedding.embedder import LONG_GROUP, Embedder, Style
 from runner.errors import InputError
 
 
@@ -28,7 +28,7 @@ def embed_texts(embedder: Embedder, texts: str | Iterable[str], style: Style, tr
             yield ids
 
     empty = np.empty((0, style.dimensions or embedder.dimensions), np.float32)
-    vectors = np.concatenate([empty, *embedder.vectors(encoded(), style)])
+    vectors = np.concatenate([empty, *embedder.vectors(encoded(), style, LONG_GROUP)])
     if cut:
         warnings.warn(embedder.cut_notice(len(cut), len(vectors), f"texts[{cut[0]}]"), stacklevel=3)
     return vectors[0] if isinstance(texts, str) else vectors

@@ -20,9 +20,9 @@ from runner.program.pipeline import Pipeline
 from runner.runtime.encoder import Encoder
 from tokenizer import Tokenizer
 
-# Texts are tokenized and run in groups, which bounds the memory, and between groups other threads get their turn.
-# A group has fewer tokens the larger the model is: their number times its bytes is about `_GROUP_WORK`.
-_GROUP_WORK, _SMALLEST_GROUP, _LARGEST_GROUP = 2 * 10**11, 1024, 8192
+# Texts are tokenized and run in groups of about so many tokens, which bounds the memory. A group's last call is seldom
+# full, so long ones are a little faster. Short ones let progress show and other threads take a turn.
+LONG_GROUP, SHORT_GROUP = 16384, 2048
 # Of a long text, only so many characters for each wanted token are encoded at first. That will do if they give
 # `_MARGIN` tokens to spare, since the place of the cut can change only the tokens near it.
 _CHARACTERS_PER_TOKEN, _MARGIN = 8, 128
@@ -63,7 +63,6 @@ class Embedder:
             self._opening, self._closing = markers(tokenizer)
         wanted = checked_context(context) or self.pipeline.longest
         self._layers = layers = _open_layers(program, self.pipeline, runtime, threads)
-        self._group_tokens = min(max(_GROUP_WORK // program.path.stat().st_size, _SMALLEST_GROUP), _LARGEST_GROUP)
         self._lock, self._closed = threading.Lock(), False
         self.runtime, self.dimensions = layers.runtime, self.pipeline.dimensions
         self.context = min(wanted, layers.longest)
@@ -165,13 +164,15 @@ class Embedder:
             raise InputError(f"The token {stray} is not among this model's {size:,}. Take it out of the text.")
         return tokens
 
-    def vectors(self, texts: Iterable[Sequence[int]], style: Style) -> Iterator[np.ndarray]:
+    def vectors(
+        self, texts: Iterable[Sequence[int]], style: Style, group_tokens: int = SHORT_GROUP
+    ) -> Iterator[np.ndarray]:
         """float32 [texts, dimensions] for a few texts at a time, in order. They come from `encode` or `cut`."""
         group, tokens = [], 0
         for ids in texts:
             group.append(ids)
             tokens += len(ids)
-            if tokens >= self._group_tokens:
+            if tokens >= group_tokens:
                 yield self._run(group, style)
                 group, tokens = [], 0
         if group:

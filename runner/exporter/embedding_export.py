@@ -53,7 +53,10 @@ def plan_embedding(
 def _width_and_positions(config: Settings, recipe: Recipe) -> tuple[int, int]:
     family = config.get("model_type")
     if re.search("Classification|Answering", str(config.get("architectures"))):
-        raise config.unsupported("architectures", "Use a checkpoint that generates text or embeds it.")
+        raise ModelError(
+            f"{config.name}: architectures says that it classifies or ranks texts, which is not supported. "
+            "Use a checkpoint that generates text or embeds it."
+        )
     if family in MODEL_TYPES:
         _refuse_for_encoder(recipe, config.name)
         encoder = describe_bert(config)
@@ -72,7 +75,7 @@ def export_embedding(
 ) -> Path:
     """`export` for an embedding model."""
     home = next((folder for folder in folders if (folder / MODULES).is_file()), folders[0])
-    config, name = read_object(folders[-1] / "config.json"), str(home)
+    config, name = read_object(folders[-1] / "config.json"), source or str(home)
     pipeline, settings = plan_embedding(config, home, name, recipe)
     is_encoder, adapter = config["model_type"] in MODEL_TYPES, folders[0] if len(folders) > 1 else None
     if is_encoder and adapter:

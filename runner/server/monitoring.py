@@ -89,7 +89,7 @@ class Monitor:
 def _described(usage: Usage | EmbeddingUsage | None) -> str:
     if isinstance(usage, EmbeddingUsage):
         cut = f", {usage.cut} cut for being too long" * bool(usage.cut)
-        return f": {usage.texts} texts of {usage.tokens} tokens{cut}" * bool(usage.texts)
+        return f": {usage.texts} text{'s' * (usage.texts > 1)} of {usage.tokens} tokens{cut}" * bool(usage.texts)
     if usage is None or not usage.prompt_tokens:
         return ""
     return (

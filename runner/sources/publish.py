@@ -40,7 +40,7 @@ def publish(
     checkpoint = open_checkpoint(name_or_path, revision, progress, refresh=True, base=base)
     _refuse_early(checkpoint, output)
     if budget and checkpoint.embeds():
-        raise InputError(f"{name_or_path} is an embedding model, with no cache to fit. Check its memory with `check`.")
+        raise InputError(f"{name_or_path} is an embedding model, which --memory cannot size. Use `check --memory`.")
     if budget:
         recipe = budget.settle(recipe, *checkpoint.config())
     checkpoint.fetch(recipe.context)

@@ -63,6 +63,7 @@ def test_an_output_is_never_lost(cli, exported, tmp_path, monkeypatch):
     assert_refused(cli("embed", exported, source, "-o", source, "--overwrite"), "the input too")
     assert_refused(cli("embed", exported, source, "-o", out, "--overwrite", "--no-truncate"), "in.txt, line 2")
     assert_refused(cli("embed", exported, source, "-o", tmp_path), "cannot be written")
+    assert_refused(cli("embed", exported, source, "-o", f"{tmp_path}/new/"), "names no file")
 
     def interrupt(*_):
         raise KeyboardInterrupt

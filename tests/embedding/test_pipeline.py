@@ -110,10 +110,10 @@ def test_a_cut_is_reported(model):
 
 
 def test_shapes_order_and_threads(model):
-    texts = [f"{'the cat ' * (n % 17)}{n}" for n in range(700)]  # several groups
+    texts = [f"{'the cat ' * (n % 17)}{n}" for n in range(2000)]  # several groups
     vectors = model.embed(iter(texts))
     with ThreadPoolExecutor(3) as pool:
-        assert_close(np.stack(list(pool.map(model.embed, texts[::23]))), vectors[::23])
+        assert_close(np.stack(list(pool.map(model.embed, texts[::67]))), vectors[::67])
     assert model.embed([]).shape == (0, 96) and model.embed(np.array(texts[:2])).shape == (2, 96)
 
 
@@ -195,6 +195,20 @@ def test_damaged_settings_give_an_error_of_ours(bert, tmp_path):
             refused += 1
         path.write_bytes(original)
     assert 50 < refused < 250
+
+
+def test_a_damaged_pipeline_is_refused_or_works(exported, tmp_path):
+    generator, data, refused = random.Random(0), (exported / "model.pte").read_bytes(), 0
+    start = data.index(b'{"pooling"')
+    for _ in range(60):
+        place = generator.randrange(start, data.index(b"null}", start))
+        (tmp_path / "m.pte").write_bytes(data[:place] + generator.choice([b"9", b"0", b'"', b"["]) + data[place + 1 :])
+        try:
+            with runner.load(tmp_path / "m.pte", exported) as model:
+                assert np.isfinite(model.embed("a")).all()
+        except runner.RunnerError:
+            refused += 1
+    assert 30 < refused < 60
 
 
 @pytest.mark.parametrize(

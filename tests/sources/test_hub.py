@@ -31,6 +31,24 @@ def test_only_the_needed_files_are_downloaded(hub, files):
     assert (found.folder / "additional_chat_templates/tool_use.jinja").read_bytes() == b"2"
 
 
+def test_an_embedding_models_files_are_read_before_its_weights_are_downloaded(hub, files):
+    def modules(*kinds):
+        places = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense"}
+        return json.dumps([{"type": f"sentence_transformers.models.{k}", "path": places[k]} for k in kinds]).encode()
+
+    own = {"modules.json": modules("Transformer", "Pooling"), "1_Pooling/config.json": b'{"pooling_mode": "cls"}'}
+    own["sentence_bert_config.json"] = b'{"max_seq_length": 20}'
+    hub.push("org/embeds", files | own | CLUTTER)
+    hub.push("org/dense", files | own | {"modules.json": modules("Transformer", "Pooling", "Dense")})
+    hub.push("org/chats", files)
+    for name, job, words in ("embeds", "generate", "is an"), ("dense", None, "Dense"), ("chats", "embed", "is not an"):
+        with pytest.raises(ModelError, match=f"org/{name}.*{words}"):
+            resolve(f"org/{name}", job=job)
+    assert "model.safetensors" not in downloaded(hub)
+    with runner.load("org/embeds") as model:
+        assert model.context == 20 and downloaded(hub) == {*files, *own}
+
+
 def test_a_second_run_needs_no_network_no_client_and_no_checkpoint(hub, files, tmp_path):
     hub.push("org/tiny", files)
     first = resolve("org/tiny")
