@@ -15,10 +15,10 @@ from runner.cli.progress import terminal_progress
 from runner.device.app import App, wishes_for
 from runner.device.checks import all_verdicts
 from runner.device.folder import write_device_folder
-from runner.files import read_text
 from runner.program.format import embeds
 from runner.sizes import parse_bytes
 from runner.validation.check import Checker, Checks, Request
+from runner.validation.corpus import read_corpus
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
 
@@ -30,7 +30,7 @@ _USUAL_CHECKS = 17  # for the progress bar
 @click.argument("model")
 @click.option("--memory", type=parse_bytes, metavar="SIZE", help="Fail unless the model fits, for example in 2G.")
 @click.option("--reference", metavar="CHECKPOINT", help="Also measure how far it is from this checkpoint in fp32.")
-@click.option("--text", type=read_text, metavar="FILE", help="The text for --reference.  [default: a built-in one]")
+@click.option("--text", type=read_corpus, metavar="FILE", help="Your text or JSON Lines chats, for --reference.")
 @click.option("--fix", is_flag=True, help="Write a tokenizer that the device gets right, and check with that one.")
 @click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="The folder that --fix writes.")
 @click.option("--assume-nfc", is_flag=True, help="With --fix, leave NFC out: the app normalizes its own text.")
@@ -43,6 +43,9 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     The exit status is 1 if any check fails.
     """
     _refuse_conflicts(loading, flags)
+    flags["base"] = loading["base"]
+    if flags["reference"] not in (None, model):  # MODEL is an export then, and the adapter is the reference
+        loading["base"] = None
     with terminal_progress() as progress:
         subject = Subject.find(model, progress=progress, **loading)
     notify(*subject.notices)
@@ -60,7 +63,9 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     report["device_tokenizer"] = str(app.tokenizer)
     explain_crashes(model)
     with terminal_progress() as progress:
-        desktop = Checker(subject, Request(reference=flags["reference"], text=flags["text"], progress=progress))
+        desktop = Checker(
+            subject, Request(reference=flags["reference"], base=flags["base"], corpus=flags["text"], progress=progress)
+        )
         _conclude(all_verdicts(app, desktop, flags["memory"]), report, as_json)
 
 
@@ -70,9 +75,12 @@ def _embedding_verdicts(subject: Subject, flags: dict[str, Any]) -> Checks:
 
     if flags["fix"]:
         raise click.UsageError("--fix writes a tokenizer for ExecuTorch's text runner, which cannot embed.")
-    texts = flags["text"] and [line for line in flags["text"].splitlines() if line.strip()]
+    corpus, texts = flags["text"], None
+    if corpus:
+        turns = (message["content"] for example in corpus.examples for message in example.messages)
+        texts = [text for text in (*corpus.text.splitlines(), *turns) if text.strip()]
     with terminal_progress() as progress:
-        yield from EmbeddingChecker(subject).verdicts(flags["reference"], texts, progress)
+        yield from EmbeddingChecker(subject).verdicts(flags["reference"], flags["base"], texts, progress)
     yield from device_verdicts(App.of(subject, flags["device_tokenizer"], flags["target"]), flags["memory"])
 
 
@@ -116,5 +124,5 @@ def _refuse_conflicts(loading: dict[str, Any], flags: dict[str, Any]) -> None:
 
 def _lines(name: str, verdict: Verdict) -> str:
     lines = [f"{verdict.status.upper()}  {name:<{_NAME_WIDTH}} {verdict.detail}"]
-    lines += [" " * (_NAME_WIDTH + 7) + verdict.remedy] if verdict.remedy else []
+    lines += [" " * (_NAME_WIDTH + 7) + line for line in (*verdict.examples, verdict.remedy) if line]
     return "".join(visible(line).replace("\n", "\\n") + "\n" for line in lines)

@@ -12,6 +12,7 @@ from runner.runtime import refuse_other_backends
 from runner.sources import Progress
 from runner.validation import desktop_checks
 from runner.validation.agreement import Step, greedy
+from runner.validation.corpus import Corpus
 from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
 from runner.validation.verdicts import Verdict
 
@@ -25,7 +26,8 @@ Checks = Iterator[tuple[str, Verdict]]
 @dataclass(frozen=True, kw_only=True)
 class Request:
     reference: str | None = None  # a checkpoint
-    text: str | None = None  # to compare with the reference on
+    base: str | None = None  # of that, if it is an adapter
+    corpus: Corpus | None = None  # to compare with the reference on
     progress: Progress | None = None
 
 
@@ -53,7 +55,7 @@ class Checker:
         else:
             yield "generation", _skip("the model was not run, here or by the C++ runner")
         if request.reference and self.answer:
-            arguments = request.reference, request.text, request.progress
+            arguments = request.reference, request.base, request.corpus, request.progress
             yield "reference", attempt(desktop_checks.reference, subject, *arguments)
 
     def _runnable(self) -> Verdict:

@@ -1,16 +1,19 @@
 """The user's own data, to calibrate on or to score: plain text, or chats in the shapes that trainers read."""
 
 import json
+import random
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.chat.messages import Message, check_messages, plain_data
-from runner.errors import InputError, ModelError
+from runner.errors import InputError
 from runner.files import read_text
 from runner.generation.engine import tokenizer_errors
 from runner.validation.subject import Vocabulary
@@ -32,21 +35,59 @@ class Example:
     tools: list[Any] | None = None
     arguments: dict[str, Any] | None = None  # for the template
 
+    @property
+    def replies(self) -> list[int]:
+        """The messages that a trainer learns from. OpenAI's format leaves one out by giving it a weight of 0."""
+        turns = list(enumerate(self.messages))[max(1, self.first_reply) :]
+        return [index for index, turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
+
+
+class Passage(NamedTuple):
+    """Ids, of which those from `first` on are to be predicted."""
+
+    ids: list[int]
+    first: int
+    place: str = ""  # of a reply
+
 
 @dataclass(frozen=True)
 class Corpus:
     name: str
     examples: list[Example]
 
+    @property
+    def text(self) -> str:
+        """All but the chats."""
+        return "\n\n".join(example.text for example in self.examples if example.text)
+
     def sequences(self, folder: Path) -> Iterator[list[int]]:
-        """The ids of each example under the tokenizer and the template in `folder`, with any BOS."""
+        """The ids of each example under the tokenizer and the template in `folder`, with any BOS.
+
+        They come in a fixed random order, since a reader may stop early and a file is often sorted by topic.
+        """
         vocabulary = Vocabulary(folder)
+        for example in random.Random(0).sample(self.examples, len(self.examples)):
+            with _blaming(self.name, example.place):
+                yield (
+                    _encode(vocabulary, example, example.messages)
+                    if example.messages
+                    else vocabulary.raw_prompt(example.text).ids
+                )
+
+    def count_replies(self) -> int:
+        return sum(len(example.replies) for example in self.examples)
+
+    def replies(self, vocabulary: Vocabulary) -> Iterator[Passage]:
+        """Each turn of the assistant, up to the token that ends it, after the prompt that a chat would give for it."""
+        ends = {*vocabulary.tokenizer.stop_ids, vocabulary.answer_end_id}
         for example in self.examples:
-            with _blaming(self.name, example.place), tokenizer_errors(InputError):
-                if example.messages:
-                    yield vocabulary.tokenizer.encode_parts([(_render(vocabulary, example, example.messages), True)])
-                else:
-                    yield vocabulary.raw_prompt(example.text).ids
+            for number, index in enumerate(example.replies, 1):
+                with _blaming(self.name, example.place):
+                    prompt = _encode(vocabulary, example, example.messages[:index], prompting=True)
+                    ids = _encode(vocabulary, example, example.messages[: index + 1])
+                first = max(1, sum(takewhile(bool, map(eq, prompt, ids))))
+                end = next((at + 1 for at in range(first, len(ids)) if ids[at] in ends), len(ids))
+                yield Passage(ids[:end], first, example.place + f", reply {number}" * (len(example.replies) > 1))
 
 
 def read_corpus(path: str | PathLike[str]) -> Corpus:
@@ -59,8 +100,8 @@ def read_corpus(path: str | PathLike[str]) -> Corpus:
     for place, record in _records(name, text):
         with _blaming(name, place):
             examples.append(_example(place, record))
-    if not examples:
-        raise InputError(f"{name} is an empty list. Give plain text, or chats as JSON Lines.")
+    if not any(example.messages or example.text.strip() for example in examples):
+        raise InputError(f"{name} has no text in it. Give plain text, or chats as JSON Lines.")
     return Corpus(name, examples)
 
 
@@ -72,12 +113,16 @@ def _blaming(name: str, place: str) -> Iterator[None]:
         raise InputError(f"{name}{', ' * bool(place)}{place}: {error}") from error
 
 
-def _render(vocabulary: Vocabulary, example: Example, messages: list[Message], prompting: bool = False) -> str:
+def _encode(vocabulary: Vocabulary, example: Example, messages: list[Message], prompting: bool = False) -> list[int]:
     if vocabulary.template is None:
-        raise ModelError("The model has no chat template to lay chats out with. Give plain text.")
-    return vocabulary.template.render(
+        if (example.first_reply, len(example.messages)) != (1, 2):
+            raise InputError("the model has no chat template for this chat. Give plain text, or prompt and completion.")
+        return vocabulary.raw_prompt("".join(message["content"] for message in messages)).ids
+    text = vocabulary.template.render(
         messages, tools=example.tools, add_generation_prompt=prompting, arguments=example.arguments
     )
+    with tokenizer_errors(InputError):
+        return vocabulary.tokenizer.encode_parts([(text, True)])
 
 
 def _records(name: str, text: str) -> Iterator[tuple[str, Any]]:
@@ -140,6 +185,9 @@ def _message(turn: Any) -> Any:
         return turn
     spelling = {"from": "role", "value": "content"}
     turn = {spelling.get(key, key): value for key, value in turn.items() if value is not None}
+    parts = turn["content"] if isinstance(turn.get("content"), list) else ()
+    if any(isinstance(part, dict) and part.get("type") in ("image", "image_url") for part in parts):
+        raise InputError("it has a picture, and only text is read from this file. Leave that chat out.")
     if not isinstance(turn.get("role"), str):
         return turn
     role = turn["role"].strip().lower()

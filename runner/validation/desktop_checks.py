@@ -2,7 +2,7 @@
 
 import math
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import cycle, islice
 
 import numpy as np
@@ -13,6 +13,7 @@ from runner.program.format import format_version
 from runner.sequences.convention import declared_ids
 from runner.sources import Progress
 from runner.validation.agreement import Step, noise_of
+from runner.validation.corpus import Corpus
 from runner.validation.fidelity import measure_fidelity
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
@@ -58,6 +59,9 @@ def stop_ids(subject: Subject) -> Verdict:
         return Verdict("fail", detail, f"{OWN_TOKENIZER} If it is that one, correct get_eos_ids in the export.")
     if not subject.stop_ids:
         return Verdict("fail", "no token ends an answer", "Put the model's tokenizer_config.json beside the tokenizer.")
+    if marker := subject.vocabulary.unknown_turn_end:
+        remedy = "If the model was trained with that token, put its added_tokens.json or tokenizer.json here."
+        return Verdict("warn", f"the chat template ends a reply with {marker}, which is no token", remedy)
     return Verdict("pass", ", ".join(map(spell, sorted(subject.stop_ids))))
 
 
@@ -96,18 +100,24 @@ def runtimes(subject: Subject, ids: list[int], native: list[Step], stock: list[S
     return Verdict("pass", f"native and stock give the same {len(native)} tokens")
 
 
-def reference(subject: Subject, checkpoint: str, text: str | None, progress: Progress | None) -> Verdict:
+def reference(
+    subject: Subject, checkpoint: str, base: str | None, corpus: Corpus | None, progress: Progress | None
+) -> Verdict:
     with closing(subject.open_session()) as session:
-        found = measure_fidelity(Engine(subject.vocabulary.tokenizer, session), checkpoint, text, progress=progress)
+        engine = Engine(subject.vocabulary.tokenizer, session)
+        found = measure_fidelity(engine, checkpoint, corpus, base=base, progress=progress)
     detail = (
         f"mean KL {found.mean_kl:.4f} ± {found.mean_kl_error:.4f}, the same top token {found.top1_agreement:.1%}, "
         f"perplexity {found.perplexity:.2f} against {found.reference_perplexity:.2f}, over {found.tokens:,} tokens"
     )
+    if corpus and found.replies:
+        detail += f" in {found.replies:,} of {corpus.count_replies():,} replies"
+    verdict = Verdict("pass", detail, data=asdict(found), examples=tuple(map(str, found.changed_most)))
     if found.mean_kl > _BROKEN_KL:
-        return Verdict("fail", detail, f"It is another model, or a broken export. {EXPORT_AGAIN}", asdict(found))
+        return replace(verdict, status="fail", remedy=f"It is another model, or a broken export. {EXPORT_AGAIN}")
     if found.mean_kl > _POOR_KL:
-        return Verdict("warn", detail, "Export with --calibrate, or --quant q8.", asdict(found))
-    return Verdict("pass", detail, data=asdict(found))
+        return replace(verdict, status="warn", remedy="Export with --calibrate, or --quant q8.")
+    return verdict
 
 
 def _logits_after(session: Session, prompts: list[list[int]]) -> np.ndarray:

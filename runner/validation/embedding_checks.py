@@ -34,7 +34,9 @@ class EmbeddingChecker:
         sample = SAMPLE.read_text("utf-8")
         self._texts = [*(text for triple in _TRIPLES for text in triple), sample]
 
-    def verdicts(self, reference: str | None, texts: list[str] | None, progress: Progress | None) -> Checks:
+    def verdicts(
+        self, reference: str | None, base: str | None, texts: list[str] | None, progress: Progress | None
+    ) -> Checks:
         """`texts` are compared with the `reference` checkpoint's."""
         yield "model", (loading := attempt(self._loading))
         if loading.status == "fail":
@@ -47,7 +49,7 @@ class EmbeddingChecker:
             else:
                 yield "runtimes", Verdict("skip", "only the stock runtime can run it here")
             if reference:
-                yield "reference", attempt(self._reference, reference, texts, progress)
+                yield "reference", attempt(self._reference, reference, base, texts, progress)
 
     @cached_property
     def _embedder(self) -> Embedder:
@@ -78,10 +80,17 @@ class EmbeddingChecker:
             both = [np.concatenate([*each.vectors(ids, each.style())]) for each in (self._embedder, stock)]
         return _agreement(both[0], both[1], "between the native and the stock runtime", EXPORT_AGAIN)
 
-    def _reference(self, checkpoint: str, texts: list[str] | None, progress: Progress | None) -> Verdict:
+    def _reference(
+        self, checkpoint: str, base: str | None, texts: list[str] | None, progress: Progress | None
+    ) -> Verdict:
         texts = (texts or re.split(r"(?<=\.)\s+", self._texts[-1].strip()) + self._texts)[:_MOST_TEXTS]
         ours = _embed(self._embedder, texts)
-        settings = {"threads": self._subject.threads, "context": self._embedder.context, "progress": progress}
+        settings = {
+            "base": base,
+            "threads": self._subject.threads,
+            "context": self._embedder.context,
+            "progress": progress,
+        }
         opened = open_for(checkpoint, "embed", quant="fp32", **settings)  # type: ignore[arg-type]
         with closing(cast(Embedder, opened)) as reference:
             theirs = _embed(reference, texts)

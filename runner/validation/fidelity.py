@@ -1,9 +1,10 @@
 """What quantization cost: a model's predictions on a text, held against those of its checkpoint in fp32."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 
@@ -13,11 +14,36 @@ from runner.errors import InputError, ModelError
 from runner.generation import Engine, Session
 from runner.program import read_program
 from runner.sources import Progress, resolve
+from runner.validation.corpus import Corpus, Passage, read_corpus
+from runner.validation.subject import Vocabulary
+from tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("fidelity.txt")
 WINDOW = 512  # tokens; as in llama.cpp's perplexity tool, the first half of each window is only context
 MIN_TOKENS = 4
 FLOOR = -100.0  # the log-probability given to a token that a pruned model rules out, to keep the means finite
+CHAT_TOKENS = 32_768  # of prompts and replies together; a training set would take hours
+SHOWN_REPLIES = 3
+_SCORE = [(name, float) for name in ("likelihood", "reference_likelihood", "kl", "favours", "reference_favours")]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A reply, and the token that each model favours after the part `before`."""
+
+    place: str
+    mean_kl: float
+    reply: str
+    before: str
+    favours: str
+    reference_favours: str
+
+    def __str__(self) -> str:
+        start = f"{self.place}: mean KL {self.mean_kl:.4f}"
+        if self.favours == self.reference_favours:
+            return f"{start}, with the same top tokens, in {self.reply[:50] + '...' * (len(self.reply) > 50)!r}"
+        where = f"after {'...' * (len(self.before) > 40) + self.before[-40:]!r}" if self.before else "at its start"
+        return f"{start}; {where} it favours {self.favours!r}, the reference {self.reference_favours!r}"
 
 
 @dataclass(frozen=True)
@@ -28,28 +54,70 @@ class Fidelity:
     mean_kl: float  # KL(reference || model), in nats
     mean_kl_error: float  # its standard error, taking the tokens as independent
     top1_agreement: float  # the share of predictions where both favour the same token
+    replies: int = 0  # how many turns of the assistant were scored
+    changed_most: tuple[Change, ...] = ()
 
 
 def measure_fidelity(
-    engine: Engine, checkpoint: str | PathLike[str], text: str | None = None, *, progress: Progress | None = None
+    engine: Engine,
+    checkpoint: str | PathLike[str],
+    corpus: Corpus | None = None,
+    *,
+    base: str | None = None,
+    progress: Progress | None = None,
 ) -> Fidelity:
     """Compare with a checkpoint (a folder or a Hub name), which is exported in fp32 into the cache."""
-    ids = engine.tokenizer.encode(SAMPLE.read_text("utf-8") if text is None else text, add_special_tokens=False)
-    if len(ids) < MIN_TOKENS:
-        raise InputError(f"The text has {len(ids)} tokens, too few to compare models on. Give a few hundred words.")
-    program = read_program(resolve(checkpoint, quant="fp32", progress=progress).program)
+    corpus, tokenizer, model = corpus or read_corpus(SAMPLE), engine.tokenizer, engine.session
+    ids = tokenizer.encode(corpus.text, add_special_tokens=False)
+    replies = _first_replies(corpus, Vocabulary(tokenizer.path), model.capacity) if corpus.count_replies() else []
+    if not replies and len(ids) < MIN_TOKENS:
+        raise InputError(_describe_lack(corpus, len(ids), model.capacity))
+    program = read_program(resolve(checkpoint, quant="fp32", base=base, progress=progress).program)
     if program.metadata.get("get_llama_main_quant") != ["fp32"]:
         raise ModelError(f"{checkpoint} is not an fp32 reference. Give the Hugging Face checkpoint.")
     with closing(Session(program)) as reference:
-        model = engine.session
-        if model.vocab_size != reference.vocab_size or max(ids) >= model.vocab_size:
+        highest = max(chain(ids, *(reply.ids for reply in replies)))
+        if model.vocab_size != reference.vocab_size or highest >= model.vocab_size:
             raise ModelError(
                 f"{checkpoint} has {reference.vocab_size:,} tokens, the model {model.vocab_size:,} and its tokenizer "
-                f"{engine.tokenizer.vocab_size:,}. Give the checkpoint and the tokenizer that the model came from."
+                f"{tokenizer.vocab_size:,}. Give the checkpoint and the tokenizer that the model came from."
             )
-        length = min(WINDOW, model.capacity, reference.capacity)
-        windows = cut_windows(ids, length, engine.tokenizer.encode("")[:1])
-        return compare((window, predict(reference, window), predict(model, window)) for window in windows)
+        capacity = min(model.capacity, reference.capacity)
+        windows = cut_windows(ids, min(WINDOW, capacity), tokenizer.encode("")[:1])
+        passages = [Passage(window, len(window) - len(scored_tokens(window))) for window in windows]
+        passages += [each._replace(ids=each.ids[: capacity + 1]) for each in replies if each.first <= capacity]
+        if not passages:
+            raise InputError(_describe_lack(corpus, len(ids), capacity))
+        scores = []
+        for done, passage in enumerate(passages):
+            if progress:
+                progress("Comparing with the reference", done, len(passages))
+            scores.append(_score(passage.ids[passage.first :], _rows(reference, passage), _rows(model, passage)))
+    changes = [
+        _change(passage, each, tokenizer) for passage, each in zip(passages, scores, strict=True) if passage.place
+    ]
+    changed_most = sorted(changes, key=lambda change: -change.mean_kl)[:SHOWN_REPLIES]
+    return replace(_sum_up(np.concatenate(scores)), replies=len(changes), changed_most=tuple(changed_most))
+
+
+def _first_replies(corpus: Corpus, vocabulary: Vocabulary, capacity: int) -> list[Passage]:
+    """Those that begin within the context, until the models have enough to read."""
+    replies, tokens = [], 0
+    for reply in corpus.replies(vocabulary):
+        if reply.first < min(len(reply.ids), capacity + 1):
+            replies.append(reply)
+            tokens += min(len(reply.ids), capacity)
+        if tokens >= CHAT_TOKENS:
+            break
+    return replies
+
+
+def _describe_lack(corpus: Corpus, tokens: int, capacity: int) -> str:
+    if corpus.count_replies():
+        return f"No reply in {corpus.name} begins within the context of {capacity:,} tokens. Give shorter chats."
+    if any(example.messages for example in corpus.examples):
+        return f"The chats in {corpus.name} have no turn of the assistant to score. Add their replies."
+    return f"The text has {tokens} tokens, too few to compare models on. Give a few hundred words."
 
 
 def cut_windows(ids: Sequence[int], length: int, opening: Sequence[int]) -> list[list[int]]:
@@ -66,26 +134,45 @@ def scored_tokens(window: list[int]) -> list[int]:
 
 def predict(session: Session, window: list[int]) -> np.ndarray:
     """Log-probabilities [tokens, vocabulary] for the place of each scored token."""
-    split = len(window) - len(scored_tokens(window)) - 1
-    logits = np.concatenate(list(session.all_logits(window[:-1], split)))
-    logits -= logits.max(axis=1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    return np.maximum(logits, FLOOR, out=logits)
+    return np.stack(list(_rows(session, Passage(window, len(window) - len(scored_tokens(window))))))
 
 
 def compare(predictions: Iterable[tuple[list[int], np.ndarray, np.ndarray]]) -> Fidelity:
     """Sum up windows, each with the reference's predictions and the model's."""
+    return _sum_up(np.concatenate([_score(scored_tokens(window), *both) for window, *both in predictions]))
+
+
+def _rows(session: Session, passage: Passage) -> Iterator[np.ndarray]:
+    """One prediction at a time, since a long reply's would take gigabytes."""
+    for block in session.all_logits(passage.ids[:-1], passage.first - 1):
+        logits = block - block.max(axis=1, keepdims=True)
+        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        yield from np.maximum(logits, FLOOR, out=logits)
+
+
+def _score(tokens: list[int], reference: Iterable[np.ndarray], model: Iterable[np.ndarray]) -> np.ndarray:
     rows = [
-        (actual[token], expected[token], np.exp(expected) @ (expected - actual), expected.argmax() == actual.argmax())
-        for window, reference, model in predictions
-        for token, expected, actual in zip(scored_tokens(window), reference, model, strict=True)
+        (actual[token], expected[token], np.exp(expected) @ (expected - actual), actual.argmax(), expected.argmax())
+        for token, expected, actual in zip(tokens, reference, model, strict=True)
     ]
-    likelihood, reference_likelihood, kl, agrees = np.array(rows, np.float64).T
+    return np.array(rows, _SCORE)
+
+
+def _sum_up(scores: np.ndarray) -> Fidelity:
     return Fidelity(
-        tokens=len(rows),
-        perplexity=math.exp(-likelihood.mean()),
-        reference_perplexity=math.exp(-reference_likelihood.mean()),
-        mean_kl=max(0.0, float(kl.mean())),
-        mean_kl_error=float(kl.std()) / math.sqrt(len(rows)),
-        top1_agreement=float(agrees.mean()),
+        tokens=len(scores),
+        perplexity=math.exp(-scores["likelihood"].mean()),
+        reference_perplexity=math.exp(-scores["reference_likelihood"].mean()),
+        mean_kl=max(0.0, float(scores["kl"].mean())),
+        mean_kl_error=float(scores["kl"].std()) / math.sqrt(len(scores)),
+        top1_agreement=float((scores["favours"] == scores["reference_favours"]).mean()),
     )
+
+
+def _change(reply: Passage, scores: np.ndarray, tokenizer: Tokenizer) -> Change:
+    """Of the places where the models favour different tokens, it shows the one with the largest KL."""
+    at = int(np.lexsort([scores["kl"], scores["favours"] != scores["reference_favours"]])[-1])
+    ours, theirs = (tokenizer.token_bytes(int(scores[at][key])) for key in ("favours", "reference_favours"))
+    ids, mean_kl = reply.ids[reply.first :], max(0.0, float(scores["kl"].mean()))
+    spelt = (each.decode(errors="replace") for each in (ours, theirs))
+    return Change(reply.place, mean_kl, tokenizer.decode(ids), tokenizer.decode(ids[:at]), *spelt)

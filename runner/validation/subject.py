@@ -38,15 +38,24 @@ class Vocabulary:
         return load_template(self.folder)
 
     @cached_property
-    def answer_end_id(self) -> int | None:
-        """The token after a finished answer. The template knows better than the config files."""
+    def _after_reply(self) -> str:
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
         try:
             text = self.template.render(turns, add_generation_prompt=False) if self.template else ""
         except InputError:
             text = ""
-        after = text.partition(_REPLY)[2].lstrip()
-        added = self.tokenizer.added_tokens
+        return text.partition(_REPLY)[2].lstrip()
+
+    @property
+    def unknown_turn_end(self) -> str | None:
+        """A well-known marker that the template writes after an answer, and that the tokenizer would spell out."""
+        written = (name for name in _TURN_ENDS if self._after_reply.startswith(name))
+        return next((name for name in written if name not in self.tokenizer.added_tokens), None)
+
+    @cached_property
+    def answer_end_id(self) -> int | None:
+        """The token after a finished answer. The template knows better than the config files."""
+        after, added = self._after_reply, self.tokenizer.added_tokens
         markers = [name for name in added if name.strip() and after.startswith(name)]
         if markers:
             return added[max(markers, key=len)]

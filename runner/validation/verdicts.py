@@ -12,3 +12,4 @@ class Verdict:
     detail: str
     remedy: str | None = None
     data: dict[str, Any] = field(default_factory=dict)
+    examples: tuple[str, ...] = ()  # lines to show below

@@ -154,3 +154,10 @@ def test_runtimes_that_disagree():
 )
 def test_refusals(capfd, flags, words):
     assert_refused(command(capfd, "check", MODEL, *flags), words)
+
+
+def test_a_turns_end_that_the_tokenizer_lacks_is_a_warning(tmp_path):
+    tiny_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|eot_id|>{% endfor %}")
+    verdict = desktop_checks.stop_ids(Subject.find(str(MODEL), tokenizer=str(tmp_path)))
+    assert verdict.status == "warn" and "<|eot_id|>, which is no token" in verdict.detail
