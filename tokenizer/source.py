@@ -8,7 +8,8 @@ from tokenizer.errors import naming
 from tokenizer.fields import Fields
 from tokenizer.files import MERGES, VOCABULARY, read_whole
 
-CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = SIDE_FILES
 # The files that transformers reads. One of another name may lie beside any model's settings.
 _OF_TRANSFORMERS = ("tokenizer.json", "tokenizer.model", VOCABULARY)
 
@@ -25,7 +26,7 @@ class Source(NamedTuple):
         if path.name not in _OF_TRANSFORMERS:
             return cls(path, data, {})
         beside = {}
-        for name in (CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, *[MERGES] * (path.name == VOCABULARY)):
+        for name in (*SIDE_FILES, *[MERGES] * (path.name == VOCABULARY)):
             if path.with_name(name).is_file():
                 with naming(name):
                     beside[name] = read_whole(path.with_name(name))

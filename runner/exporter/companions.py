@@ -10,7 +10,7 @@ from runner.files import read_object
 from tokenizer import Tokenizer
 from tokenizer.configs import EXPORTED_TYPE
 from tokenizer.files import FILE_NAMES, MERGES, VOCABULARY
-from tokenizer.source import ADDED_TOKENS, CONFIG, SPECIAL_TOKENS
+from tokenizer.source import CONFIG, SIDE_FILES
 
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 GENERATION = "generation_config.json"
@@ -57,7 +57,7 @@ def _tokenizer_files(folders: list[Path]) -> list[Path]:
         files += _first_found([files[0].parent], (MERGES,))
     if files and files[0].parent == folders[0] and (folders[0] / CONFIG).is_file():
         folders = folders[:1]
-    return files + [file for name in (CONFIG, SPECIAL_TOKENS, ADDED_TOKENS) for file in _first_found(folders, (name,))]
+    return files + [file for name in SIDE_FILES for file in _first_found(folders, (name,))]
 
 
 def _turn_ends(tokenizer: Tokenizer, folder: Path) -> list[int]:

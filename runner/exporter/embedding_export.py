@@ -14,7 +14,6 @@ from runner.errors import InputError, ModelError
 from runner.exporter import MODULES
 from runner.exporter.architectures import FAMILIES, describe, text_settings
 from runner.exporter.checkpoint import open_checkpoint
-from runner.exporter.companions import TOKENIZER_SETTINGS
 from runner.exporter.encoder_export import write_text_encoder
 from runner.exporter.export import PROGRAM, fit_context, new_program, origin_metadata, write_decoder
 from runner.exporter.families.bert import MODEL_TYPES, describe_bert, open_bert
@@ -25,6 +24,7 @@ from runner.files import read_object
 from runner.program.format import MAX_CONTEXT, NOTES_METADATA
 from runner.program.pipeline import Pipeline
 from tokenizer import Tokenizer
+from tokenizer.source import SIDE_FILES
 
 _TOKENIZER = "tokenizer.json"
 _NO_MODULES = f"This model has no {MODULES} to say how it pools, so its vectors are the mean of its tokens' states."
@@ -90,7 +90,7 @@ def export_embedding(
             notes = {NOTES_METADATA: [] if (home / MODULES).is_file() else [_NO_MODULES]}
             metadata = origin_metadata(source, quant) | pipeline.metadata() | notes
             tokenizer = Tokenizer.from_file(original, tokenizers_dir())
-            for file in filter(Path.is_file, (home / each for each in TOKENIZER_SETTINGS)):
+            for file in filter(Path.is_file, (home / each for each in SIDE_FILES)):
                 shutil.copyfile(file, out_dir / file.name)
             write_text_encoder(open_bert(home), path, quant, tokenizer, metadata, progress)
         else:
