@@ -1,25 +1,22 @@
 """Writes an encoder: a text encoder as a file of its own, or a vision encoder into a decoder's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from runner.exporter.calibration import short_sample
 from runner.exporter.checkpoint import StoredModel
 from runner.exporter.constants import Constants
 from runner.exporter.container import Container
-from runner.exporter.encoder import COLOURS, TextEncoder, VisionEncoder
+from runner.exporter.encoder import TextEncoder
 from runner.exporter.encoder_methods import record_encoder
-from runner.exporter.evaluator import Evaluator
+from runner.exporter.encoder_smoothing import StoredEncoder, condition_encoder
 from runner.exporter.graph import Recorder
 from runner.exporter.matrices import Matrix, MatrixWriter, conversion_pool
 from runner.exporter.network import Network
-from runner.exporter.parameters import Embedding, Linear, Smoothing
+from runner.exporter.parameters import Embedding, Linear
 from runner.exporter.plan import metadata_plan
-from runner.exporter.smoothing import Conditioning, condition
+from runner.exporter.smoothing import Conditioning
 from runner.exporter.weights import Weights
 from runner.program.format import ENCODER_METADATA
 from tokenizer import Tokenizer
@@ -70,7 +67,7 @@ class EncoderWriter:
 
     def __init__(
         self,
-        stored: StoredModel[TextEncoder] | StoredModel[VisionEncoder],
+        stored: StoredEncoder,
         quant: str,
         container: Container,
         pool: Executor,
@@ -82,9 +79,10 @@ class EncoderWriter:
         self._matrices: dict[str, Matrix] = {}
 
     def write_matrices(self, tokenizer: Tokenizer | None = None) -> None:
-        model = self._stored.model
-        conditionings = self._smooth(tokenizer) if self._quant != "fp32" else {}
-        for matrix in model.matrices:
+        conditionings, divisors = ({}, {}) if self._quant == "fp32" else condition_encoder(self._stored, tokenizer)
+        for vector, divisor in divisors.items():
+            self._vectors[vector] /= divisor
+        for matrix in self._stored.model.matrices:
             if isinstance(matrix, Linear):
                 self._write(matrix, conditionings.get(matrix, Conditioning()))
 
@@ -96,34 +94,3 @@ class EncoderWriter:
 
     def _write(self, matrix: Linear | Embedding, conditioning: Conditioning) -> None:
         self._matrices[matrix.name] = self._writer.write(matrix, self._quant, conditioning)
-
-    def _smooth(self, tokenizer: Tokenizer | None) -> dict[Linear, Conditioning]:
-        model, conditionings = self._stored.model, dict[Linear, Conditioning]()
-        if isinstance(model, TextEncoder):
-            evaluator = Evaluator(self._stored, short_sample(tokenizer, model.vocab_size)[:, : model.longest])
-        else:
-            evaluator = Evaluator(self._stored, _sample_picture(model.image_size))
-
-        def smooth(smoothings: Iterable[Smoothing], inputs: dict[Linear, np.ndarray]) -> None:
-            found, divisors = condition(self._stored, smoothings, inputs)
-            conditionings.update(found)
-            for vector, divisor in divisors.items():
-                self._vectors[vector] /= divisor
-
-        for index, layer in enumerate(model.layers):
-            for block in layer:
-                smooth(block.smoothing(), evaluator.run(block, index))
-        if isinstance(model, VisionEncoder):
-            smooth([Smoothing((model.connector,), model.connector_scales)], evaluator.finish())
-        return conditionings
-
-
-def _sample_picture(size: int) -> np.ndarray:
-    """Overlapping discs of every size, which have a photograph's edges and spectrum. [1, 3, size, size], in -1..1."""
-    random, (y, x) = np.random.default_rng(0), np.ogrid[:size, :size]
-    picture = np.ones((size, size, COLOURS), np.float32)
-    for radius in size / 3 / np.arange(1, 200) ** 0.8:
-        row, column = random.uniform(0, size, 2)
-        colour = random.uniform(-0.7, 0.7) + random.uniform(-0.3, 0.3, COLOURS)
-        picture[(y - row) ** 2 + (x - column) ** 2 < radius**2] = colour
-    return picture.transpose(2, 0, 1)[None]
