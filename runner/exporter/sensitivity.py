@@ -43,14 +43,16 @@ def measure_sensitivity(
     for sequence in sample:
         with torch.enable_grad():
             logits = _Backpropagation(checkpoint, sequence[None], costs).logits(advance)
-            logits.backward(_probe(logits.detach(), random))
+            signs = torch.empty_like(logits).bernoulli_(0.5, generator=random).mul_(2).sub_(1)
+            # An embedding model ends in states, whose every direction counts alike.
+            logits.backward(_like_predictions(signs, logits.detach()) if checkpoint.model.has_head else signs)
     return {name: cost / sample.size / 2 for name, cost in costs.items()}
 
 
-def _probe(logits: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-    """Random signs with the covariance diag(p) - p p'. Sampled labels have the same, but vary far more."""
+def _like_predictions(signs: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """Gives random signs the covariance diag(p) - p p'. Sampled labels have the same, but vary far more."""
     odds = logits.softmax(-1)
-    noise = torch.empty_like(odds).bernoulli_(0.5, generator=random).mul_(2).sub_(1).mul_(odds.sqrt())
+    noise = signs.mul_(odds.sqrt())
     return noise.sub_(odds.mul_(noise.sum(-1, keepdim=True)))
 
 

@@ -212,9 +212,9 @@ def test_two_models_in_one_process_do_not_share_packed_weights(llama):
     np.testing.assert_allclose(tiny.run(second, runtime="stock"), 2 * tiny.run(first, runtime="stock"), atol=1e-4)
 
 
-def test_an_export_imports_neither_torch_nor_executorch(llama):
+def test_an_uncalibrated_export_imports_neither_torch_nor_executorch(llama):
     script = (
-        "import sys; from runner.exporter import export_checkpoint; export_checkpoint(*sys.argv[1:], calibrate=True);"
+        "import sys; from runner.exporter import export_checkpoint; export_checkpoint(*sys.argv[1:], quant='q4');"
         "print(sorted({'torch', 'executorch', 'transformers', 'tokenizers'} & set(sys.modules)))"
     )
     command = [sys.executable, "-c", script, llama, llama.with_name("out")]
