@@ -115,10 +115,14 @@ class Adapter:
             for part, tensor in parts.items()
             if names[module] in (EMBEDDING, HEAD) and not _is_adapters(part) and len(tensor.shape) == 2
         ]
-        for module, parts in modules.items():
-            for key, tensor in self._take_originals(module, parts).items():
-                name = f"{names[module]}.{key}"
-                tensors |= dict.fromkeys(pair if model.tied and name in pair else [name], tensor)
+        originals = {
+            f"{names[module]}.{key}": tensor
+            for module, parts in modules.items()
+            for key, tensor in self._take_originals(module, parts).items()
+        }
+        if model.tied and (shared := originals.get(pair[0]) or originals.get(pair[1])):
+            originals = dict.fromkeys(pair, shared) | originals
+        tensors |= originals
         # When tokens were added, PEFT may have saved only one of the tables, or none.
         for name in {HEAD, *(table.name for table in model.matrices if isinstance(table, Embedding))}:
             if (table := tensors.get(f"{name}.weight")) and len(table.shape) == 2 and 0 not in table.shape:
@@ -175,6 +179,8 @@ class Adapter:
             return
         extra_bias = own.pop("lora_B.bias", None)
         tensors[weight], scale = self._merge(module, tensors.get(weight), own)
+        if extra_bias and name == HEAD:
+            raise self._config.unsupported("lora_bias", f"An export's head has no bias. Train without {HEAD}.")
         if extra_bias:
             if extra_bias.shape != tensors[weight].shape[:1] or tensors.get(bias, extra_bias).shape != extra_bias.shape:
                 raise self._misfit(module)

@@ -18,7 +18,7 @@ from runner.exporter.network import Network
 from runner.exporter.parameters import Embedding, Linear, Shapes, Vector
 from runner.exporter.quantized import join_quantized
 from runner.exporter.settings import Settings
-from runner.exporter.tensors import Rows, Scaled, StoredTensor, Tensor, read_all, read_folder, row_blocks
+from runner.exporter.tensors import Rows, StoredTensor, Tensor, read_all, read_folder, row_blocks
 from runner.files import read_object
 
 # What sees or hears, Qwen3.5's extra head that predicts several tokens, and a buffer that old versions saved.
@@ -57,9 +57,7 @@ class StoredModel(Generic[N]):
     def _view(self, matrix: Linear, kind: str) -> Tensor:
         part = matrix.part
         tensor = self.tensors[f"{matrix.module}.{kind}"]
-        if part:
-            tensor = Rows(tensor, part.first, part.run, part.stride, (matrix.rows, *tensor.shape[1:]))
-        return tensor if matrix.scale == 1 else Scaled(tensor, matrix.scale)
+        return Rows(tensor, part.first, part.run, part.stride, (matrix.rows, *tensor.shape[1:])) if part else tensor
 
 
 Checkpoint = StoredModel[Architecture]  # whose vocabulary and tie follow the tensors, whatever the config says
@@ -84,6 +82,7 @@ def open_checkpoint(folder: Path, adapter_folder: Path | None = None, *, has_hea
     if model.tied and (table := tensors.get(embedding) or tensors.get(head)):  # either may be the copy that was saved
         tensors = {embedding: table, head: table} | tensors
     if adapter:
+        model = replace(model, tied=model.tied and embedding in tensors and _equal(tensors[embedding], tensors[head]))
         base, tensors = tensors, adapter.apply(tensors, model, rename)
         model = _with_biases(model, tensors.keys() - base.keys())
     elif any((folder / name).exists() for name in ADAPTER_FILES):
@@ -169,4 +168,6 @@ def _check_tables(folder: Path, model: Architecture) -> None:
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    return a is b or all(np.array_equal(a.read(*rows), b.read(*rows)) for rows in row_blocks(a))
+    if a is b or a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape:
+        return a is b
+    return all(np.array_equal(a.read(*rows), b.read(*rows)) for rows in row_blocks(a))

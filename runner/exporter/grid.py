@@ -13,7 +13,7 @@ import numpy as np
 from runner.exporter.adapter import Merged
 from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.decoder import EMBEDDING, HEAD
-from runner.exporter.parameters import Linear
+from runner.exporter.parameters import Embedding, Linear
 from runner.exporter.quantize import GROUP, TINY, Quantized, from_bf16, pack_levels, to_bf16
 from runner.exporter.quantized import Dequantized
 from runner.exporter.tensors import Tensor, row_blocks
@@ -40,10 +40,13 @@ def quantize_on_grid(weight: np.ndarray, kind: str) -> Quantized:
     """Some rows of a matrix in which `find_grid` found this kind, in the formats of quantize.py."""
     fit = _fit(weight, kind)
     assert fit
-    levels = np.minimum(fit.levels, -LOWEST_LEVEL[kind] - 1)
+    levels, scales = np.minimum(fit.levels, -LOWEST_LEVEL[kind] - 1), fit.scales
+    if (clipped := (levels != fit.levels).any(axis=0)).any():  # a larger scale spreads that error over the group
+        moved = levels[:, clipped]
+        scales[clipped] = (fit.groups[:, clipped] * moved).sum(axis=0) / np.square(moved).sum(axis=0)
     if kind == "q8":
-        return levels.T.astype(np.int8, order="C"), fit.scales
-    return pack_levels(levels).T.reshape(len(weight), -1), to_bf16(fit.scales).reshape(len(weight), -1)
+        return levels.T.astype(np.int8, order="C"), scales
+    return pack_levels(levels).T.reshape(len(weight), -1), to_bf16(scales).reshape(len(weight), -1)
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,13 @@ class Grids:
             # What a trainer left out of a 4-bit model was meant to stay precise.
             kinds = dict.fromkeys(kinds, "q8") if self.quant == "q4" else kinds
             kinds = kinds | {name: "q4" for name, grid in self.found.items() if grid.kind == "q4"}
-        kept = frozenset(name for name, grid in self.found.items() if grid.kind == kinds[name])
-        # At 4 bits the lookup and the product want other bytes. The two copies take the room of one at 8 bits.
+        # At 8 bits most of a product's error is its input's, so smoothing gains more than a second rounding loses.
         model = self.checkpoint.model
-        model = replace(model, tied=False) if HEAD in kept and kinds[HEAD] == "q4" else model
+        tables = {each.name for each in model.matrices if isinstance(each, Embedding)} - {EMBEDDING * model.tied}
+        same = (name for name, grid in self.found.items() if grid.kind == kinds[name])
+        kept = frozenset(name for name in same if kinds[name] == "q4" or name in tables)
+        # At 4 bits the lookup and the product want other bytes. The two copies take the room of one at 8 bits.
+        model = replace(model, tied=False) if HEAD in kept else model
         return replace(self.checkpoint, model=model, kept=kept), kinds
 
     def report(self, kept: frozenset[str]) -> list[str]:
@@ -96,9 +102,14 @@ class Grids:
         if not all(grid.exact_scales for grid in grids):
             lines.append("Their scales were rounded to bf16, which moves a weight by up to 0.4%.")
         if clipped := sum(grid.clipped for grid in grids):
-            lines.append(f"XNNPACK takes no negative scales, so {clipped:,} weights at the top moved down one level.")
-        if self.quant and (lost := self.found.keys() - kept):
-            lines.append(f"{len(lost)} matrices were rounded a second time. --quant {self.quant} keeps their levels.")
+            lines.append(
+                f"XNNPACK takes no negative scales, so {clipped:,} weights moved by one level. --quant q8 loses less."
+            )
+        lost = Counter(grid.kind for name, grid in self.found.items() if name not in kept)
+        if self.quant and lost["q4"]:
+            lines.append(f"{lost['q4']} matrices were rounded a second time. --quant q4 keeps their levels.")
+        if lost["q8"]:
+            lines.append(f"{lost['q8']} matrices with 8-bit levels were smoothed and rounded a second time.")
         for obstacle, count in Counter(self.obstacles).items():
             lines.append(f"{count} quantized matrices were rounded a second time, because {obstacle}.")
         return lines

@@ -26,7 +26,6 @@ class Linear:
     columns: int
     bias: bool = False
     steers: bool = False  # it has a few rows that each steer a whole head, and so it never gets 4 bits
-    scale: float = 1.0  # of its result, folded into its weights
     part: FusedRows | None = None
 
     @property

@@ -80,7 +80,7 @@ class Dequantized:
             return "they have zero points"
         if (np.diff(self.groups) < 0).any():
             return "their groups are of reordered columns"
-        return f"they have neither 4 bits in groups of a multiple of {GROUP}, nor 8 bits with a scale for each row"
+        return f"they have neither 4 bits in groups of a multiple of {GROUP} nor 8 bits by the row"
 
     @cached_property
     def _zeros(self) -> np.ndarray | None:

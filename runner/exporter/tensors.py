@@ -96,19 +96,6 @@ class Rows:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
-@dataclass(frozen=True)
-class Scaled:
-    tensor: Tensor
-    factor: float
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.tensor.read(start, stop) * np.float32(self.factor)
-
-
 def read_file(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         raise ModelError(f"{path} does not exist. Download the whole checkpoint.")

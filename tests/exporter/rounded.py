@@ -35,7 +35,7 @@ def export_with_twin(folder, name, **options):
             continue
         module, _, first, run, stride = matrix.part or (matrix.name, 0, 0, matrix.rows, 0)
         places = [first + row // run * stride + row % run for row in range(matrix.rows)]
-        parts.setdefault(module, []).append((places, weight / rows[:, None] / matrix.scale, conditioning))
+        parts.setdefault(module, []).append((places, weight / rows[:, None], conditioning))
     for module, its_parts in parts.items():
         _replace_forward(model.get_submodule(module), its_parts)
     return path, model

@@ -107,6 +107,12 @@ def test_added_tokens_are_kept(base, settings):
     assert_exported(adapter, base, model, IDS)
 
 
+def test_a_head_that_differs_is_not_tied_whatever_the_config_says(llama):
+    adapter, model = train(llama, target_modules=TABLES[:1])
+    tiny.edit_config(llama, tie_word_embeddings=True)
+    assert_exported(adapter, llama, model)
+
+
 def test_a_vocabulary_may_lose_its_padding(llama):
     adapter, model = train(llama, tokens=500, target_modules=TABLES[:1])
     assert_exported(adapter, llama, model, [token % 500 for token in tiny.IDS])
@@ -175,9 +181,10 @@ def test_an_adapter_beside_whole_weights_is_applied_only_when_they_are_named_as_
         ({"config": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)}, "learns a prompt"),
         ({"alora_invocation_tokens": [3]}, "only after those tokens"),
         ({"init_lora_weights": "pissa_niter_2"}, "changed the base's weights"),
+        ({"lora_bias": True, "target_modules": ["lm_head"]}, "head has no bias"),
         ({"layer_replication": [(0, 2), (1, 2)]}, "adds layers"),
     ],
-    ids=["ia3", "prompt", "alora", "pissa", "replication"],
+    ids=["ia3", "prompt", "alora", "pissa", "head-bias", "replication"],
 )
 def test_what_cannot_be_merged_is_refused_with_its_cause(llama, settings, cause):
     with pytest.raises(ModelError, match=cause):

@@ -68,7 +68,10 @@ def test_a_negative_scale_with_the_lowest_level_costs_that_weight_one_step():
     values = on_grid(range(-7, 8))
     values[7, :32] = np.resize(np.arange(-8, 8), 32) * -0.25
     assert find_grid(Weights(values)) == Grid("q4", True, 2)
-    np.testing.assert_array_equal(restored(values), np.where(values == 2, 1.75, values))
+    found, clipped = restored(values), np.where(values == 2, 1.75, values)
+    np.testing.assert_array_equal(np.delete(found, 7, 0), np.delete(values, 7, 0))
+    np.testing.assert_array_equal(found[7, :32] / found[7, 7], clipped[7, :32] / 0.25)
+    assert np.square(found - values).sum() < np.square(clipped - values).sum()
 
 
 def test_int8_rows_are_found_at_any_width():

@@ -27,7 +27,7 @@ DOWN = "model.layers.1.mlp.down_proj"
 INT8_INT4 = ao.Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=ao.PerGroup(32))
 INT8_ROWS = ao.IntxWeightOnlyConfig(weight_dtype=torch.int8, granularity=ao.PerAxis(0))
 GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
-KEPT = "levels, which were kept"
+KEPT, AGAIN = "levels, which were kept", "^14 matrices with 8-bit levels were smoothed and rounded a second time.$"
 
 
 def by_torchao(folder, config, dtype=torch.bfloat16, **options):
@@ -71,7 +71,7 @@ def exported(folder, **options):
     ("config", "quant", "note"),
     [
         (INT8_INT4, "q4", f"14 of the 16 matrices already had 4-bit {KEPT}.$"),
-        (ao.Int8WeightOnlyConfig(version=2), "q8", f"8-bit {KEPT}.$"),
+        (ao.Int8WeightOnlyConfig(version=2), "q8", AGAIN),
         (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(16)), "q8", "14 quantized .* second time.*multiple of 32"),
         (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC), "q8", "zero points"),
     ],
@@ -97,8 +97,8 @@ def test_the_scheme_for_phones_keeps_its_int8_embedding(llama):
         (GROUPS, {}, "q4", f"4-bit {KEPT}.$"),
         (GROUPS, {"dtype": torch.float16}, "q4", f"{KEPT}.*scales were rounded to bf16"),
         ({"num_bits": 4, "strategy": "channel"}, {}, "q4", f"4-bit {KEPT}.$"),
-        ({"num_bits": 8, "strategy": "channel"}, {}, "q8", f"8-bit {KEPT}.$"),
-        ({"num_bits": 8}, {"input_activations": ct.QuantizationArgs()}, "q8", f"8-bit {KEPT}.$"),
+        ({"num_bits": 8, "strategy": "channel"}, {}, "q8", AGAIN),
+        ({"num_bits": 8}, {"input_activations": ct.QuantizationArgs()}, "q8", AGAIN),
         (GROUPS | {"symmetric": False}, {}, "q8", "second time, because they have zero points"),
         ({"type": "float", "strategy": "channel"}, {}, "q8", "second time, because they are 8-bit floats"),
     ],
