@@ -8,7 +8,9 @@ from runner.exporter.quantize import GROUP
 from runner.exporter.recipe import Recipe
 
 Q4_FROM_PARAMETERS = 1_000_000_000  # smaller models lose more at 4 bits, and are small and fast at 8
-MIXED_SHARE = 0.06  # of the layers' weights may take 8 bits, which keeps a file no larger than llama.cpp's Q4_K_M
+# The share of the layers' weights that may take 8 bits, below that size and above it. Either keeps a file smaller than
+# llama.cpp's Q4_K_M.
+SMALL_MIXED_SHARE, LARGE_MIXED_SHARE = 0.11, 0.06
 
 
 def choose_quant(model: Architecture, recipe: Recipe, own: str | None = None) -> str:
@@ -37,7 +39,8 @@ def choose_kinds(model: Architecture, quant: str, costs: Mapping[str, float] | N
     eight_bits += [matrix.name for matrix in in_layers if matrix.steers]
     if costs is not None:
         sizes = {matrix.name: matrix.rows * matrix.columns for matrix in in_layers}
-        budget = MIXED_SHARE * sum(sizes.values())
+        share = LARGE_MIXED_SHARE if model.count_parameters() >= Q4_FROM_PARAMETERS else SMALL_MIXED_SHARE
+        budget = share * sum(sizes.values())
         for name in sorted(sizes, key=lambda name: -costs.get(name, 0) / sizes[name]):
             if sizes[name] <= budget and name not in eight_bits:
                 budget -= sizes[name]

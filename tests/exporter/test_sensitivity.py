@@ -6,7 +6,7 @@ import torch
 
 from runner.exporter.calibration import MAX_SEQUENCES, SEQUENCE, long_sample
 from runner.exporter.checkpoint import open_checkpoint
-from runner.exporter.precision import MIXED_SHARE, choose_kinds
+from runner.exporter.precision import SMALL_MIXED_SHARE, choose_kinds
 from runner.exporter.sensitivity import ROUNDING_NOISE, measure_sensitivity
 from tests.exporter import families, tiny
 from tests.support import PTE
@@ -41,10 +41,11 @@ def test_each_cost_is_what_noise_in_that_matrix_does_to_transformers(name, tmp_p
 
 def test_the_costliest_matrices_for_their_size_get_eight_bits(llama):
     model = open_checkpoint(llama).model
-    value, down = "model.layers.1.self_attn.v_proj", "model.layers.0.mlp.down_proj"
-    assert 48 * 64 < MIXED_SHARE * 2 * 36864 < 2 * 48 * 64  # room for one value matrix, and for nothing else
-    kinds = choose_kinds(model, "q4", {value: 1.0, down: 9.0, "model.layers.0.self_attn.k_proj": 0.9})
-    assert [name for name, kind in kinds.items() if kind == "q8"] == [value, "lm_head"]
+    key, value = "model.layers.0.self_attn.k_proj", "model.layers.1.self_attn.v_proj"
+    down = "model.layers.0.mlp.down_proj"
+    assert 96 * 64 < SMALL_MIXED_SHARE * 2 * 36864 < (96 + 48) * 64  # room for two value matrices, or one of the MLP
+    kinds = choose_kinds(model, "q4", {value: 1.0, down: 1.9, key: 0.1})
+    assert [name for name, kind in kinds.items() if kind == "q8"] == [key, value, "lm_head"]
 
 
 def test_the_users_chats_come_first_and_start_their_sequences():
