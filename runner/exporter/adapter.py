@@ -108,7 +108,19 @@ class Adapter:
         """`rename` gives a tensor's name in `base`, or None for one that is not used."""
         modules = self._read(rename)
         names = {module: str(rename(f"{module}.weight")).removesuffix(".weight") for module in modules}
-        tensors, pair = dict(base), [f"{EMBEDDING}.weight", f"{HEAD}.weight"]
+        tensors = self._as_trained_on(base, model, modules, names)
+        for module, parts in modules.items():
+            self._apply_to(tensors, names[module], module, parts)
+        own = {names[module]: parts for module, parts in modules.items() if parts}
+        shares = self._config.flag("ensure_weight_tying") or "trainable_tokens_delta" in own.get(EMBEDDING, ())
+        if model.tied and shares and HEAD not in own:
+            tensors[f"{HEAD}.weight"] = tensors[f"{EMBEDDING}.weight"]
+        return tensors
+
+    def _as_trained_on(
+        self, base: dict[str, Tensor], model: Architecture, modules: dict[str, _Parts], names: dict[str, str]
+    ) -> dict[str, Tensor]:
+        """The base with its vocabulary resized, and with those of its tensors that were saved beside the adapter's."""
         saved_rows = [
             tensor.shape[0]
             for module, parts in modules.items()
@@ -120,19 +132,13 @@ class Adapter:
             for module, parts in modules.items()
             for key, tensor in self._take_originals(module, parts).items()
         }
-        if model.tied and (shared := originals.get(pair[0]) or originals.get(pair[1])):
-            originals = dict.fromkeys(pair, shared) | originals
-        tensors |= originals
+        pair = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+        shared = model.tied and (originals.get(pair[0]) or originals.get(pair[1]))
+        tensors = base | (dict.fromkeys(pair, shared) if shared else {}) | originals
         # When tokens were added, PEFT may have saved only one of the tables, or none.
         for name in {HEAD, *(table.name for table in model.matrices if isinstance(table, Embedding))}:
             if (table := tensors.get(f"{name}.weight")) and len(table.shape) == 2 and 0 not in table.shape:
                 tensors[f"{name}.weight"] = _resized(table, max(saved_rows or [table.shape[0], self._tokens]))
-        for module, parts in modules.items():
-            self._apply_to(tensors, names[module], module, parts)
-        own = {names[module]: parts for module, parts in modules.items() if parts}
-        shares = self._config.flag("ensure_weight_tying") or "trainable_tokens_delta" in own.get(EMBEDDING, ())
-        if model.tied and shares and HEAD not in own and pair[0] in tensors:
-            tensors[pair[1]] = tensors[pair[0]]
         return tensors
 
     @cached_property
@@ -190,6 +196,8 @@ class Adapter:
     def _merge(self, module: str, base: Tensor | None, own: _Parts) -> tuple[Merged, float]:
         is_table, lengths = "lora_embedding_A" in own, own.pop("lora_magnitude_vector", None)
         factors = [own.pop(f"lora_{'embedding_' * is_table}{side}", None) for side in "AB"]
+        if any(factor and len(factor.shape) > 2 for factor in factors):
+            raise ModelError(f"{self._folder}: {module!r} is a LoRA on a convolution. {_MERGE_FIRST}")
         if not all(factor and len(factor.shape) == 2 and 0 not in factor.shape for factor in factors):
             raise ModelError(f"{self._folder}: {module!r} lacks a lora_A or lora_B matrix. Save the adapter again.")
         if self._config.flag("use_dora") and not lengths:

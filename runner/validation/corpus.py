@@ -91,7 +91,7 @@ class Corpus:
 
 
 def read_corpus(path: str | PathLike[str]) -> Corpus:
-    name, text = fspath(path), read_text(path).replace("\r\n", "\n")
+    name, text = fspath(path), re.sub(r"\r\n?", "\n", read_text(path))
     if not text.strip():
         raise InputError(f"{name} is empty. Give plain text, or chats as JSON Lines.")
     if not (name.lower().endswith(_JSON_SUFFIXES) or _JSON_START.match(text)):

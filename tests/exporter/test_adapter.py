@@ -202,6 +202,7 @@ def test_what_cannot_be_merged_is_refused_with_its_cause(llama, settings, cause)
         ({}, lambda t: {k.replace("layers.0", "layers.9"): v for k, v in t.items()}, "layers.9"),
         ({}, lambda t: {k.replace("q_proj", "k_proj"): v for k, v in t.items()}, "does not fit"),
         ({}, lambda t: t | {min(t).replace("lora_A", "lora_E"): torch.ones(2)}, "lora_E"),
+        ({}, lambda t: {k: v[..., None].clone() for k, v in t.items()}, "convolution"),
         ({}, lambda t: t | {"score.weight": torch.ones(2, 64)}, "score.weight"),
     ],
 )

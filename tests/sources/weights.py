@@ -2,9 +2,15 @@
 
 import json
 import os
+import tempfile
+from pathlib import Path
 
-import numpy as np
+import peft
+import torch
 from safetensors.numpy import load, save
+
+from tests.exporter import tiny
+from tests.support import PTE
 
 
 def negated_norm(weights):
@@ -33,15 +39,17 @@ def sharded(files):
 
 
 def adapter(weights, base, revision=None):
-    """The files of a LoRA adapter, and the weights with it merged in."""
-    tensors, random = load(weights), np.random.default_rng(0)
-    module = "model.layers.0.self_attn.v_proj"
-    rows, columns = tensors[f"{module}.weight"].shape
-    a, b = random.normal(size=(2, columns)).astype("f"), random.normal(size=(rows, 2)).astype("f")
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": base, "revision": revision}
-    lora = {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
-    files = {"adapter_config.json": json.dumps(config).encode(), "adapter_model.safetensors": save(lora)}
-    return files, save(tensors | {f"{module}.weight": tensors[f"{module}.weight"] + b @ a})
+    """The files of a LoRA adapter that PEFT saved, and the weights once it has merged that in."""
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny.load(PTE / "hf-llama"), settings)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        files = {file.name: file.read_bytes() for file in Path(folder).glob("adapter_*")}
+    config = json.loads(files["adapter_config.json"]) | {"base_model_name_or_path": base, "revision": revision}
+    merged = model.merge_and_unload().state_dict()
+    files["adapter_config.json"] = json.dumps(config).encode()
+    return files, save({name: merged[name].numpy() for name in load(weights)})
 
 
 def write_folder(folder, files):

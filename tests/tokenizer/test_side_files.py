@@ -97,10 +97,10 @@ def assert_as_transformers(folder, read_from=None):
         ("tokenizer.json", "mistral", {}),
         ("tokenizer.json", "mistral", {"split_special_tokens": True}),
         ("tokenizer.model", "mistral", {"add_bos_token": True}),
-        ("tokenizer.model", "mistral", {"legacy": False, "add_eos_token": True}),
+        ("tokenizer.model", "mistral", {"legacy": False, "add_eos_token": True, "add_bos_token": False}),
         ("tokenizer.model", "llama", {"add_bos_token": True}),
-        ("tokenizer.model", "llama", {"legacy": True}),
-        ("tokenizer.model", "llama", {"add_prefix_space": False}),
+        ("tokenizer.model", "llama", {"legacy": True, "add_bos_token": False}),
+        ("tokenizer.model", "llama", {"add_prefix_space": False, "add_bos_token": True}),
         ("vocab.json", "qwen2", {"tokenizer_class": "Qwen2Tokenizer"}),
         ("vocab.json", "llama", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
     ],
@@ -109,6 +109,11 @@ def test_the_ids_are_those_of_transformers(make, layout, kind, model_type, confi
     folder = make(kind, model_type)
     layout(folder, **config)
     assert_as_transformers(folder)
+
+
+def test_a_config_that_is_silent_leaves_sentencepiece_its_bos(make):
+    old_layout(folder := make("tokenizer.model"))
+    assert Tokenizer.from_file(folder).encode(START) == [1, 513]
 
 
 def test_the_cache_follows_the_files_beside(make, tmp_path):

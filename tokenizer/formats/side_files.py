@@ -40,7 +40,7 @@ def amend(definition: Definition, source: Source) -> Definition:
         for token in tokens.values()
     ]
     if source.path.name != "tokenizer.json":
-        settings |= _frame(config, settings, tokens, adds_bos=not is_json and not config.has("tokenizer_class"))
+        settings |= _frame(config, settings, tokens)
     if is_sentencepiece:
         settings |= _spaces(config, settings, source.model_type)
     settings["parse_special_tokens"] = not config.get("split_special_tokens", bool, False)
@@ -58,7 +58,7 @@ def _merged(
         if not token.content or (earlier and token.id == _NO_ID):
             continue
         token_id = earlier.id if earlier else vocabulary.ids.get(token.content)
-        if token_id is None and renames and 0 <= token.id < next_id:
+        if renames and 0 <= token.id < next_id and token.id != token_id and token.content not in vocabulary.ids:
             token_id, tokens = token.id, {name: each for name, each in tokens.items() if each.id != token.id}
         elif token_id is None:
             token_id, next_id = next_id, next_id + 1
@@ -92,7 +92,7 @@ def _named(config: Fields) -> Iterator[AddedToken]:
             yield added_token(Fields(entry | {"special": True}, config.at("a special token")), _NO_ID)
 
 
-def _frame(config: Fields, settings: dict[str, Any], tokens: _Tokens, adds_bos: bool) -> dict[str, Any]:
+def _frame(config: Fields, settings: dict[str, Any], tokens: _Tokens) -> dict[str, Any]:
     """Only a tokenizer.json says for itself what goes around a text."""
 
     def marker(role: str) -> int | None:
@@ -100,7 +100,7 @@ def _frame(config: Fields, settings: dict[str, Any], tokens: _Tokens, adds_bos: 
         name = name.get("content") if isinstance(name, dict) else name
         return tokens[name].id if isinstance(name, str) and name in tokens else settings.get(f"{role}_id")
 
-    bos = marker("bos") if config.get("add_bos_token", bool, adds_bos) else None
+    bos = marker("bos") if config.get("add_bos_token", bool, bool(settings["post_processor"])) else None
     eos = marker("eos") if config.get("add_eos_token", bool, False) else None
     return {"post_processor": framing(bos, eos), "bos_id": marker("bos")}
 
