@@ -10,11 +10,13 @@ import pytest
 
 import runner
 from runner.sources.hub import Unreachable
+from tests.images.support import make_checkpoint, noise
 from tests.server.support import server_process
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Synopses, and what needs a phone, a peer, a gated model or a long time. Only their flags are checked.
 NOT_RUN = re.compile(r"\[--|MODEL|FOLDER|\.\.\.|cmake-out|llama3\.2|benchmark\.py|llama-main serve|/models/")
 
@@ -41,6 +43,8 @@ def folder(tmp_path_factory):
     links = {"model": program.parent, "M.pte": program, "tokenizer.json": program.with_name("tokenizer.json")}
     for name, target in (links | {"scripts": ROOT / "scripts"}).items():
         (folder / name).symlink_to(target)
+    make_checkpoint(folder / "smolvlm")  # a tiny one
+    noise(0).save(folder / "photo.jpg")
     (folder / "notes.txt").write_text("The meeting has moved to Tuesday, because the room is taken on Monday.")
     (folder / "reviews.jsonl").write_text(blocks(ROOT / "docs/batch.md", ["jsonl"])[0])
     (folder / "cases.toml").write_text(blocks(ROOT / "docs/validation.md", ["toml"])[0].replace("= 10 ", "= 0.1 "))
@@ -57,9 +61,13 @@ def run(folder, *command, stdin=""):
 def test_the_examples_run(folder):
     with server_process(folder / "smol") as (_, port):
         for code in (code for page in PAGES for code in blocks(page, ["python"])):
-            assert run(folder, sys.executable, "-c", code.replace(":8080", f":{port}")).strip()
+            assert run(
+                folder, sys.executable, "-c", code.replace(":8080", f":{port}").replace(SMOLVLM, "smolvlm")
+            ).strip()
     for line in (line for page in PAGES for line in command_lines(page) if not NOT_RUN.search(line)):
-        line = re.sub(r"HuggingFaceTB/[\w.-]+", SMALLEST, line).replace('run "', f'run {SMALLEST} "')
+        line = re.sub(r"HuggingFaceTB/[\w.-]+", SMALLEST, line.replace(SMOLVLM, "smolvlm")).replace(
+            'run "', f'run {SMALLEST} "'
+        )
         if re.search(r"llama-main (run|chat|batch) ", line):
             line += " --max-tokens 16"
         printed = run(folder, "sh", "-c", line, stdin="Hello\n" if " chat " in line else "")

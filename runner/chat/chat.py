@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.chat.calls import CallSyntax, syntax_of
 from runner.chat.calls.constraints import constrain_calls, instead_of_repeating
@@ -21,9 +21,6 @@ from runner.chat.turn import Cancelled, Turn
 from runner.errors import ContextError, InputError
 from runner.generation import Engine, Options
 from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN
-
-if TYPE_CHECKING:
-    from runner.images.tiles import Tile
 
 _Encode = Callable[[list[Message]], Prompt]
 
@@ -99,7 +96,7 @@ class Chat:
         return Turn(
             engine=self._engine,
             prompt_ids=prompt.ids,
-            tiles=self._tiles(prompt),
+            pictures=prompt.pictures,
             options=options,
             second_try=second_try,
             end_of_turn=None if options.ignore_eos else self._encoder.end_of_turn,
@@ -145,10 +142,6 @@ class Chat:
             latest = notice or latest
         return latest
 
-    def _tiles(self, prompt: Prompt) -> list["Tile"]:
-        """Only here is a picture decoded: once it is known to fit, and in the caller's thread, not the scheduler's."""
-        return [tile for each in prompt.pictures for tile in self._engine.tile_cache.tiles(*each)]
-
     def _fit(self, messages: list[Message], encode: _Encode, reply_tokens: int) -> tuple[Prompt, str | None]:
         """The prompt, less its oldest turns if they leave the reply too little room, and a notice of that."""
         context = self._engine.context
@@ -167,12 +160,9 @@ class Chat:
         notice = f"The oldest {turns} left out to fit the context of {context:,} tokens."
         return encode(kept), notice if dropped else None
 
-    def _make_room(
-        self, messages: list[Message], encode: _Encode, reply_tokens: int
-    ) -> tuple[list[int], list["Tile"], str] | None:
+    def _make_room(self, messages: list[Message], encode: _Encode, reply_tokens: int) -> tuple[Prompt, str] | None:
         prompt, notice = self._fit(messages, encode, reply_tokens)
-        fits = len(prompt.ids) + reply_tokens <= self._engine.context
-        return (prompt.ids, self._tiles(prompt), notice) if notice and fits else None
+        return (prompt, notice) if notice and len(prompt.ids) + reply_tokens <= self._engine.context else None
 
     def _count(self, message: Message) -> int:
         """Its tokens, up to where it could not fit anyway."""

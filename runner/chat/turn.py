@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from runner.chat.calls import CallSyntax
+from runner.chat.prompt import Prompt
 from runner.chat.reasoning import Markers, ReasoningParser
 from runner.chat.reply import ChatPiece, ChatResult, collect_reply
 from runner.chat.sorting import ReplySorter
@@ -21,18 +22,18 @@ from runner.generation.results import Relay
 from runner.generation.scheduler import Stream
 
 if TYPE_CHECKING:
-    from runner.images.tiles import Tile
+    from runner.chat.pictures import Placed
 
 Cancelled = Callable[[], bool] | None
-# From the tokens that a reply needs to a shorter prompt, its tiles and a notice of what it lacks, if there is one.
-MakeRoom = Callable[[int], tuple[list[int], Sequence["Tile"], str] | None]
+# From the tokens that a reply needs to a shorter prompt and a notice of what it lacks, if there is such a prompt.
+MakeRoom = Callable[[int], tuple[Prompt, str] | None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
     engine: Engine
     prompt_ids: list[int]
-    tiles: Sequence["Tile"]
+    pictures: Sequence["Placed"]
     options: Options
     second_try: Options | None  # if the reply only repeats calls that were answered
     end_of_turn: str | None  # the template's marker
@@ -61,7 +62,7 @@ class _Runs:
 
     def __init__(self, turn: Turn, cancelled: Cancelled) -> None:
         self._turn, self._cancelled = turn, cancelled
-        self._prompt, self._tiles = turn.prompt_ids, turn.tiles
+        self._set_prompt(turn.prompt_ids, turn.pictures)
         self._stats: Stats | None = None
         marker_id = turn.engine.tokenizer.added_tokens.get(turn.end_of_turn or "")
         self._stop_ids = () if marker_id is None else (marker_id,)
@@ -82,6 +83,11 @@ class _Runs:
             yield last
             if last.finish_reason:
                 return
+
+    def _set_prompt(self, ids: list[int], pictures: Sequence["Placed"]) -> None:
+        """Pictures are decoded here: in the caller's thread, and not while their turn waits behind many others."""
+        self._prompt = ids
+        self._tiles = [tile for each in pictures for tile in self._turn.engine.tile_cache.tiles(*each)]
 
     def _begin(self, options: Options, toolset: Toolset, notices: tuple[str, ...]) -> None:
         """Start the reply from its first token."""
@@ -150,7 +156,8 @@ class _Runs:
             return True
         shorter = turn.make_room(len(self._written) + 1) if turn.make_room else None
         if shorter:
-            self._prompt, self._tiles, notice = shorter
+            prompt, notice = shorter
+            self._set_prompt(prompt.ids, prompt.pictures)
             self._sorter.notices.append(notice)
         return shorter is not None
 

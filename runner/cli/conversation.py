@@ -109,7 +109,7 @@ class Conversation:
             from runner.images.pictures import Picture
 
             picture = Picture.from_file(_path("image", argument))
-            picture.rgb()  # damage is reported now, rather than with each later message
+            picture.check()  # or else each later message would fail
             self._pictures.append(picture)
             notify(f"{picture.name} ({picture.size[0]:,} by {picture.size[1]:,}) goes with your next message.")
 

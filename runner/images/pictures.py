@@ -91,6 +91,10 @@ class Picture:
         with _reading(self.name, self.source):
             return _upright_rgb(_open(self.source))
 
+    def check(self) -> None:
+        """Raise now if it is damaged."""
+        self.rgb()
+
     def data_url(self) -> str:
         """Of one that came from a file or from bytes."""
         assert isinstance(self.source, bytes)

@@ -21,7 +21,7 @@ class Tile:
     def __init__(self, pixels: np.ndarray, processor: Processor) -> None:
         # In a sequence each of its positions has this id. It is no token's, and it follows from the pixels, so
         # whatever compares ids, in memory or on disk, tells two pictures apart.
-        self.id = -1 - int.from_bytes(hashlib.sha256(pixels).digest()[:16])
+        self.id = -1 - int.from_bytes(hashlib.sha256(pixels.data).digest()[:16])
         self.length = processor.tile_tokens
         self.embeddings: np.ndarray | None = None  # float32 [length, width]
         self._pixels, self._processor = pixels, processor

@@ -104,11 +104,13 @@ def test_chat_saves_and_loads_its_pictures(cli, model, quantized, photo, tmp_pat
 
 def test_batch(cli, model, quantized, photo, tmp_path):
     chats = [asking(url_part(data_url(noise(0)))), asking({"type": "image", "image": str(photo)})]
+    chats.append(asking(url_part(data_url(noise(0))[:-900])))
     (lines := tmp_path / "in.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     cli("batch", quantized, lines, "-o", out := tmp_path / "out.jsonl", "--max-tokens", 5, "--image-tiles", 1)
-    good, bad = out.read_text().splitlines()
+    good, bad, damaged = out.read_text().splitlines()
     text = json.loads(good)["response"]["body"]["choices"][0]["message"]["content"]
     assert text == model.chat(chats[0], image_tiles=1, **SHORT).text and "is not a data URL" in bad
+    assert "damaged picture" in damaged
 
 
 def client_of(port):

@@ -7,6 +7,7 @@ import pytest
 import runner
 from runner.images import tiles
 from runner.images.pictures import Picture
+from runner.images.processor import Processor
 from runner.sequences.paged import PagedStepper
 from tests.exporter import tiny
 from tests.images.support import MARKERS, TILE_TOKENS, encoded, noise, user
@@ -86,6 +87,16 @@ def test_a_reply_does_not_depend_on_what_runs_beside_it(model, quantized, encode
     replies = model.chat_many(chats, **OPTIONS)
     assert len(encoded_tiles) == 2 * TILES
     assert [reply.logprobs for reply in replies] == [alone(quantized, *chat) for chat in chats]
+
+
+def test_many_conversations_are_checked_first_and_cut_only_in_their_turn(quantized, encoded_tiles, monkeypatch):
+    chats, cut, encoded_by_then = [[user(encoded(noise(seed)))] for seed in range(3)], Processor.cut, []
+    monkeypatch.setattr(Processor, "cut", lambda *args: encoded_by_then.append(len(encoded_tiles)) or cut(*args))
+    with runner.load(quantized, threads=1, parallel=1) as model:
+        with pytest.raises(runner.InputError, match="damaged"):
+            model.chat_many([*chats, [user(encoded(noise(0))[:-900])]], **OPTIONS)
+        model.chat_many(chats, **OPTIONS)
+    assert encoded_by_then == [0, TILES, 2 * TILES]
 
 
 def test_a_state_that_is_dropped_for_memory_is_computed_again(model, quantized, encoded_tiles, monkeypatch):
@@ -178,8 +189,8 @@ def test_a_reply_that_fills_the_context_goes_on_with_the_right_picture(quantized
         before = 200 - len(reply.prompt_ids)
         assert 0 < before < 59 and "oldest turn" in reply.notices[0]
         turn = model._chat.prepare([chat[2]], model._engine.options())
-        options = model._engine.options(**OPTIONS)
-        rest = model._engine.stream(turn.prompt_ids + reply.token_ids[:before], options, tiles=turn.tiles)
+        options, its_tiles = model._engine.options(**OPTIONS), model._engine.tile_cache.tiles(*turn.pictures[0])
+        rest = model._engine.stream(turn.prompt_ids + reply.token_ids[:before], options, tiles=its_tiles)
         assert [piece.logprob for piece in rest] == reply.logprobs[before : before + 6]
 
 
