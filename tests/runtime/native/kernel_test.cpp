@@ -288,7 +288,8 @@ int main(int argc, char** argv) {
 #endif
   for (const Kernels* variant : all) {
     use_kernels(*variant);
-    test_matrices(), test_attentions(), test_elementwise(), test_hadamard(), test_sequences(), test_recurrent();
+    test_matrices(), test_attentions(), test_elementwise(), test_hadamard(), test_sequences(), test_recurrent(),
+        test_encoder();
     for (size_t half : {3, 16, 45}) test_fused(half);
     std::printf("tested %s\n", variant->name);
   }

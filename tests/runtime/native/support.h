@@ -35,3 +35,4 @@ template <class T> std::vector<T> integers(size_t count, int low, int high) {
 
 void test_sequences();
 void test_recurrent();
+void test_encoder();

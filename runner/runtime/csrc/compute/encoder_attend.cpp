@@ -25,15 +25,16 @@ void attend_in_floats(const std::vector<EncoderHead>& texts, int heads) {
 
 // A task rounds the keys and values of each head that it takes, so a head is shared only if threads would be idle.
 void attend_in_integers(const std::vector<EncoderHead>& texts, int heads) {
-  constexpr int kFewestQueries = 128, kShortText = 64;
+  constexpr int kFewestQueries = 128;
   struct Task {
     const EncoderHead* text;
     Range heads, queries;
   };
-  const int parts = (3 * thread_count() - 1) / (texts.size() * heads) + 1;
+  const int wanted = 3 * thread_count();  // tasks, so that the threads end together
+  const int parts = (wanted - 1) / (texts.size() * heads) + 1;
+  const int together = std::clamp<size_t>(texts.size() * heads / wanted, 1, heads);
   std::vector<Task> tasks;
   for (const EncoderHead& text : texts) {
-    const int together = text.tokens <= kShortText ? (heads + 1) / 2 : 1;
     const int queries = (text.tokens / parts / kFewestQueries + 1) * kFewestQueries;
     for (int head = 0; head < heads; head += together)
       for (int query = 0; query < text.tokens; query += queries)

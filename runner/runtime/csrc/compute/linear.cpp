@@ -10,7 +10,7 @@ namespace {
 size_t bytes_of(const Matrix& m, int rows) { return size_t(rows) * m.columns * m.bits / 8; }
 
 Activations quantize(const float* x, int tokens, int columns, int bits, const Prelude* prelude) {
-  static Buffer buffers[2][2];
+  thread_local Buffer buffers[2][2];
   const int tile = tokens <= kFewTokens ? tokens : kernels().tile_tokens;
   uint8_t* data = buffers[bits == 8][0].reserve<uint8_t>(size_t(tokens + tile - 1) / tile * tile * columns);
   TokenScale* scales = buffers[bits == 8][1].reserve<TokenScale>(tokens);

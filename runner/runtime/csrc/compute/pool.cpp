@@ -119,8 +119,14 @@ void* thread_scratch(size_t bytes) {
 }
 
 void parallel_for(int tasks, Job job) {
-  if (tasks > 1 && thread_count() > 1) return borrowed ? borrowed(tasks, job) : pool->run(tasks, job);
-  for (int task = 0; task < tasks; task++) job(task);
+  static bool running = false;  // a task sees it set, and it changes only while there are none
+  if (tasks <= 1 || thread_count() == 1 || running) {
+    for (int task = 0; task < tasks; task++) job(task);
+    return;
+  }
+  running = true;
+  borrowed ? borrowed(tasks, job) : pool->run(tasks, job);
+  running = false;
 }
 
 }  // namespace llama_main

@@ -24,7 +24,7 @@ void set_thread_count(int threads);
 // For the child of a fork, which has none of the workers, and perhaps a lock that one of them held.
 void forget_threads();
 
-// Runs every task once, in rising order as threads come free.
+// Runs every task once, in rising order as threads come free. Within a task, it runs them all on that thread.
 void parallel_for(int tasks, Job job);
 
 // Sends parallel_for to another pool, or with nullptr back to ours. Two pools that both spin would starve each other.

@@ -18,8 +18,8 @@ StridedLoop::StridedLoop(Op op, const Shape& shape, const Sizes& out, const Size
   if (rank_ == 0) axes_[rank_++] = {1, 1, 0, 0};
 }
 
-void StridedLoop::run(float* out, const float* a, const float* b) const {
-  if (count_) parallel_ranges(count_, 1, [&](size_t begin, size_t end) { run_range(begin, end, out, a, b ? b : a); });
+void StridedLoop::run(size_t count, float* out, const float* a, const float* b) const {
+  if (count) parallel_ranges(count, 1, [&](size_t begin, size_t end) { run_range(begin, end, out, a, b ? b : a); });
 }
 
 void StridedLoop::run_range(size_t begin, size_t end, float* out, const float* a, const float* b) const {

@@ -33,7 +33,9 @@ class StridedLoop {
   StridedLoop() = default;
   // Strides count floats. Only kCopy may have a last stride above 1.
   StridedLoop(Op op, const Shape& shape, const Sizes& out, const Sizes& a, const Sizes& b = {});
-  void run(float* out, const float* a, const float* b = nullptr) const;
+  size_t count() const { return count_; }
+  // The first `count` results.
+  void run(size_t count, float* out, const float* a, const float* b = nullptr) const;
 
  private:
   struct Axis {

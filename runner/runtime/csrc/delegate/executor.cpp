@@ -10,9 +10,9 @@
 namespace llama_main {
 namespace {
 
-// Calls body(row) for each of the rows of `width` floats that a tensor has.
-template <class Body> void for_rows(const Shape& shape, size_t width, const Body& body) {
-  parallel_ranges(shape.count() / width, width, [&](size_t begin, size_t end) {
+// Calls body(row) for each of the rows of `width` floats among `count`.
+template <class Body> void for_rows(size_t count, size_t width, const Body& body) {
+  parallel_ranges(count / width, width, [&](size_t begin, size_t end) {
     for (size_t row = begin; row < end; row++) body(row);
   });
 }
@@ -58,9 +58,12 @@ void Executor::prepare() {
   passes_.clear();
   for (const Node& node : graph_.nodes) {
     passes_.push_back(shape_node(node, graph_.values));
+    require(passes_.back().size() || value(node.in[0]).shape.last() > 0 || value(node.out[0]).shape.count() == 0,
+            kDamagedDelegate);
     for (int out : node.out)
       require(value(out).shape.count() < size_t{1} << 31, "a tensor in an XNNPACK delegate is too large");
   }
+  blocks_ = choose_blocks(graph_);
   place_temporaries();
   prepared_ = true;
 }
@@ -72,7 +75,7 @@ void Executor::place_temporaries() {
     for (const auto* values : {&node.in, &node.out})
       for (int index : *values) last_use[home_[index]] = &node;
   std::map<size_t, int> live;  // by where each starts
-  auto floats = [&](int index) { return (value(index).shape.count() / kMaxLanes + 1) * kMaxLanes; };
+  auto floats = [&](int index) { return (floats_in(index, blocks_.per_block) / kMaxLanes + 1) * kMaxLanes; };
   places_.clear(), scratch_floats_ = 0;
   for (const Node& node : graph_.nodes) {
     for (auto each = live.begin(); each != live.end();)
@@ -89,59 +92,74 @@ void Executor::place_temporaries() {
 }
 
 void Executor::run() {
-  static Buffer scratch;  // one for all graphs: it is still in the cache from the layer before
-  float* base = scratch.reserve<float>(scratch_floats_);
-  for (auto [index, start] : places_) data_[index] = base + start;
-  for (size_t i = 0; i < graph_.nodes.size(); i++) run_node(graph_.nodes[i], passes_[i]);
+  // A matrix's first use also sums its rows, which two threads must not do at once.
+  const size_t alone = has_run_ ? 0 : 1;
+  if (alone) run_block(0), has_run_ = true;
+  parallel_for(blocks_.count() - alone, [&](int block) { run_block(alone + block); });
 }
 
-void Executor::run_linear(const Node& node) {
-  const Shape& shape = value(node.in[0]).shape;
-  products_.clear();
+void Executor::run_block(size_t index) {
+  thread_local Buffer scratch;  // one for all graphs: it is still in the cache from the layer before
+  thread_local Block block;
+  const size_t first = index * blocks_.per_block;
+  block.tokens = std::min(blocks_.per_block, blocks_.tokens - first), block.data = data_;
+  if (first > 0)
+    for (const auto* values : {&inputs_, &outputs_})
+      for (int each : *values)
+        if (value(each).shape.rank >= 3) block.data[each] += floats_in(each, first);
+  float* base = scratch.reserve<float>(scratch_floats_);
+  for (auto [each, start] : places_) block.data[each] = base + start;
+  for (size_t i = 0; i < graph_.nodes.size(); i++) run_node(graph_.nodes[i], passes_[i], block);
+}
+
+void Executor::run_linear(const Node& node, const Block& block) {
+  auto data = [&](int index) { return block.data[home_[index]]; };
+  thread_local std::vector<Product> products;
+  products.clear();
   for (size_t i = 0; i < node.out.size(); i++)
-    products_.push_back({&graph_.values[node.in[i + 1]].weights, data(node.out[i])});
+    products.push_back({&graph_.values[node.in[i + 1]].weights, data(node.out[i])});
   const size_t scales = node.out.size() + 1, cubic = scales + 1;
   const Prelude::Gelu gelu =
       cubic < node.in.size() ? Prelude::Gelu{*data(node.in[cubic + 1]), *data(node.in[cubic]), 0} : kExactGelu;
   const Prelude prelude{node.gelu ? &gelu : nullptr, scales < node.in.size() ? data(node.in[scales]) : nullptr};
-  linear(data(node.in[0]), shape.count() / shape.last(), products_.data(), products_.size(),
-         node.hadamard ? &prelude : nullptr);
+  const size_t rows = floats_in(node.in[0], block.tokens) / value(node.in[0]).shape.last();
+  linear(data(node.in[0]), rows, products.data(), products.size(), node.hadamard ? &prelude : nullptr);
 }
 
-void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
+void Executor::run_node(const Node& node, const std::vector<Pass>& passes, const Block& block) {
+  auto data = [&](int index) { return block.data[home_[index]]; };
   const Shape& shape = value(node.in[0]).shape;
-  const size_t width = shape.last();
+  const size_t width = shape.last(), count = floats_in(node.in[0], block.tokens);
   auto in = [&](size_t place) -> const float* { return place < node.in.size() ? data(node.in[place]) : nullptr; };
   const float* x = in(0);
   float* out = data(node.out[0]);
   const Kernels& k = kernels();
   if (value(node.out[0]).shape.count() == 0) return;
-  require(passes.size() || width > 0, kDamagedDelegate);
   switch (node.kind) {
-    case Node::kLinear: return run_linear(node);
+    case Node::kLinear: return run_linear(node, block);
     case Node::kHadamard:
-      return for_rows(shape, width, [&](size_t row) { k.hadamard(x + row * width, width, {}, out + row * width); });
+      return for_rows(count, width, [&](size_t row) { k.hadamard(x + row * width, width, {}, out + row * width); });
     case Node::kRowDot:
-      return for_rows(shape, width,
+      return for_rows(count, width,
                       [&](size_t row) { out[row] = k.dot(x + row * width, in(1), width) + (in(2) ? *in(2) : 0.f); });
     case Node::kRmsNorm:
-      return for_rows(shape, width,
+      return for_rows(count, width,
                       [&](size_t row) { k.rms_norm(x + row * width, in(1), *in(2), in(3), width, out + row * width); });
     case Node::kLayerNorm:
-      return for_rows(shape, width, [&](size_t row) {
+      return for_rows(count, width, [&](size_t row) {
         k.layer_norm(x + row * width, in(1), *in(2), in(3), in(4), width, out + row * width);
       });
     case Node::kRotate:
-      return for_rows(shape, shape.count(2), [&](size_t token) {
+      return for_rows(count, shape.count(2), [&](size_t token) {
         const size_t at = token * shape.count(2);
         k.rotate(x + at, in(1) + token * width, in(2) + token * width, shape.sizes[2], width, node.pairs, out + at);
       });
     case Node::kGeluGate:
       if (!(shape == value(node.in[1]).shape))
-        return for_rows(shape, width, [&](size_t row) {
+        return for_rows(count, width, [&](size_t row) {
           k.gelu_gate(x + row * width, in(1), *in(2), *in(3), width, out + row * width);
         });
-      return parallel_ranges(shape.count(), 1, [&](size_t begin, size_t end) {
+      return parallel_ranges(count, 1, [&](size_t begin, size_t end) {
         k.gelu_gate(x + begin, in(1) + begin, *in(2), *in(3), end - begin, out + begin);
       });
     case Node::kReshape:
@@ -149,7 +167,8 @@ void Executor::run_node(const Node& node, const std::vector<Pass>& passes) {
       [[fallthrough]];
     default:
       for (const Pass& pass : passes)
-        pass.loop.run(out + pass.out_offset, in(pass.input) + pass.in_offset, in(pass.input + 1));
+        pass.loop.run(pass.loop.count() / blocks_.tokens * block.tokens, out + pass.out_offset,
+                      in(pass.input) + pass.in_offset, in(pass.input + 1));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "graph.h"
 #include "shapes.h"
+#include "token_blocks.h"
 
 namespace llama_main {
 
@@ -20,20 +21,28 @@ class Executor {
   void run();
 
  private:
+  // Where each value lies for some of the tokens.
+  struct Block {
+    size_t tokens;
+    std::vector<float*> data;
+  };
+
   void alias_reshapes();
   void place_temporaries();
-  void run_linear(const Node& node);
-  void run_node(const Node& node, const std::vector<Pass>& passes);
-  float* data(int value) const { return data_[home_[value]]; }
+  void run_block(size_t index);
+  void run_linear(const Node& node, const Block& block);
+  void run_node(const Node& node, const std::vector<Pass>& passes, const Block& block);
+  size_t floats_in(int index, size_t tokens) const { return value(index).shape.count() / blocks_.tokens * tokens; }
 
   Graph graph_;
   std::vector<int> inputs_, outputs_;
   std::vector<int> home_;  // the value whose memory each value uses
   std::vector<float*> data_;
-  std::vector<Product> products_;
+  bool has_run_ = false;
 
   // What follows depends on the input shapes, and is kept while they stay the same.
   bool prepared_ = false;
+  TokenBlocks blocks_;
   std::vector<std::vector<Pass>> passes_;
   std::vector<std::pair<int, size_t>> places_;  // each temporary, and where it starts in the scratch memory
   size_t scratch_floats_ = 0;

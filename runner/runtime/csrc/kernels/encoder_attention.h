@@ -45,6 +45,20 @@ INLINE F32 weight_bits(F32 below, F32 scale) {
   return fma((F32)bits, fma(mantissa, slope, splat(1.45402975f * kTopWeight)), splat(kByteRounder));
 }
 
+template <int Side> struct Interleave {
+  static constexpr int at(int lane) { return Side * W / 2 + lane / 2 + lane % 2 * W; }
+};
+
+// Of W vectors. Shuffling the two halves of a deck together, again and again, ends in its transpose.
+INLINE void transpose_square(F32* v) {
+  UNROLL for (int round = 1; round < W; round *= 2) {
+    F32 next[W];
+    UNROLL for (int i = 0; i < W / 2; i++) next[2 * i] = shuffle<Interleave<0>>(v[i], v[i + W / 2]),
+                                                    next[2 * i + 1] = shuffle<Interleave<1>>(v[i], v[i + W / 2]);
+    UNROLL for (int i = 0; i < W; i++) v[i] = next[i];
+  }
+}
+
 // Hands out aligned parts of the scratch memory.
 struct Arena {
   uint8_t* next;
@@ -60,10 +74,30 @@ struct Arena {
 struct ChannelRanges {
   float middle[kMaxRoundedDim], step[kMaxRoundedDim], inverse[kMaxRoundedDim];
 
-  // The level in its lowest byte, as kByteRounder leaves it.
-  INLINE F32 round(F32 x, int channel) const {
-    return fma(x - load(middle + channel), load(inverse + channel), splat(kByteRounder + 128));
+  // A function that gives the levels of a vector of channels, plus kByteRounder.
+  INLINE auto rounder(int first) const {
+    return [centre = load(middle + first), scale = load(inverse + first)](F32 x)
+               ALWAYS_INLINE { return fma(x - centre, scale, splat(kByteRounder + 128)); };
   }
+};
+
+// A vector of channels, for each token. Past the last token it repeats that one, and past the last channel it has
+// zeros.
+class Channels {
+ public:
+  Channels(const EncoderHead& head, const float* rows, int first)
+      : start_(rows + min(first, head.dim)),
+        stride_(head.stride),
+        last_(head.tokens - 1),
+        bytes_(max(head.dim - first, 0) * sizeof(float)) {}
+
+  INLINE F32 of(int token) const { return load_part(start_ + min(token, last_) * stride_, bytes_); }
+
+ private:
+  const float* start_;
+  size_t stride_;
+  int last_;
+  size_t bytes_;
 };
 
 class RoundedHead {
@@ -82,27 +116,41 @@ class RoundedHead {
   }
 
   void attend(int first, int count) {
-    round_queries(first, count);
-    for (int block = 0; block < blocks_; block++) score(block), weigh(block);
+    round_queries(first);
+    for (int block = 0; block < blocks_; block++) {
+      fetch_ahead({first + count * block / blocks_, first + count * (block + 1) / blocks_});
+      score(block), weigh(block);
+    }
     add_values();
     write_out(first, count);
   }
 
  private:
-  // Past the last token it repeats that one, and past the last channel it gives zeros.
-  INLINE F32 read(const float* rows, int token, int channel) const {
-    const float* row = rows + min(token, h_.tokens - 1) * h_.stride;
-    return channel < h_.dim ? load_part(row + channel, (h_.dim - channel) * sizeof(float)) : F32{};
-  }
   int keys_in(int block) const { return min(kRoundedBlock, h_.tokens - block * kRoundedBlock); }
   int runs_in(int block) const { return (keys_in(block) + kRun - 1) / kRun; }
 
+  // A head's rows lie far apart, which the CPU's own prefetching does not follow. This asks for the queries that come
+  // after these tokens', and for these tokens' keys and values in the next head.
+  INLINE void fetch_ahead(Range tokens) const {
+    const size_t dim = h_.dim, stride = h_.stride;
+    for (int token = tokens.begin; token < tokens.end; token++) {
+      const size_t row = token * stride;
+      const size_t next = token + kQueries < h_.tokens ? row + kQueries * stride : token % kQueries * stride + dim;
+      for (size_t c = 0; c < dim; c += kMaxLanes) {
+        __builtin_prefetch(h_.query + next + c, 0, 2), __builtin_prefetch(h_.out + row + c, 0, 2);
+        __builtin_prefetch(h_.key + row + dim + c, 0, 2), __builtin_prefetch(h_.value + row + dim + c, 0, 2);
+      }
+    }
+  }
+
   void measure(const float* rows, ChannelRanges& ranges) const {
     for (int c = 0; c < width_; c += W) {
-      F32 low = read(rows, 0, c), high = low, poison{};
-      for (int token = 0; token < h_.tokens; token++) {
-        const F32 v = read(rows, token, c);
-        low = min(v, low), high = max(v, high), poison = fma(v, F32{}, poison);  // the step carries a NaN on
+      const Channels x(h_, rows, c);
+      F32 low = x.of(0), high = low, poison{};
+      for (int token = 0; token < h_.tokens; token += 4) {
+        const F32 a = x.of(token), b = x.of(token + 1), d = x.of(token + 2), e = x.of(token + 3);
+        low = min(min(min(a, b), min(d, e)), low), high = max(max(max(a, b), max(d, e)), high);
+        poison = fma(a + b + (d + e), F32{}, poison);  // the step carries a NaN on
       }
       // The floor keeps the rounding of `middle` from pushing a nearly constant channel out of its byte.
       const F32 step = max((high - low) * (1.f / 254), abs(high) * 0x1p-22f + 1e-30f) + poison;
@@ -112,11 +160,20 @@ class RoundedHead {
 
   // keys_ is [blocks, runs of channels, keys, kRun].
   void round_keys() {
-    for (int token = 0; token < (h_.tokens + kDotRows - 1) / kDotRows * kDotRows; token++) {
-      uint8_t* key = keys_ + token / kRoundedBlock * kRoundedBlock * width_ + token % kRoundedBlock * kRun;
-      for (int c = 0; c < width_; c += W) {
-        const I32 levels = (I32)key_ranges_.round(read(h_.key, token, c), c) ^ (128 - kActivationOffset);
-        store(key + c / kRun * kRoundedBlock * kRun + c % kRun, __builtin_convertvector(levels, NarrowI8));
+    const size_t tokens = h_.tokens, width = width_;
+    for (size_t c = 0; c < width; c += W) {
+      const Channels x(h_, h_.key, c);
+      const auto round = key_ranges_.rounder(c);
+      uint8_t* const keys = keys_ + c / kRun * kRoundedBlock * kRun + c % kRun;
+      for (size_t token = 0; token < tokens; token += kDotRows) {
+        uint8_t* to = keys + token / kRoundedBlock * kRoundedBlock * width + token % kRoundedBlock * kRun;
+        UNROLL for (int r = 0; r < kDotRows; r += 4) {
+          I32 levels[4];
+          UNROLL for (int i = 0; i < 4; i++) levels[i] = (I32)round(x.of(token + r + i)) & 255;
+          const U8 bytes = pack_bytes(levels) ^ uint8_t(128 - kActivationOffset);
+          UNROLL for (int i = 0; i < 4; i++)
+              std::memcpy(to + (r + i) * kRun, reinterpret_cast<const uint8_t*>(&bytes) + i * W, W);
+        }
       }
     }
   }
@@ -125,45 +182,47 @@ class RoundedHead {
   void round_values() {
     for (int block = 0; block < blocks_; block++)
       for (int c = 0; c < width_; c += W) {
+        const Channels x(h_, h_.value, c);
+        const auto round = value_ranges_.rounder(c);
         I32 start{};
         for (int run = 0, token = block * kRoundedBlock; run < runs_in(block); run++, token += kRun) {
           I32 words[4], runs[4];
           UNROLL for (int j = 0; j < 4; j++) {
             F32 levels[4];
-            UNROLL for (int i = 0; i < 4; i++) levels[i] = value_ranges_.round(read(h_.value, token + 4 * j + i, c), c);
+            UNROLL for (int i = 0; i < 4; i++) levels[i] = round(x.of(token + 4 * j + i));
             words[j] = join_bytes(levels, kActivationOffset == 0);
             start = dot8(start, (U8)words[j], I8{} + 1);
           }
           transpose_quarters(words, runs);
-          UNROLL for (int i = 0; i < W; i++) std::memcpy(values_ + token * width_ + (c + i) * kRun,
-                                                         reinterpret_cast<uint8_t*>(runs + i % 4) + i / 4 * kRun, kRun);
+          uint8_t* const to = values_ + token * width_ + c * kRun;
+          UNROLL for (int i = 0; i < W; i++)
+              std::memcpy(to + i * kRun, reinterpret_cast<uint8_t*>(runs + i % 4) + i / 4 * kRun, kRun);
         }
         store(value_starts_ + block * width_ + c, start * 128);
       }
   }
 
   // The keys' steps go into the queries. Their middles add the same to all of a query's scores, and so change nothing.
-  void round_queries(int first, int count) {
-    float* staged = reinterpret_cast<float*>(floats_);
-    for (int query = 0; query < kQueries; query++)
-      for (int c = 0; c < width_; c += W)
-        store(staged + query * width_ + c,
-              read(h_.query, first + min(query, count - 1), c) * load(key_ranges_.step + c));
+  void round_queries(int first) {
+    const int width = width_;
     for (int h = 0; h < 2; h++) {
-      const size_t bytes = width_ * sizeof(float);
-      const Rows rows{reinterpret_cast<uint8_t*>(staged + h * W * width_), bytes, kRunRows * bytes};
-      I32 channels[kMaxRoundedDim];
-      F32 peak = splat(1e-30f), poison{};
-      for (int c = 0; c < width_; c += 4) {
-        transpose(rows, c * sizeof(float), channels + c);
-        UNROLL for (int i = c; i < c + 4; i++) peak = max(abs((F32)channels[i]), peak),
-                                               poison = fma((F32)channels[i], F32{}, poison);
+      F32 channels[kMaxRoundedDim], peaks[2] = {splat(1e-30f)}, poison{};
+      for (int c = 0; c < width; c += W) {
+        const Channels x(h_, h_.query, c);
+        const F32 step = load(key_ranges_.step + c);
+        F32 square[W];
+        UNROLL for (int i = 0; i < W; i++) square[i] = x.of(first + h * W + i) * step;
+        transpose_square(square);
+        UNROLL for (int i = 0; i < W; i++) channels[c + i] = square[i],
+                                                        peaks[i % 2] = max(abs(square[i]), peaks[i % 2]);
+        UNROLL for (int i = 0; i < W; i += 4) poison =
+            fma(square[i] + square[i + 1] + (square[i + 2] + square[i + 3]), F32{}, poison);
       }
-      const F32 inverse = 127 / peak;
+      const F32 peak = max(peaks[0], peaks[1]), inverse = 127 / peak;
       scales_[h] = peak * (h_.scale * kLog2E / 127) + poison;
-      for (int c = 0; c < width_; c += 4) {
+      for (int c = 0; c < width; c += 4) {
         F32 levels[4];
-        UNROLL for (int i = 0; i < 4; i++) levels[i] = fma((F32)channels[c + i], inverse, splat(kByteRounder + 128));
+        UNROLL for (int i = 0; i < 4; i++) levels[i] = fma(channels[c + i], inverse, splat(kByteRounder + 128));
         queries_[c / 4 * 2 + h] = (I8)join_bytes(levels, true);
       }
     }
@@ -228,17 +287,19 @@ class RoundedHead {
   }
 
   void write_out(int first, int count) {
-    const F32 inverses[2] = {1 / totals_[0], 1 / totals_[1]};
-    for (int at = 0; at < 2 * width_; at++) floats_[at] = fma(floats_[at], inverses[at % 2], splat(-kActivationOffset));
-    for (int c = 0; c < h_.dim; c += W) {
-      const Rows rows{reinterpret_cast<uint8_t*>(floats_ + 2 * c), 2 * sizeof(F32), kRunRows * 2 * sizeof(F32)};
-      const F32 step = load(value_ranges_.step + c), middle = load(value_ranges_.middle + c);
-      for (int query = 0; query < count; query += 4) {
-        I32 levels[4];
-        transpose(rows, query * sizeof(float), levels);
-        UNROLL for (int i = 0; i < 4; i++) if (query + i < count)
-            store_part(h_.out + (first + query + i) * h_.stride + c, fma((F32)levels[i], step, middle),
-                       (h_.dim - c) * sizeof(float));
+    const size_t stride = h_.stride;
+    for (int h = 0; h * W < count; h++) {
+      const F32 inverse = 1 / totals_[h];
+      for (int c = 0; c < h_.dim; c += W) {
+        F32 square[W];
+        UNROLL for (int i = 0; i < W; i++) square[i] =
+            fma(floats_[2 * (c + i) + h], inverse, splat(-kActivationOffset));
+        transpose_square(square);
+        const F32 step = load(value_ranges_.step + c), middle = load(value_ranges_.middle + c);
+        const size_t bytes = (h_.dim - c) * sizeof(float);
+        float* const out = h_.out + (first + h * W) * stride + c;
+        UNROLL for (int i = 0; i < W; i++) if (h * W + i < count)
+            store_part(out + i * stride, fma(square[i], step, middle), bytes);
       }
     }
   }
@@ -255,7 +316,7 @@ class RoundedHead {
   F32 totals_[2];
   I8* weights_;  // [keys / 4, 2]
   F32* tops_;    // [blocks, 2]: the top scores
-  F32* floats_;  // in turn the queries, a block's scores and the results
+  F32* floats_;  // a block's scores, and later the results
 };
 
 void attend_rounded(const EncoderHead& head, Range queries, void* scratch) {

@@ -192,6 +192,9 @@ void multiply_panel(const Panel& panel, const Activations x, const uint8_t* ahea
                     size_t out_stride) {
   if constexpr (Tokens > 1)
     if (x.tokens < Tokens) return multiply_panel<Bits, Tokens - 1>(panel, x, ahead, lines, out, out_stride);
+  // Each token's results go to lines of their own, and stores wait for theirs one after another.
+  UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (size_t at = 0; at < 2 * W; at += kLine / sizeof(float))
+      __builtin_prefetch(out + t * out_stride + at, 1);
   auto weights_of = [&, weights = panel.weights](int unit, I8*) ALWAYS_INLINE {
     for (int i = 0; i < lines; i++, ahead += kLine) __builtin_prefetch(ahead, 0, 2);
     return weights + 2 * kUnitWords * unit;

@@ -11,7 +11,7 @@ TokenScale choose_scale(const float* x, int columns, float& multiplier) {
   for (int at = 0; at < columns; at += 2 * W) UNROLL for (int i = 0; i < 2; i++) {
       const F32 v = load(x + at + i * W);
       low[i] = min(v, low[i]), high[i] = max(v, high[i]);
-      poison[i] += v - v;  // rounding would hide a NaN; the scale carries it on
+      poison[i] = fma(v, F32{}, poison[i]);  // rounding would hide a NaN; the scale carries it on
     }
   const float from = -largest(-min(low[0], low[1])), to = largest(max(high[0], high[1]));
   multiplier = from == to ? 1.f : 255.f / (to - from);
@@ -32,7 +32,7 @@ INLINE void store_half_unit(uint8_t* unit, int half, const void* from, bool pair
       std::memcpy(unit + 32 * half + 16 * i, static_cast<const uint8_t*>(from) + 8 * i, 8);
 }
 
-void quantize(const float* x, int columns, int bits, const Activations& into, int index) {
+template <int Bits> void quantize_for(const float* x, int columns, const Activations& into, int index) {
   const int tile = into.tile, slot = index % tile;
   const bool paired = kPairsTokens && into.tokens > kFewTokens;
   uint8_t* out =
@@ -41,22 +41,31 @@ void quantize(const float* x, int columns, int bits, const Activations& into, in
   const TokenScale token = choose_scale(x, columns, multiplier);
   const F32 lowest = splat(-128.f - token.zero_point), highest = splat(127.f - token.zero_point);
   const int32_t shift = token.zero_point + kActivationOffset;
-  for (int at = 0; at < columns; at += 8 * W) {
+  // `count` is a constant except at the end of the row.
+  auto round_units = [&](int at, int count) ALWAYS_INLINE {
     I32 levels[8] = {};
-    UNROLL for (int i = 0; i < 8; i++) if (at + i * W < columns) levels[i] =
-        (round_to_int(min(max(load(x + at + i * W) * multiplier, lowest), highest)) + shift) & 255;
+    UNROLL for (int i = 0; i < 8; i++) if (i * W < count) {
+      levels[i] = round_to_int(min(max(load(x + at + i * W) * multiplier, lowest), highest)) + shift;
+      if (kActivationOffset == 0) levels[i] &= 255;
+    }
     const U8 in_order[2] = {pack_bytes(levels), pack_bytes(levels + 4)};
     const U8 even = shuffle<Alternate<0>>(in_order[0], in_order[1]),
              odd = shuffle<Alternate<1>>(in_order[0], in_order[1]);
-    UNROLL for (int done = 0; done < 8 * W; done += kUnit) {
-      if (at + done >= columns) break;
+    UNROLL for (int done = 0; done < 8 * W; done += kUnit) if (done < count) {
       uint8_t* unit = out + size_t(at + done) * tile;
       auto bytes = [](const U8* vectors) { return reinterpret_cast<const uint8_t*>(vectors); };
-      store_half_unit(unit, 0, bits == 8 ? bytes(in_order) + done : bytes(&even) + done / 2, paired);
-      store_half_unit(unit, 1, bits == 8 ? bytes(in_order) + done + 16 : bytes(&odd) + done / 2, paired);
+      store_half_unit(unit, 0, Bits == 8 ? bytes(in_order) + done : bytes(&even) + done / 2, paired);
+      store_half_unit(unit, 1, Bits == 8 ? bytes(in_order) + done + 16 : bytes(&odd) + done / 2, paired);
     }
-  }
+  };
+  int at = 0;
+  for (; at + 8 * W <= columns; at += 8 * W) round_units(at, 8 * W);
+  if (at < columns) round_units(at, columns - at);
   into.scales[index] = {token.scale, shift};
+}
+
+void quantize(const float* x, int columns, int bits, const Activations& into, int index) {
+  (bits == 4 ? quantize_for<4> : quantize_for<8>)(x, columns, into, index);
 }
 
 }  // namespace

@@ -99,6 +99,14 @@ template <class V> INLINE void hide(V& v) {
 #endif
 }
 
+#ifdef SIMD_AVX512  // the same results, NaN included. Against a constant, GCC would compare and then blend
+INLINE F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+#elif defined(SIMD_AVX2)
+INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+#endif
+
 INLINE F32 splat(float x) { return x - F32{}; }
 INLINE F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
 
