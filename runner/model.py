@@ -116,8 +116,8 @@ class Model:
         settings = _take(options, _CHAT_SETTINGS)
         chosen = self._engine.options(**options)
         turns = [self._chat.prepare(each, chosen, **settings) for each in _several(conversations, "conversations")]
-        for placed in (each for turn in turns for each in turn.pictures):
-            placed.picture.check()
+        for laid_out in (each for turn in turns for each in turn.pictures):
+            laid_out.picture.check()
         replies = read_all((turn.stream() for turn in turns), self._engine.parallel)
         return [collect_reply(turn.prompt_ids, pieces) for turn, pieces in zip(turns, replies, strict=True)]
 

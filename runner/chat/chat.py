@@ -106,7 +106,7 @@ class Chat:
             markers=markers,
             starts_in_reasoning=opened,
             may_reason=opened or not (options.constrained or begun),
-            layout=" " if prompt.text.endswith(":") and not (options.constrained or begun) else "",  # "Assistant:"
+            lead_in=" " if prompt.text.endswith(":") and not (options.constrained or begun) else "",  # "Assistant:"
             reasoning_tokens=reasoning_budget(reasoning_effort, room),
             make_room=functools.partial(self._make_room, conversation, encode) if can_go_on else None,
             notices=tuple(filter(None, [fewer_tiles, notice])),

@@ -14,7 +14,7 @@ from runner.images.processor import Layout, Processor
 _DETAILS = {"low": 1, "high": None, "auto": None, "original": None}  # the most tiles for each
 
 
-class Placed(NamedTuple):
+class LaidOut(NamedTuple):
     picture: Picture
     layout: Layout
 
@@ -58,24 +58,24 @@ def as_url_part(picture: Picture) -> dict[str, Any]:
 
 def lay_out(
     pictures: list[Picture], processor: Processor, max_tiles: int | None, context: int
-) -> tuple[list[Placed], str | None]:
+) -> tuple[list[LaidOut], str | None]:
     """One message's pictures, with fewer tiles and a notice of that if they would crowd the context.
 
     No other message has a say, so a picture is cut in the same way in every turn, and stays cached.
     """
 
-    def within(limit: int | None) -> list[Placed]:
-        return [Placed(each, processor.layout(each.size, each.max_tiles or limit)) for each in pictures]
+    def within(limit: int | None) -> list[LaidOut]:
+        return [LaidOut(each, processor.layout(each.size, each.max_tiles or limit)) for each in pictures]
 
-    placed = wanted = within(max_tiles)
-    while _count(placed) > max(processor.tiles_within(context), len(placed)):
-        placed = within(max(each.layout.tiles for each in placed) - 1)
-    if placed == wanted:
-        return placed, None
-    what = "picture has" if len(placed) == 1 else f"{len(placed):,} pictures have"
-    tiles = f"{_count(placed):,} tile{'s' * (_count(placed) > 1)}"
-    return placed, f"The {what} {tiles} instead of {_count(wanted):,}, to fit the context of {context:,} tokens."
+    laid_out = wanted = within(max_tiles)
+    while _count(laid_out) > max(processor.tiles_within(context), len(laid_out)):
+        laid_out = within(max(each.layout.tiles for each in laid_out) - 1)
+    if laid_out == wanted:
+        return laid_out, None
+    what = "picture has" if len(laid_out) == 1 else f"{len(laid_out):,} pictures have"
+    tiles = f"{_count(laid_out):,} tile{'s' * (_count(laid_out) > 1)}"
+    return laid_out, f"The {what} {tiles} instead of {_count(wanted):,}, to fit the context of {context:,} tokens."
 
 
-def _count(placed: list[Placed]) -> int:
-    return sum(each.layout.tiles for each in placed)
+def _count(laid_out: list[LaidOut]) -> int:
+    return sum(each.layout.tiles for each in laid_out)

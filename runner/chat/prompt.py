@@ -22,7 +22,7 @@ from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN, tokenizer_errors
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from runner.chat.pictures import Placed
+    from runner.chat.pictures import LaidOut
     from runner.images.processor import Processor
 
 # The model writes these itself, so in its earlier replies they stay what they were. None of them opens a turn.
@@ -37,7 +37,7 @@ _ESCAPED_PAIR = re.compile(r"\\u(d[89ab][0-9a-f]{2})\\+u(d[c-f][0-9a-f]{2})", re
 class Prompt(NamedTuple):
     text: str
     ids: list[int]
-    pictures: Sequence["Placed"] = ()  # whose tiles the image tokens among the ids stand for
+    pictures: Sequence["LaidOut"] = ()  # whose tiles the image tokens among the ids stand for
 
 
 class PromptEncoder:
@@ -64,7 +64,7 @@ class PromptEncoder:
         tools: list[dict[str, Any]] | None,
         arguments: dict[str, Any],
         continued: bool = False,
-        pictures: Sequence["Placed"] = (),
+        pictures: Sequence["LaidOut"] = (),
         processor: "Processor | None" = None,
     ) -> Prompt:
         """The template writes any BOS, so none is added. A prompt that leaves no room to reply is refused.
@@ -113,7 +113,7 @@ class PromptEncoder:
         spelt_out = re.match(r"<[^<>\s]+>", after)
         return self._control_at(after, 0) or (spelt_out[0] if spelt_out else None)
 
-    def _with_markers(self, masked: str, pictures: Sequence["Placed"], processor: "Processor") -> str:
+    def _with_markers(self, masked: str, pictures: Sequence["LaidOut"], processor: "Processor") -> str:
         """The caller's own image tokens are hidden, so each that is found here is the template's, for a picture."""
         first, *rest = masked.split(processor.image_token)
         if len(rest) != len(pictures):

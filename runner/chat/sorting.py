@@ -28,14 +28,14 @@ class ReplySorter:
         toolset: Toolset,
         answer_schema: Mapping[str, Any] | None,
         notices: Sequence[str],
-        layout: str = "",
+        lead_in: str = "",
     ) -> None:
-        """`layout` is left out if the answer starts with it."""
+        """`lead_in` is left out if the answer starts with it."""
         self._thoughts, self._syntax, self._toolset, self._answer_schema = thoughts, syntax, toolset, answer_schema
         self._calls = syntax(toolset) if toolset.allowed else None
         self.notices = list(notices)
         self._doubtful = ""  # reasoning from a call's opening tag on
-        self._answer, self._layout = "", layout
+        self._answer, self._lead_in = "", lead_in
         self._called = self._repeated = False
 
     @property
@@ -46,8 +46,8 @@ class ReplySorter:
     def sort(self, piece: Piece) -> ChatPiece:
         finish = piece.finish_reason
         reasoning, answer = self._split_reasoning(piece)
-        if answer and self._layout:
-            answer, self._layout = answer.removeprefix(self._layout), ""
+        if answer and self._lead_in:
+            answer, self._lead_in = answer.removeprefix(self._lead_in), ""
         reasoning, early_calls = self._calls_in_reasoning(reasoning, bool(answer), finish)
         text, calls = self._split_calls(answer, finish)
         calls = self._accepted(early_calls + calls)

@@ -22,7 +22,7 @@ from runner.generation.results import Relay
 from runner.generation.scheduler import Stream
 
 if TYPE_CHECKING:
-    from runner.chat.pictures import Placed
+    from runner.chat.pictures import LaidOut
 
 Cancelled = Callable[[], bool] | None
 # From the tokens that a reply needs to a shorter prompt and a notice of what it lacks, if there is such a prompt.
@@ -33,7 +33,7 @@ MakeRoom = Callable[[int], tuple[Prompt, str] | None]
 class Turn:
     engine: Engine
     prompt_ids: list[int]
-    pictures: Sequence["Placed"]
+    pictures: Sequence["LaidOut"]
     options: Options
     second_try: Options | None  # if the reply only repeats calls that were answered
     end_of_turn: str | None  # the template's marker
@@ -43,7 +43,7 @@ class Turn:
     markers: Markers
     starts_in_reasoning: bool  # the prompt ends between them
     may_reason: bool
-    layout: str  # what the model writes before its answer, and the template writes itself in a later turn
+    lead_in: str  # what the model writes before its answer, and the template writes itself in a later turn
     reasoning_tokens: float
     make_room: MakeRoom | None
     notices: tuple[str, ...]
@@ -84,7 +84,7 @@ class _Runs:
             if last.finish_reason:
                 return
 
-    def _set_prompt(self, ids: list[int], pictures: Sequence["Placed"]) -> None:
+    def _set_prompt(self, ids: list[int], pictures: Sequence["LaidOut"]) -> None:
         """Pictures are decoded here: in the caller's thread, and not while their turn waits behind many others."""
         self._prompt = ids
         self._tiles = [tile for each in pictures for tile in self._turn.engine.tile_cache.tiles(*each)]
@@ -97,7 +97,7 @@ class _Runs:
         spelt_marker = None if self._stop_ids or options.constrained else turn.end_of_turn
         reasons_first = turn.starts_in_reasoning and options.constrained  # freely: only the answer is constrained
         self._stops = ReplyStops(options.stop, spelt_marker, self._thoughts(), turn.reasoning_tokens, reasons_first)
-        self._sorter = ReplySorter(self._thoughts(), turn.syntax, toolset, turn.answer_schema, notices, turn.layout)
+        self._sorter = ReplySorter(self._thoughts(), turn.syntax, toolset, turn.answer_schema, notices, turn.lead_in)
         if reasons_first:
             turn.engine.check_constraint(options)  # now, rather than after the reasoning
             options = replace(options, json_schema=None, regex=None, grammar=None)

@@ -21,6 +21,7 @@ from runner.device.kotlin import literal
 from runner.device.memory import estimate_memory
 from runner.device.pictures import picture_steps
 from runner.device.settings import android_settings
+from runner.errors import InputError
 from runner.program import xnnpack
 from runner.program.format import embeds
 from runner.sizes import spell_bytes
@@ -83,7 +84,9 @@ def _embedding_app(app: App, flags: dict[str, Any]) -> tuple[dict[str, Any], str
 
 def _messages(chat: Path | None, system: str | None, prompt: str | None) -> list[Message]:
     """They end with the user's: `prompt`, or else the saved chat's last, or else a sample."""
-    messages = load_chat(chat) if chat else []
+    messages = load_chat(chat, takes_pictures=True) if chat else []
+    if not all(isinstance(message["content"], str) for message in messages):
+        raise InputError(f"The chat in {chat} has pictures, which cannot go into an app's fixed prompt. Use another.")
     if system is not None:
         messages = [{"role": "system", "content": system}, *(each for each in messages if each["role"] != "system")]
     if prompt or not messages or messages[-1]["role"] != "user":

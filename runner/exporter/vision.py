@@ -21,9 +21,9 @@ from runner.files import read_object
 from runner.images.processor import LONGEST_EDGE, Processor
 from tokenizer import Tokenizer
 
-Progress = Callable[[int, int], None] | None
+_Progress = Callable[[int, int], None] | None
 # What transformers assumes for a key that the processor's files leave out.
-_TILE_SIZE, _LONGEST_EDGE, _LANCZOS = 364, 1456, 1
+_DEFAULT_TILE, _DEFAULT_EDGE, _LANCZOS = 364, 1456, 1
 _MARKERS = {
     "image_token": "<image>",
     "fake_image_token": "<fake_token_around_image>",
@@ -56,8 +56,8 @@ class _Flattened:
 
 
 def write_tower(
-    checkpoint: Checkpoint, quant: str, container: Container, pool: Executor, progress: Progress
-) -> tuple[EncoderWriter, Progress]:
+    checkpoint: Checkpoint, quant: str, container: Container, pool: Executor, progress: _Progress
+) -> tuple[EncoderWriter, _Progress]:
     """Write its matrices. Also returns the decoder's `progress`, which goes on from the tower's."""
     stored, done = open_tower(checkpoint), 0
     total = stored.model.count_parameters() + checkpoint.model.count_parameters()
@@ -80,7 +80,7 @@ def read_processor(
     whole, images = _processor_files(folders)
     if not images.flag("do_resize", True):
         raise images.unsupported("do_resize")
-    tile_size = _edge(images, "max_image_size", _TILE_SIZE)
+    tile_size = _edge(images, "max_image_size", _DEFAULT_TILE)
     if tile_size != tower.image_size:
         raise images.invalid("max_image_size", f"the tower's image_size, {tower.image_size}")
     if whole.count("image_seq_len", tower.tokens) != tower.tokens:
@@ -89,7 +89,7 @@ def read_processor(
     processor = Processor(
         tile_size,
         tower.tokens,
-        min(_edge(images, "size", _LONGEST_EDGE), LONGEST_EDGE),
+        min(_edge(images, "size", _DEFAULT_EDGE), LONGEST_EDGE),
         images.flag("do_image_splitting", True),
         images.count("resample", _LANCZOS, least=0, most=5),
         images.number("rescale_factor", 1 / 255) if images.flag("do_rescale", True) else 1.0,

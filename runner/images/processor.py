@@ -98,8 +98,9 @@ class Processor:
 
     def _layout(self, size: tuple[int, int], longest_edge: int) -> Layout:
         """The arithmetic rounds as the processor's does, floats and all."""
-        width, height = _scaled(size, longest_edge)
-        scaled = max(width + (width % 2) * (size[0] < size[1]), 1), max(height + (height % 2) * (size[0] >= size[1]), 1)
+        shorter = min(_scaled(size, longest_edge))
+        shorter = max(shorter + shorter % 2, 1)
+        scaled = (longest_edge, shorter) if size[0] >= size[1] else (shorter, longest_edge)
         if not self.splits:
             return Layout(scaled, 1, 1)
         stretched = _scaled(scaled, math.ceil(max(scaled) / self.tile_size) * self.tile_size)

@@ -98,6 +98,7 @@ def test_chat_saves_and_loads_its_pictures(cli, model, quantized, photo, tmp_pat
     later = json.loads(saved.read_text())
     assert later == [*messages, later[4], model.chat(later[:5], **SHORT).message]
     assert_refused(chat(f"/load {saved}", program=TEXT_MODEL), "has pictures", "only text")
+    assert_refused(cli("inspect", quantized, "--android", "--chat", saved), "has pictures", "fixed prompt")
     assert_refused(chat(f"/image {saved}", program=TEXT_MODEL), "only text")
     assert_refused(chat(f"/image {saved}"), "chat.json", "no picture")
 

@@ -1,5 +1,6 @@
 """The ids, the pixels and the answers, against transformers' own processor and model."""
 
+import itertools
 import json
 import random
 from contextlib import closing
@@ -15,6 +16,7 @@ from runner.exporter.vision import read_processor
 from runner.images.processor import Processor
 from runner.images.resizing import resize
 from runner.program import read_program
+from runner.program.format import IMAGES_METADATA
 from runner.runtime import open_runtime
 from tests.exporter import tiny
 from tests.images import support
@@ -159,3 +161,19 @@ def test_a_processor_that_we_cannot_follow_is_refused_by_name(tmp_path, checkpoi
         )
     with pytest.raises(runner.ModelError, match=cause):
         read(tmp_path, checkpoint)
+
+
+def test_damaged_settings_in_an_export_work_or_are_refused(exact):
+    program, refused = read_program(exact), 0
+    settings = json.loads(program.metadata[IMAGES_METADATA][0])
+    for key, value in itertools.product([*settings, "other"], [None, 0, -1, 1.5, 10**9, "", "x", [], [1, 0, 1], {}]):
+        program.metadata[IMAGES_METADATA] = [json.dumps(settings | {key: value})]
+        try:
+            processor = Processor.read(program)
+        except runner.ModelError:
+            refused += 1
+            continue
+        layout = processor.layout((70, 50), None)
+        assert processor.markers(layout).count(processor.image_token) >= layout.tiles * support.TILE_TOKENS
+        assert np.isfinite(processor.normalise(processor.cut(noise(0), layout)[0])).all()
+    assert refused > 80
