@@ -10,7 +10,7 @@ from runner.generation import Engine
 from runner.generation.context import checked_context
 from runner.program import read_program
 from runner.program.format import Job, embeds, require_job
-from runner.runtime import prefers_native
+from runner.runtime import check_choice, prefers_native
 from runner.sources import ModelFiles, Progress, resolve, resolve_tokenizer
 from runner.tuning import settle_kernels
 from tokenizer import Tokenizer
@@ -32,6 +32,7 @@ def find_model(
     base: _Path | None = None,
 ) -> ModelFiles:
     """The files that `open_engine` loads, downloaded and exported if need be."""
+    check_choice(runtime)
     context, runtime = checked_context(context), "native" if prefers_native(runtime) else "stock"
     return resolve(
         name_or_path,

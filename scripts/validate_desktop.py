@@ -15,6 +15,7 @@ from runner.cli.entry import run_script
 from runner.cli.validation import shared_flags, validate
 from runner.device.children import child_command
 from runner.device.runs.targets import Desktop
+from runner.installation import require_full
 
 
 @click.command(help=__doc__)
@@ -28,6 +29,7 @@ from runner.device.runs.targets import Desktop
 def command(binary: str | None, **flags: Any) -> None:
     program = None
     if binary == "stock":
+        require_full("--binary stock")
         program = child_command("stock_llama_main")
     elif binary:
         if not (found := shutil.which(binary)):

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import metadata
 from typing import Any
 
 from runner.chat import Chat
 from runner.chat.turn import Turn
 from runner.generation import Engine, Options
+from runner.installation import name_and_version
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 _MAX_NAMED = 200  # unknown parameters; past that, a client is making them up
@@ -46,12 +46,10 @@ class ServedModel(Served):
     def fingerprint(self) -> str:
         """Changes with what could change a seeded reply: the file, the release, the runtime or the kind of machine."""
         session = self.engine.session
-        parts: list[object] = [self.name, session.runtime.name, platform.machine()]
+        parts: list[object] = [self.name, session.runtime.name, platform.machine(), name_and_version()]
         with suppress(OSError):
             status = os.stat(session.program.path)
             parts += [status.st_size, status.st_mtime_ns]
-        with suppress(metadata.PackageNotFoundError):
-            parts.append(metadata.version("llama-main"))
         return "fp_" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
 
     def options(self, given: Mapping[str, Any]) -> Options:

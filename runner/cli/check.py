@@ -15,6 +15,7 @@ from runner.cli.progress import terminal_progress
 from runner.device.app import App, wishes_for
 from runner.device.checks import all_verdicts
 from runner.device.folder import write_device_folder
+from runner.installation import require_full
 from runner.program.format import embeds
 from runner.sizes import parse_bytes
 from runner.validation.check import Checker, Checks, Request
@@ -43,6 +44,7 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     The exit status is 1 if any check fails.
     """
     _refuse_conflicts(loading, flags)
+    require_full("`llama-main check`")
     flags["base"] = loading["base"]
     if flags["reference"] not in (None, model):  # MODEL is an export then, and the adapter is the reference
         loading["base"] = None

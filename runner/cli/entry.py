@@ -12,6 +12,7 @@ import click
 
 from runner.cli.output import visible
 from runner.errors import RunnerError
+from runner.installation import name_and_version
 
 # Each lives in the module of its name, as `command`. The summaries are here so that --help imports none of them.
 _COMMANDS = {
@@ -46,12 +47,8 @@ class _LazyGroup(click.Group):
 
 
 def version_line() -> str:
-    from importlib import metadata
-
-    try:
-        return f"llama-main, version {metadata.version('llama-main')}\n"
-    except metadata.PackageNotFoundError:
-        return "llama-main, version unknown (running from a checkout that is not installed)\n"
+    name, version = name_and_version() or ("llama-main", "unknown (running from a checkout that is not installed)")
+    return f"{name}, version {version}\n"
 
 
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:

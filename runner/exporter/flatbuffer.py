@@ -4,7 +4,6 @@ A table is a dict, a vector a list, an enum its member's name, and a union a (me
 """
 
 import functools
-import importlib.metadata
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,9 @@ from typing import Any, NamedTuple
 import flatbuffers
 import numpy as np
 from flatbuffers import number_types
+
+from runner.errors import ModelError
+from runner.installation import EXECUTORCH_VERSION, executorch_folder
 
 Table = dict[str, Any]
 
@@ -113,15 +115,16 @@ def _source(path: Path) -> str:
 
 
 def _from_wheel(name: str) -> Schema:
-    # Found through the wheel's record, since importing these packages imports torch.
-    return Schema(Path(str(importlib.metadata.distribution("executorch").locate_file(name))))
+    if (folder := executorch_folder()) is None:
+        raise ModelError(f"Exporting needs the schemas of executorch {EXECUTORCH_VERSION}. Install that version.")
+    return Schema(folder / name)
 
 
 @functools.cache
 def program_schema() -> Schema:
-    return _from_wheel("executorch/schema/program.fbs")
+    return _from_wheel("schema/program.fbs")
 
 
 @functools.cache
 def xnnpack_schema() -> Schema:
-    return _from_wheel("executorch/backends/xnnpack/serialization/schema.fbs")
+    return _from_wheel("backends/xnnpack/serialization/schema.fbs")

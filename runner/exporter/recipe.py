@@ -6,6 +6,7 @@ from numbers import Integral
 from pathlib import Path
 
 from runner.errors import InputError
+from runner.installation import require_full
 from runner.program.format import MAX_CONTEXT
 
 DEFAULT_CONTEXT = 2048
@@ -54,3 +55,5 @@ class Recipe:
             raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")
         if self.kv not in CACHE_TYPES:
             raise InputError(f"kv is {self.kv!r}, but an export's cache must be {' or '.join(CACHE_TYPES)}.")
+        if self.calibrate:
+            require_full("Calibrating")

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from runner.errors import InputError, ModelError
+from runner.installation import require_full
 from runner.program import Program, xnnpack
 from runner.program.data_file import data_keys
 from runner.runtime import native
@@ -45,8 +46,7 @@ def open_runtime(
 
     With `share_memory` they use the same planned buffers, and so see one cache. `threads` belongs to the process.
     """
-    if choice not in ("auto", "native", "stock"):
-        raise InputError(f"there is no runtime {choice!r}. Choose auto, native or stock.")
+    check_choice(choice)
     if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
         raise InputError(f"threads is {threads!r}. Give a number from 1 to {MAX_THREADS}, or leave it out.")
     refuse_other_backends(program)
@@ -58,9 +58,21 @@ def open_runtime(
     obstacle = None if choice == "stock" else _native_obstacle(needed)
     if choice != "stock" and obstacle is None:
         return native.NativeRuntime(request)
+    if obstacle:
+        require_full(f"{program.path} cannot run on the native runtime: {obstacle}. The stock runtime")
     if choice == "native":
         raise ModelError(f"{program.path} cannot run on the native runtime: {obstacle}. Or use --runtime stock.")
     return _open_stock(request, needed, obstacle and f"using the slower stock runtime: {obstacle}.")
+
+
+def check_choice(choice: str) -> None:
+    """Refuse a runtime that no file could run on here."""
+    if choice not in ("auto", "native", "stock"):
+        raise InputError(f"there is no runtime {choice!r}. Choose auto, native or stock.")
+    if choice == "stock":
+        require_full("The stock runtime")
+    elif reason := native.unavailable():
+        require_full(f"There is no native runtime: {reason}. The stock runtime")
 
 
 def prefers_native(choice: str) -> bool:

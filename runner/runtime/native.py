@@ -16,6 +16,7 @@ import numpy as np
 
 from runner import cache
 from runner.errors import InputError
+from runner.installation import EXECUTORCH_VERSION, executorch_folder
 from runner.program.caches import Cache
 from runner.program.format import DeclaredState, LayerState, Recurrent, SharedState
 from runner.runtime.interface import Request
@@ -24,7 +25,6 @@ from runner.runtime.machine import default_threads
 
 # In dependency order. The host has no search path of its own, because the wheel may be anywhere.
 _LIBRARIES = ("", "_threadpool", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized")
-_EXECUTORCH = "1.5.1"
 _HOST = "runner.runtime._host"
 _INSTRUCTION_SETS = ("avx512vnni", "avx512", "avxvnni", "avx2", "i8mm", "neon", "portable")
 
@@ -32,14 +32,10 @@ _INSTRUCTION_SETS = ("avx512vnni", "avx512", "avxvnni", "avx2", "i8mm", "neon", 
 @functools.cache
 def _load() -> ModuleType | str:
     """The extension module, or why there is none."""
-    wheel = importlib.util.find_spec("executorch")
     if importlib.util.find_spec(_HOST) is None:
-        return "llama-main was installed without its native host; reinstall it with a C++ compiler at hand"
-    places = [Path(place) for place in (wheel and wheel.submodule_search_locations) or ()]
-    # The folder's name gives the version; importlib.metadata would add a tenth to the start-up time.
-    root = next((place for place in places if any(place.parent.glob(f"executorch-{_EXECUTORCH}[.+]*"))), None)
-    if root is None:
-        return f"the native host needs executorch {_EXECUTORCH}; install that version"
+        return "llama-main was installed without its native host; reinstall it with a C++ compiler and Python's headers"
+    if (root := executorch_folder()) is None:
+        return f"the native host needs executorch {EXECUTORCH_VERSION}; install that version"
     try:
         for name in _LIBRARIES:
             ctypes.CDLL(str(root / "lib" / f"libexecutorch{name}.{'dylib' if sys.platform == 'darwin' else 'so'}"))
@@ -75,7 +71,8 @@ def kernel_choice() -> KernelChoice:
 
 def kernel_identity() -> list[object]:
     """Differs between two builds of the host, two kinds of CPU, and two variants of the kernels."""
-    return [cache.signature(Path(str(_host().__file__))), _EXECUTORCH, _host().instruction_sets(), instruction_set()]
+    build = cache.signature(Path(str(_host().__file__)))
+    return [build, EXECUTORCH_VERSION, _host().instruction_sets(), instruction_set()]
 
 
 def peak_products(threads: int | None = None) -> float | None:
@@ -117,7 +114,7 @@ def _configured(threads: int) -> ModuleType:
 def _packed_weights(files: list[Path], method: str) -> AbstractContextManager[bytes]:
     from runner.runtime.packed import packed_weights
 
-    return packed_weights(files, f"{method} {_EXECUTORCH} {_host().instruction_sets()}")
+    return packed_weights(files, f"{method} {EXECUTORCH_VERSION} {_host().instruction_sets()}")
 
 
 class NativeRuntime:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from runner.errors import ModelError
+from runner.installation import is_full
 from runner.program import Method, Program, TensorSpec, xnnpack
 from runner.program.format import PIPELINE_METADATA, VISION_METHOD, embeds, takes_pictures
 from runner.program.pipeline import Pipeline
@@ -133,6 +134,8 @@ def _operators(program: Program) -> dict[str, list[str]]:
     """Which runtimes have each. Stock has all that the native host has, and asking it takes seconds."""
     needed = sorted({operator for method in program.methods.values() for operator in method.operators})
     in_native = set() if native.unavailable() else native.operators()
+    if not is_full():
+        return {name: ["native"] * (name in in_native) for name in needed}
     if in_native.issuperset(needed):
         return {name: ["native", "stock"] for name in needed}
     from runner.runtime import stock
