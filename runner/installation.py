@@ -6,7 +6,7 @@ from pathlib import Path
 from runner.errors import ModelError
 
 EXECUTORCH_VERSION = "1.5.1"
-_BUNDLE = Path(__file__).with_name("_executorch")  # only llama-main-lite has it; scripts/build_lite.py fills it
+_BUNDLE = Path(__file__).parent / "_bundled" / "executorch"  # scripts/build_lite.py puts it in llama-main-lite
 
 
 def executorch_folder() -> Path | None:

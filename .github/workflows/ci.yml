@@ -21,3 +21,25 @@ jobs:
           python -m venv .venv
           pipx run uv pip install --python .venv --torch-backend cpu torch==2.13.0
       - run: .ci/run
+
+  lite:
+    strategy:
+      fail-fast: false
+      matrix:
+        # A wheel runs on the system that built it and on later ones, so Linux is an old one.
+        os: [ubuntu-22.04, ubuntu-22.04-arm, macos-15]
+        python: ["3.11", "3.12", "3.13", "3.14"]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python3 scripts/build_lite.py
+      - run: .ci/lite dist/llama_main_lite-*.whl
+      - uses: actions/upload-artifact@v4
+        with:
+          name: llama-main-lite-${{ matrix.os }}-${{ matrix.python }}
+          path: dist/*.whl
+          if-no-files-found: error

@@ -8,14 +8,20 @@ from pathlib import Path
 from typing import Any
 
 _LAZY = os.RTLD_LAZY  # the libraries name many of torch's functions, and call next to none
+_BUNDLED = Path(__file__).parents[2] / "_bundled"  # llama-main-lite has its C++ tokenizer here
 
 
-def libraries(package: str, *patterns: str) -> list[Path]:
+def _folder(package: str) -> Path:
+    if package == "pytorch_tokenizers" and _BUNDLED.is_dir():
+        return _BUNDLED / package
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
         raise SystemExit(f"The package {package} is not installed. Install llama-main again.")
-    folder = Path(next(iter(spec.submodule_search_locations)))
-    found = (file for pattern in patterns for file in folder.glob(pattern))
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def libraries(package: str, *patterns: str) -> list[Path]:
+    found = (file for pattern in patterns for file in _folder(package).glob(pattern))
     return [file for file in found if file.suffix in (".so", ".dylib")]
 
 

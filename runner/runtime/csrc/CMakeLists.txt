@@ -18,9 +18,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # The wheel's libraries lie in pip's temporary build folder now, so no search path is kept: native.py loads them first.
 set(CMAKE_SKIP_RPATH ON)
 
-find_package(Python COMPONENTS Interpreter Development.Module REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(WARNING "Python's headers (python3-dev) are missing: llama-main will use the slower stock runtime.")
+  return()
+endif()
 find_package(nanobind CONFIG REQUIRED)
-if(NOT EXECUTORCH)  # a cross build names another platform's
+if(NOT EXECUTORCH)  # the build backend names the wheel that it fetched, and a cross build another platform's
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; print(u.find_spec('executorch.version').origin, end='')"
     OUTPUT_VARIABLE version_file COMMAND_ERROR_IS_FATAL ANY)
@@ -31,7 +35,8 @@ include(host.cmake)
 
 nanobind_add_module(_host NOMINSIZE module.cpp)
 target_link_libraries(_host PRIVATE host)
-if(APPLE)  # the libraries are known as @rpath/..., which wants some search path: this is the wheel's, once installed
-  target_link_options(_host PRIVATE "LINKER:-rpath,@loader_path/../../executorch/lib")
+if(APPLE)  # the libraries are known as @rpath/..., which wants some search path: executorch's, or llama-main-lite's
+  target_link_options(_host PRIVATE "LINKER:-rpath,@loader_path/../../executorch/lib"
+                                    "LINKER:-rpath,@loader_path/../_bundled/executorch/lib")
 endif()
 install(TARGETS _host DESTINATION runner/runtime)
