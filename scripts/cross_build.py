@@ -5,6 +5,7 @@
 macOS arm64:   builds the whole extension with Zig, against that platform's executorch wheel. Nothing is run.
 Linux aarch64: builds the host against that wheel and runs tiny exports under qemu, on CPUs with and without dotprod
                and i8mm. The logits must be this machine's, and XNNPACK must choose KleidiAI for our exports.
+               The kernels' own test program runs there too.
 
 It needs cmake, g++-aarch64-linux-gnu and qemu-user, and downloads the two wheels and Zig with pip.
 """
@@ -17,14 +18,13 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import zipfile
 from collections.abc import Sequence
 from contextlib import closing
-from importlib.metadata import version
 from pathlib import Path
 
 import click
 import numpy as np
+from pinned_wheels import HOST_FILES, ROOT, extract, requirement
 
 from runner.cli.entry import run_script
 from runner.errors import RunnerError
@@ -33,7 +33,6 @@ from runner.program import read_program
 from runner.program.format import BATCH_METHOD, LayerState, read_declaration
 from runner.runtime import open_runtime
 
-ROOT = Path(__file__).resolve().parent.parent
 ZIG = "ziglang==0.17.1"
 # Zig names a CPU where clang takes an architecture, and links a library in place of a bundle. It does not take
 # nanobind's list of the symbols that Python will supply, so it gets them as a stub library.
@@ -79,7 +78,8 @@ def command(only: str | None, keep: Path | None) -> None:
         if only != "linux":
             link_for_macos(folder / "macos")
         if only != "macos":
-            driver = build_for_linux(folder / "linux")
+            driver, kernel_test = build_for_linux(folder / "linux")
+            check_kernels(kernel_test)
             for quant, kv, tolerance in EXPORTS:
                 compare_on_every_cpu(driver, export_tiny(Path(scratch), quant, kv), quant != "fp32", tolerance)
 
@@ -113,7 +113,8 @@ def link_for_macos(folder: Path) -> None:
     click.echo(f"macOS arm64: linked {module.name}")
 
 
-def build_for_linux(folder: Path) -> Path:
+def build_for_linux(folder: Path) -> tuple[Path, Path]:
+    """The host's driver and the kernels' test program, which share one build of the kernels."""
     settings = {
         "CMAKE_SYSTEM_NAME": "Linux",
         "CMAKE_SYSTEM_PROCESSOR": "aarch64",
@@ -122,7 +123,17 @@ def build_for_linux(folder: Path) -> Path:
         "EXECUTORCH": fetch_wheel("manylinux_2_28_aarch64", folder),
     }
     build(ROOT / "scripts/cross", folder / "build", settings)
-    return folder / "build" / "driver"
+    return folder / "build" / "driver", folder / "build" / "kernel_test"
+
+
+def check_kernels(kernel_test: Path) -> None:
+    """Every variant against float64, and the reader on damaged copies of these files' graphs."""
+    fixtures = ROOT / "tests/fixtures"
+    models = [fixtures / "pte/8da4w-emb8.pte", *(fixtures / "release-1").rglob("model.pte")]
+    variants = run(*emulator("max"), kernel_test, *models).stdout.decode().split()[1::2]
+    if variants != ["i8mm", "neon", "portable"]:
+        raise RunnerError(f"Linux aarch64: only the kernels {variants} were tested.")
+    click.echo(f"Linux aarch64: the kernels {', '.join(variants)} pass")
 
 
 def export_tiny(folder: Path, quant: str, kv: str) -> Path:
@@ -173,24 +184,24 @@ def logits_here(model: Path, tokens: np.ndarray) -> np.ndarray:
 
 def emulate(cpu: str, driver: Path, model: Path, plan: list[Sequence[int]]) -> tuple[bytes, str]:
     """The driver's output and log. The loader adds each function to the log when it is first called."""
-    libc = Path(run(COMPILER, "-print-file-name=libc.so.6").stdout.decode().strip()).resolve()
     text = " ".join(str(number) for numbers in plan for number in (len(numbers), *numbers))
-    done = run(EMULATOR, "-cpu", cpu, "-L", libc.parent.parent, "-E", "LD_DEBUG=bindings", driver, model, stdin=text)
+    done = run(*emulator(cpu), "-E", "LD_DEBUG=bindings", driver, model, stdin=text)
     return done.stdout, done.stderr.decode(errors="replace")
 
 
+def emulator(cpu: str) -> list[object]:
+    libc = Path(run(COMPILER, "-print-file-name=libc.so.6").stdout.decode().strip()).resolve()
+    return [EMULATOR, "-cpu", cpu, "-L", libc.parent.parent]
+
+
 def fetch_wheel(platform: str, folder: Path) -> Path:
-    """The unpacked executorch package for another platform, of the version that is installed here."""
-    pinned = f"executorch=={version('executorch')}"
-    unpacked = folder / pinned
+    """The unpacked executorch package for another platform."""
+    unpacked = folder / requirement("executorch")
     if not unpacked.exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            run(sys.executable, "-m", "pip", "download", "--no-deps", "--platform", platform, "-d", scratch, pinned)
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                wanted = [
-                    name for name in wheel.namelist() if name.startswith(("executorch/lib/", "executorch/include/"))
-                ]
-                wheel.extractall(folder / "partial", wanted)
+        try:
+            extract("executorch", HOST_FILES, folder / "partial", "--platform", platform)
+        except subprocess.CalledProcessError:
+            raise RunnerError(f"pip could not download executorch for {platform}. The cause is above.") from None
         (folder / "partial").rename(unpacked)
     return unpacked / "executorch"
 

@@ -2,6 +2,7 @@
 # Installs the checkout into .venv, building the native host, and runs the tests. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-[ -d .venv ] || python3 -m venv .venv
-.venv/bin/pip install --quiet --editable ".[test]"
+[ -x .venv/bin/pip ] || python3 -m venv .venv
+# Compiling every module of torch, scipy and the rest would take longer than compiling the few that are imported.
+.venv/bin/pip install --quiet --no-compile --editable ".[test]"
 exec .venv/bin/pytest --numprocesses auto --dist worksteal "$@"

@@ -10,3 +10,7 @@ foreach(name _backend_xnnpack _kernels_optimized _kernels_quantized)
   wheel_library(library ${name})
   target_link_libraries(driver PRIVATE "${library}")
 endforeach()
+
+file(GLOB test_sources CONFIGURE_DEPENDS ../../tests/runtime/native/*.cpp)
+add_executable(kernel_test ${test_sources})
+target_link_libraries(kernel_test PRIVATE compute)

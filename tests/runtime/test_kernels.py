@@ -1,6 +1,5 @@
-"""Builds and runs native/kernel_test.cpp: with sanitizers, and for Arm under emulation."""
+"""Builds and runs native/kernel_test.cpp with sanitizers. scripts/cross_build.py runs it for Arm."""
 
-import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,10 +12,10 @@ from tests.support import PTE, ROOT
 MODELS = [PTE / "8da4w-emb8.pte", *(ROOT / "tests/fixtures/release-1").rglob("model.pte")]
 
 
-def build(folder, variants, flags, *settings):
+def build(folder, variants, flags):
     if not shutil.which("cmake"):
         pytest.skip("cmake is not installed")
-    source, settings = Path(__file__).parent / "native", [f"-DVARIANTS={';'.join(variants)}", *settings]
+    source, settings = Path(__file__).parent / "native", [f"-DVARIANTS={';'.join(variants)}"]
     for command in (["-S", source, "-B", folder, f"-DCMAKE_CXX_FLAGS={flags}", *settings], ["--build", folder]):
         result = subprocess.run(["cmake", *command], capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
@@ -44,12 +43,3 @@ def test_every_variant_under_the_address_and_undefined_behaviour_sanitizers(tmp_
 def test_the_threads_under_the_thread_sanitizer(tmp_path):
     """The variants differ only in what one thread does."""
     assert_clean(tmp_path, ["portable"], "thread")
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm machine tests NEON directly")
-def test_neon_under_emulation(tmp_path):
-    if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
-        pytest.skip("g++-aarch64-linux-gnu and qemu-user are not installed")
-    target = ["SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", "CXX_COMPILER=aarch64-linux-gnu-g++"]
-    program = build(tmp_path, ["i8mm", "neon"], "-O2 -static", *(f"-DCMAKE_{setting}" for setting in target))
-    assert variants_that_pass("qemu-aarch64", "-cpu", "max", program) == ["i8mm", "neon", "portable"]
