@@ -57,8 +57,10 @@ class VisionEncoder(Network):
         return self.connector.rows
 
     def embed(self, ops: Ops[V]) -> V:
-        side, size = self.side, self.patch_size
-        rows = ops.regroup(ops.pixels, [COLOURS, side, size, side, size], [1, 3, 0, 2, 4], self.patches.columns)
+        side, size, values = self.side, self.patch_size, COLOURS * self.patch_size**2
+        rows = ops.regroup(ops.pixels, [COLOURS, side, size, side, size], [1, 3, 0, 2, 4], values)
+        if padding := self.patches.columns - values:  # any values will do, since their weights are zeros
+            rows = ops.rearrange(rows, [(0, values), (0, padding)])
         return ops.add(ops.project(rows, self.patches)[0], ops.vector(self.positions))
 
     def result(self, ops: Ops[V], x: V) -> V:

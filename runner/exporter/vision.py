@@ -1,6 +1,5 @@
 """What a model that takes pictures adds to its export: the tower, and the settings of the checkpoint's processor."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from runner.exporter.checkpoint import Checkpoint, StoredModel, check_tensors
 from runner.exporter.container import Container
 from runner.exporter.encoder import COLOURS, VisionEncoder
 from runner.exporter.encoder_export import EncoderWriter
-from runner.exporter.families.siglip import TOWER_PREFIXES
+from runner.exporter.families.siglip import TOWER_PREFIXES, describe_tower
 from runner.exporter.precision import tower_quant
 from runner.exporter.settings import Settings
 from runner.exporter.tensors import Tensor
@@ -36,23 +35,27 @@ def open_tower(checkpoint: Checkpoint) -> StoredModel[VisionEncoder]:
     assert model
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(TOWER_PREFIXES)}
     kernel = f"{model.patches.name}.weight"
-    expected = model.stored() | {kernel: (model.width, COLOURS, *[model.patch_size] * 2)}
+    expected = describe_tower(checkpoint.config, multiple=1).stored() | {
+        kernel: (model.width, COLOURS, *[model.patch_size] * 2)
+    }
     check_tensors(Path(checkpoint.config.name).parent, tensors, expected)
-    return StoredModel(checkpoint.config, model, tensors | {kernel: _Flattened(tensors[kernel])})
+    padded: dict[str, Tensor] = {name: _Padded(tensors[name], shape) for name, shape in model.stored().items()}
+    return StoredModel(checkpoint.config, model, padded)
 
 
 @dataclass(frozen=True)
-class _Flattened:
-    """A convolution's kernel as a matrix."""
+class _Padded:
+    """A tensor with zeros added to fill `shape`. A convolution's kernel becomes a matrix first."""
 
-    kernel: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.kernel.shape[0], math.prod(self.kernel.shape[1:])
+    stored: Tensor
+    shape: tuple[int, ...]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return self.kernel.read(start, stop).reshape(stop - start, -1)
+        rows = self.stored.read(*(min(each, self.stored.shape[0]) for each in (start, stop)))
+        if rows.ndim > 2:
+            rows = rows.reshape(len(rows), -1)
+        wanted = stop - start, *self.shape[1:]
+        return np.pad(rows, [(0, size - found) for size, found in zip(wanted, rows.shape, strict=True)])
 
 
 def write_tower(

@@ -85,7 +85,7 @@ class OnnxEmbedder(Embedder):
     def embed(self, texts: list[str]) -> Any:
         """Texts of like length share a batch, so that there is little padding."""
         encoded = [each.ids for each in self._tokenizer.encode_batch_fast(texts)]
-        order, found = np.argsort([len(ids) for ids in encoded]), {}
+        order, found = np.argsort([len(ids) for ids in encoded]), dict[int, Any]()
         for start in range(0, len(texts), self.batch):
             rows = order[start : start + self.batch]
             ids, mask = np.zeros((2, len(rows), len(encoded[rows[-1]])), np.int64)

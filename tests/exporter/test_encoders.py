@@ -110,16 +110,20 @@ def test_a_setting_that_we_lack_is_refused_by_name(tmp_path, change):
         open_bert(tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["idefics3", "smolvlm"])
+# The second has widths that are no multiple of 32, like the 2.2B models.
+@pytest.mark.parametrize(
+    ("model_type", "vision"), [("idefics3", {}), ("smolvlm", {"patch_size": 6, "intermediate_size": 150})]
+)
 @pytest.mark.parametrize("quant", ERRORS)
-def test_the_tower_matches_transformers(tmp_path, model_type, quant):
-    model = encoders.make_smolvlm(tmp_path, model_type)
+def test_the_tower_matches_transformers(tmp_path, model_type, vision, quant):
+    model = encoders.make_smolvlm(tmp_path, model_type, **vision)
     program = read_program(encoders.export_tower(tmp_path, quant))
     tile = np.random.default_rng(0).uniform(-1, 1, (1, 3, encoders.IMAGE_SIZE, encoders.IMAGE_SIZE)).astype(np.float32)
     for choice in ("native", "stock"):
         with closing(open_runtime(program, ["vision_encoder"], choice=choice, threads=2)) as runtime:
             (found,) = runtime.run("vision_encoder", [tile])
             assert relative_error(found, encoders.tile_embeddings(model, tile)) < ERRORS[quant]
+            assert runtime.exact_rows == ((choice, quant) == ("native", "q8"))  # nothing is left to XNNPACK
 
 
 def test_a_tower_with_a_missing_tensor_is_refused(tmp_path):

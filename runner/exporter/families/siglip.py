@@ -1,10 +1,13 @@
 """The SigLIP tower of SmolVLM and SmolVLM2, with the connector that leads from it to the language model."""
 
 import math
+from dataclasses import replace
 
+from runner.exporter.container import round_up
 from runner.exporter.encoder import COLOURS, VisionEncoder
 from runner.exporter.families.encoder_layout import EncoderLayout, Modules
 from runner.exporter.parameters import Linear, Vector, input_scales
+from runner.exporter.quantize import GROUP
 from runner.exporter.settings import Settings
 from runner.program.format import MAX_ENCODER_TOKENS
 
@@ -35,13 +38,17 @@ MODULES = Modules(
 )
 
 
-def describe_tower(config: Settings) -> VisionEncoder:
-    """`config` is the whole of config.json."""
+def describe_tower(config: Settings, multiple: int = GROUP) -> VisionEncoder:
+    """`config` is the whole of config.json.
+
+    The matrices' inputs are padded to a `multiple`, as our kernels need. The 2.2B models have widths of 588 and 4,304.
+    """
     section = config.section("vision_config")
     vision = Settings(DEFAULTS | section.values, section.name)
     if vision.count("num_channels", COLOURS) != COLOURS:
         raise vision.unsupported("num_channels")
-    layout, patch = EncoderLayout.read(vision), vision.count("patch_size", most=MAX_PATCH_SIZE)
+    layout, patch = EncoderLayout.read(vision), vision.count("patch_size", least=4, most=MAX_PATCH_SIZE)
+    layout = replace(layout, mlp_width=round_up(layout.mlp_width, multiple))
     size = vision.count("image_size", most=patch * math.isqrt(MAX_ENCODER_TOKENS))
     merge = config.count("scale_factor", 2)
     if size % (patch * merge):
@@ -54,7 +61,9 @@ def describe_tower(config: Settings) -> VisionEncoder:
         image_size=size,
         patch_size=patch,
         merge=merge,
-        patches=Linear(f"{TOWER}.embeddings.patch_embedding", layout.width, COLOURS * patch**2, bias=True),
+        patches=Linear(
+            f"{TOWER}.embeddings.patch_embedding", layout.width, round_up(COLOURS * patch**2, multiple), bias=True
+        ),
         positions=Vector(f"{TOWER}.embeddings.position_embedding.weight", ((size // patch) ** 2, layout.width)),
         final_norm=layout.norm(f"{TOWER}.post_layernorm"),
         connector=connector,
