@@ -41,3 +41,8 @@ def name_and_version() -> tuple[str, str] | None:
         return name, metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+def version_line() -> str:
+    name, version = name_and_version() or ("llama-main", "unknown (running from a checkout that is not installed)")
+    return f"{name}, version {version}"

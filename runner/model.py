@@ -11,7 +11,7 @@ from runner.chat import Chat, ChatPiece, ChatResult
 from runner.chat.reply import collect_reply
 from runner.errors import InputError
 from runner.generation import Engine, Piece, Result, collect
-from runner.generation.interleaving import read_all
+from runner.generation.interleaving import read_streams
 from runner.loading import open_for
 from runner.program.format import Job, require_job
 from tokenizer import Tokenizer
@@ -95,7 +95,7 @@ class Model:
         """
         engine, chosen = self._engine, self._engine.options(**options)
         checked = [engine.checked_prompt(engine.encode(prompt)) for prompt in _several(prompts, "prompts")]
-        replies = read_all((engine.stream(ids, chosen) for ids in checked), engine.parallel)
+        replies = read_streams((engine.stream(ids, chosen) for ids in checked), engine.parallel)
         return list(map(collect, checked, replies))
 
     def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Piece]:
@@ -118,7 +118,7 @@ class Model:
         turns = [self._chat.prepare(each, chosen, **settings) for each in _several(conversations, "conversations")]
         for laid_out in (each for turn in turns for each in turn.pictures):
             laid_out.picture.check()
-        replies = read_all((turn.stream() for turn in turns), self._engine.parallel)
+        replies = read_streams((turn.stream() for turn in turns), self._engine.parallel)
         return [collect_reply(turn.prompt_ids, pieces) for turn, pieces in zip(turns, replies, strict=True)]
 
     def stream_chat(self, messages: _Messages, **options: Any) -> Iterator[ChatPiece]:

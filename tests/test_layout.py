@@ -1,6 +1,9 @@
-"""Imports run one way, and only the command line prints or exits."""
+"""Imports run one way, a class's name means one thing, and only the command line prints or exits."""
 
 import ast
+import graphlib
+from collections import defaultdict
+from functools import cache
 
 import pytest
 
@@ -20,8 +23,9 @@ def layer(parts):
     return order.index(name if name in order else "__init__")
 
 
+@cache
 def nodes(path):
-    return ast.walk(ast.parse((ROOT / path).read_bytes()))
+    return list(ast.walk(ast.parse((ROOT / path).read_bytes())))
 
 
 def imports(path):
@@ -40,6 +44,27 @@ def test_imports_run_down_the_layers():
         if parts[0] in ("runner", "tokenizer") and layer(parts) < layer(path.with_suffix("").parts)
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside a function or under TYPE_CHECKING count too."""
+    modules = {".".join(path.with_suffix("").parts).removesuffix(".__init__"): path for path in SOURCES}
+    graph = {}
+    for module, path in modules.items():
+        # `from a import b` names the module a.b if there is one, and otherwise something inside a.
+        named = (".".join(parts if ".".join(parts) in modules else parts[:-1]) for parts in imports(path))
+        graph[module] = (set(named) & set(modules)) - {"runner.exporter"}
+    assert "runner.errors" in graph["runner.files"]
+    graphlib.TopologicalSorter(graph).prepare()  # its error lists a circle
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for path in SOURCES:
+        for node in nodes(path):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(str(path))
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 
 
 @pytest.mark.parametrize(

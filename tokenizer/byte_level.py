@@ -14,7 +14,7 @@ BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _BYTES = {ord(character): byte for byte, character in enumerate(ALPHABET)}
 
 
-def spell_bytes(data: bytes) -> str:
+def bytes_to_alphabet(data: bytes) -> str:
     return codecs.charmap_decode(data, "strict", ALPHABET)[0]
 
 

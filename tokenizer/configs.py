@@ -23,15 +23,15 @@ _USUAL_ENDS = (
 _Lookup = Callable[[str], int | None]
 
 
-class Markers(NamedTuple):
+class SpecialIds(NamedTuple):
     bos_id: int | None
     eos_id: int | None
     stop_ids: frozenset[int]
 
 
-def find_markers(
+def find_special_ids(
     folder: Path, lookup: _Lookup, special: Mapping[str, int], bos: int | None, eos: int | None
-) -> Markers:
+) -> SpecialIds:
     """`bos` and `eos` are what the tokenizer's own file implies, if anything."""
     begins: list[int] = []
     ends: list[int] = []
@@ -44,7 +44,7 @@ def find_markers(
         ends = [eos] * (eos is not None) + [special[name] for name in names if name in special]  # type: ignore[assignment]
     if bos is None:
         bos = next(iter(begins + [special[name] for name in _USUAL_BOS if name in special]), None)
-    return Markers(bos, ends[0] if ends else None, frozenset(ends))
+    return SpecialIds(bos, ends[0] if ends else None, frozenset(ends))
 
 
 def find_model_type(folder: Path) -> str:

@@ -15,7 +15,7 @@ _CLEANUPS = [(" " + mark, mark) for mark in ".?!,"] + [(" ' ", "'"), (" n't", "n
 _CLEANUPS += [(" do not", " don't"), (" 's", "'s"), (" 've", "'ve"), (" 're", "'re")]
 
 
-class Step:
+class DecoderStep:
     """One decoder, with the state of one text. A fresh copy is made for each."""
 
     fuses = False  # whether all that it gives out is one token, in fragments
@@ -35,15 +35,15 @@ class Step:
     def rewrite_first(self, token: str) -> str:
         return self.rewrite(token)
 
-    def on_fragments(self) -> "Step":
+    def on_fragments(self) -> "DecoderStep":
         """This step for use after one that fuses."""
         return _Gathered(self)
 
 
-class _Gathered(Step):
+class _Gathered(DecoderStep):
     """Waits for the whole text. No published tokenizer needs this."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: DecoderStep) -> None:
         self._step = step
         self._held: list[str] = []
 
@@ -52,14 +52,14 @@ class _Gathered(Step):
         return self._step.feed(["".join(self._held)], last) if last else []
 
 
-class _Fuse(Step):
+class _Fuse(DecoderStep):
     fuses = True
 
-    def on_fragments(self) -> Step:
+    def on_fragments(self) -> DecoderStep:
         return self
 
 
-class _ByteLevel(Step):
+class _ByteLevel(DecoderStep):
     fuses = True
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ class _ByteLevel(Step):
         return byte_level.unspell(token).decode(errors="surrogateescape")
 
 
-class _ByteFallback(Step):
+class _ByteFallback(DecoderStep):
     """One bad byte turns its whole run into U+FFFD, so a run is held until it ends."""
 
     def __init__(self) -> None:
@@ -106,18 +106,18 @@ def _escape_byte_token(token: str) -> str:
     return bytes([int(byte[1], 16)]).decode(errors="surrogateescape") if byte else token
 
 
-class _Replace(Step):
+class _Replace(DecoderStep):
     def __init__(self, pattern: Pattern, content: str) -> None:
         self._pattern, self._content = pattern, content
 
     def rewrite(self, token: str) -> str:
         return self._pattern.replace(token, self._content)
 
-    def on_fragments(self) -> Step:
+    def on_fragments(self) -> DecoderStep:
         return self if isinstance(self._pattern, Literal) and len(self._pattern.text) == 1 else _Gathered(self)
 
 
-class _Strip(Step):
+class _Strip(DecoderStep):
     def __init__(self, content: str, start: int, stop: int) -> None:
         self._content, self._start, self._stop = content, start, stop
 
@@ -125,11 +125,11 @@ class _Strip(Step):
         start = min(self._start, len(token) - len(token.lstrip(self._content)))
         return token[start : max(len(token) - self._stop, len(token.rstrip(self._content)))]
 
-    def on_fragments(self) -> Step:
+    def on_fragments(self) -> DecoderStep:
         return _StripEnds(self._content, self._start, self._stop)
 
 
-class _StripEnds(Step):
+class _StripEnds(DecoderStep):
     def __init__(self, content: str, start: int, stop: int) -> None:
         self._content, self._left_to_strip, self._stop = content, start, stop
         self._held = ""
@@ -144,7 +144,7 @@ class _StripEnds(Step):
         return [text[:end]]
 
 
-class _Metaspace(Step):
+class _MetaspaceDecoder(DecoderStep):
     def __init__(self, mark: str, prepends: bool) -> None:
         self._mark, self._in_first = mark, "" if prepends else " "
 
@@ -154,7 +154,7 @@ class _Metaspace(Step):
     def rewrite_first(self, token: str) -> str:
         return token.replace(self._mark, self._in_first)
 
-    def on_fragments(self) -> Step:
+    def on_fragments(self) -> DecoderStep:
         return _Replace(Literal(self._mark), self._in_first)
 
 
@@ -164,7 +164,7 @@ def _clean_up(text: str) -> str:
     return text
 
 
-class _WordPiece(Step):
+class _WordPiece(DecoderStep):
     def __init__(self, prefix: str, cleanup: bool) -> None:
         self._prefix, self._cleanup = prefix, cleanup
 
@@ -175,7 +175,7 @@ class _WordPiece(Step):
         return _clean_up(token) if self._cleanup else token
 
 
-class _Spaces(Step):
+class _Spaces(DecoderStep):
     """What a file with no decoder gets."""
 
     def rewrite(self, token: str) -> str:
@@ -185,7 +185,7 @@ class _Spaces(Step):
         return token
 
 
-class _EndOfWord(Step):
+class _EndOfWord(DecoderStep):
     """The suffix becomes a space, except in the last token."""
 
     def __init__(self, suffix: str) -> None:
@@ -202,7 +202,7 @@ class _EndOfWord(Step):
         return token.replace(self._suffix, " ")
 
 
-class _CTC(Step):
+class _CTC(DecoderStep):
     def __init__(self, pad: str, delimiter: str, cleanup: bool) -> None:
         self._pad, self._delimiter, self._cleanup = pad, delimiter, cleanup
         self._previous: str | None = None
@@ -220,7 +220,7 @@ class _CTC(Step):
         return _clean_up(token).replace(self._delimiter, " ") if self._cleanup else token
 
 
-class _SentencePiece(Step):
+class _SentencePiece(DecoderStep):
     """As the sentencepiece library decodes: each bad byte is one U+FFFD, and the first piece loses its ▁."""
 
     fuses = True
@@ -243,7 +243,7 @@ class _SentencePiece(Step):
         return self._surface if token == self._unknown else _escape_byte_token(token).replace("▁", " ")
 
 
-StepMaker = Callable[[], Step]
+StepMaker = Callable[[], DecoderStep]
 
 _BUILDERS: dict[str, Callable[[Fields], list[StepMaker]]] = {
     "BPEDecoder": lambda stage: [partial(_EndOfWord, stage.get("suffix", str))],
@@ -253,7 +253,9 @@ _BUILDERS: dict[str, Callable[[Fields], list[StepMaker]]] = {
         partial(_CTC, stage.get("pad_token", str), stage.get("word_delimiter_token", str), stage.get("cleanup", bool))
     ],
     "Fuse": lambda _: [_Fuse],
-    "Metaspace": lambda stage: [partial(_Metaspace, stage.character("replacement"), prepend_scheme(stage) != "never")],
+    "Metaspace": lambda stage: [
+        partial(_MetaspaceDecoder, stage.character("replacement"), prepend_scheme(stage) != "never")
+    ],
     "Replace": lambda stage: [partial(_Replace, read_pattern(stage), stage.get("content", str))],
     "SentencePiece": lambda stage: [partial(_SentencePiece, stage)],
     "Strip": lambda stage: [

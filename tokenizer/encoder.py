@@ -8,7 +8,7 @@ from tokenizer import byte_level
 from tokenizer.added_tokens import AddedToken, TokenFinder
 from tokenizer.fields import Fields
 from tokenizer.leading import with_lead
-from tokenizer.models.base import Model
+from tokenizer.models.base import SubwordModel
 from tokenizer.normalizers import build_normalizer
 from tokenizer.patterns import Span
 from tokenizer.pre_tokenizers import PreTokenizer
@@ -17,8 +17,8 @@ MAX_CACHED_WORDS = 65_536
 MAX_CACHED_LENGTH = 96
 
 
-class Encoder:
-    def __init__(self, file: Fields, model: Model, added: list[AddedToken]) -> None:
+class EncodingPipeline:
+    def __init__(self, file: Fields, model: SubwordModel, added: list[AddedToken]) -> None:
         self._normalize = build_normalizer(file)
         self._pre_tokenizer = PreTokenizer(file)
         self._subdivide = None if self._pre_tokenizer.leaves_bytes_unspelt else model.subdivide

@@ -11,7 +11,7 @@ from tokenizer.fields import Fields
 from tokenizer.leading import Leading, cut, keeping_lead
 from tokenizer.patterns import Expression, Literal, Span, read_pattern
 
-Step = Callable[[str], list[str]]
+Splitter = Callable[[str], list[str]]
 
 _BEHAVIORS = ("Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous")
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -43,14 +43,14 @@ _JOINED = {
 }
 
 
-def _on_literal(pattern: Literal, behavior: str, invert: bool) -> Step:
+def _on_literal(pattern: Literal, behavior: str, invert: bool) -> Splitter:
     def split(text: str) -> list[str]:
         return _divide(text, pattern.spans(text), behavior, invert) if invert or pattern.text in text else [text]
 
     return split
 
 
-def _on_expression(pattern: Expression, behavior: str, invert: bool) -> Step:
+def _on_expression(pattern: Expression, behavior: str, invert: bool) -> Splitter:
     def split(text: str) -> list[str]:
         words = None if isinstance(text, Leading) else pattern.tiling(text)
         return words or _divide(text, pattern.spans(text), behavior, invert)
@@ -58,11 +58,11 @@ def _on_expression(pattern: Expression, behavior: str, invert: bool) -> Step:
     return split
 
 
-def _on_characters(delimiter: re.Pattern[str], behavior: str) -> Step:
+def _on_characters(delimiter: re.Pattern[str], behavior: str) -> Splitter:
     return lambda text: _divide(text, map(re.Match.span, delimiter.finditer(text)), behavior)
 
 
-def _keeping(word: re.Pattern[str]) -> Step:
+def _keeping(word: re.Pattern[str]) -> Splitter:
     """The matches are the words, and the rest goes."""
 
     def split(text: str) -> list[str]:
@@ -73,17 +73,17 @@ def _keeping(word: re.Pattern[str]) -> Step:
     return split
 
 
-def _keeping_classes(template: str) -> Step:
+def _keeping_classes(template: str) -> Splitter:
     """`_keeping` for a pattern that names Unicode tables."""
 
     @cache
-    def step(for_ascii: bool) -> Step:
+    def step(for_ascii: bool) -> Splitter:
         return _keeping(unicode.pattern(template, for_ascii))
 
     return lambda text: step(text.isascii())(text)
 
 
-def _rewriting(rewrite: Callable[[str], str]) -> Step:
+def _rewriting(rewrite: Callable[[str], str]) -> Splitter:
     rewrite = keeping_lead(rewrite)
     return lambda text: [rewrite(text)]
 
@@ -91,7 +91,7 @@ def _rewriting(rewrite: Callable[[str], str]) -> Step:
 _SPELL_BYTES = _rewriting(byte_level.spell)
 
 
-def _byte_level(stage: Fields) -> list[Step]:
+def _byte_level(stage: Fields) -> list[Splitter]:
     steps = []
     if stage.get("add_prefix_space", bool):
         steps.append(_rewriting(lambda text: text if text.startswith(" ") else " " + text))
@@ -124,7 +124,7 @@ class _Metaspace:
         return self._split(text) if self._split else [text]
 
 
-def _split(stage: Fields) -> list[Step]:
+def _split(stage: Fields) -> list[Splitter]:
     behavior, invert = stage.choice("behavior", _BEHAVIORS), stage.get("invert", bool, False)
     pattern = read_pattern(stage, tiles=behavior == "Isolated" or (behavior == "Removed" and invert))
     if isinstance(pattern, Literal):
@@ -132,16 +132,16 @@ def _split(stage: Fields) -> list[Step]:
     return [_on_expression(pattern, behavior, invert)]
 
 
-def _digits(stage: Fields) -> list[Step]:
+def _digits(stage: Fields) -> list[Splitter]:
     repeat = "" if stage.get("individual_digits", bool) else "+"
     return [_keeping_classes(f"[^<numeric>]+|[<numeric>]{repeat}")]
 
 
-def _punctuation(stage: Fields) -> list[Step]:
+def _punctuation(stage: Fields) -> list[Splitter]:
     return [_on_characters(unicode.pattern("[<punctuation>]"), stage.choice("behavior", _BEHAVIORS, "Isolated"))]
 
 
-def _fixed_length(stage: Fields) -> list[Step]:
+def _fixed_length(stage: Fields) -> list[Splitter]:
     length = stage.get("length", int, 5)
     if length == 0:
         raise TokenizerError(f"{stage.at('length')} should be at least 1.")
@@ -158,7 +158,7 @@ def _by_script(text: str) -> list[str]:
     return [cut(text, start, end) for start, end in pairwise([*starts, len(text)])]
 
 
-_BUILDERS: dict[str, Callable[[Fields], list[Step]]] = {
+_BUILDERS: dict[str, Callable[[Fields], list[Splitter]]] = {
     "BertPreTokenizer": lambda _: [_keeping_classes("[^<whitespace><punctuation>]+|[<punctuation>]")],
     "ByteLevel": _byte_level,
     "CharDelimiterSplit": lambda stage: [_keeping(re.compile(f"[^{re.escape(stage.character('delimiter'))}]+"))],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from tokenizer.decoders import Step, StepMaker
+from tokenizer.decoders import DecoderStep, StepMaker
 
 Spell = Callable[[int], str | None]  # an id's token, or None if it is skipped
 
@@ -11,7 +11,7 @@ class Decoding:
     """The decoder's steps, at some point of one text."""
 
     def __init__(self, makers: list[StepMaker]) -> None:
-        self._steps: list[Step] = []
+        self._steps: list[DecoderStep] = []
         fused = False
         for make in makers:
             step = make()

@@ -11,10 +11,10 @@ from typing import Any
 from tokenizer import compiled, files
 from tokenizer.added_tokens import AddedToken
 from tokenizer.collector import collector_paused
-from tokenizer.configs import Markers, find_markers
+from tokenizer.configs import SpecialIds, find_special_ids
 from tokenizer.decoders import build_decoder
 from tokenizer.definition import Definition
-from tokenizer.encoder import Encoder
+from tokenizer.encoder import EncodingPipeline
 from tokenizer.errors import TokenizerError, naming
 from tokenizer.fields import Fields, check_unicode
 from tokenizer.models import build_model
@@ -48,7 +48,7 @@ class Tokenizer:
         model = build_model(file.child("model"), definition.tables)
         added = [AddedToken(*row) for row in file.get("added_tokens", list)]
         self._vocabulary = model.vocabulary
-        self._encoder = Encoder(file, model, added)
+        self._encoder = EncodingPipeline(file, model, added)
         self._frames = {special: build_frame(file, special) for special in (False, True)}
         self._decoder = build_decoder(file)
         self._mid_text = Decoding(self._decoder)
@@ -156,11 +156,11 @@ class Tokenizer:
         return self.added_tokens[token] if token in self.added_tokens else self._vocabulary.ids.get(token)
 
     @cached_property
-    def _markers(self) -> Markers:
+    def _markers(self) -> SpecialIds:
         bos_id, eos_id = self._own_markers
         if bos_id is None and self._frames[True]:
             bos_id = self._frames[True][0]
-        return find_markers(self.path.parent, self.token_to_id, self.special_tokens, bos_id, eos_id)
+        return find_special_ids(self.path.parent, self.token_to_id, self.special_tokens, bos_id, eos_id)
 
     @property
     def bos_id(self) -> int | None:

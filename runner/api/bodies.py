@@ -141,7 +141,7 @@ class EmbeddingBody(Struct, kw_only=True):
 AnyBody = TypeVar("AnyBody", bound=Body | EmbeddingBody)
 
 
-def parse_json(data: bytes, name: str) -> Json:
+def parse_body(data: bytes, name: str) -> Json:
     try:
         found = json.loads(data, parse_constant=_finite, parse_float=_finite)
     except (ValueError, RecursionError) as error:

@@ -5,7 +5,7 @@ from itertools import accumulate, chain
 
 from runner.chat.turn import Cancelled
 from runner.generation import Engine, Logprob, Piece
-from runner.generation.sampling import describe
+from runner.generation.sampling import logprob_of
 
 
 @dataclass(slots=True)
@@ -37,5 +37,5 @@ def _scores(engine: Engine, ids: list[int], alternatives: int, cancelled: Cancel
     for row, token in zip(rows, ids[1:], strict=True):
         if cancelled and cancelled():
             break
-        scores.append(describe(row, int(row.argmax()), token, alternatives, vocab_size))
+        scores.append(logprob_of(row, int(row.argmax()), token, alternatives, vocab_size))
     return scores

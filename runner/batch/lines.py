@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, BinaryIO
 
 from runner.api import EXCHANGES, ApiError, ChatExchange, CompletionExchange, Exchange, ServedModel
-from runner.api.bodies import Json, parse_json
+from runner.api.bodies import Json, parse_body
 from runner.errors import InputError
 
 MAX_LINE_BYTES = 16 << 20
@@ -28,7 +28,7 @@ class InputLine:
     def read(self) -> Json:
         if len(self.data) > MAX_LINE_BYTES:
             raise ApiError(413, f"It is larger than {MAX_LINE_BYTES >> 20} MB, which is the limit. Shorten it.")
-        return parse_json(self.data, "It")
+        return parse_body(self.data, "It")
 
     def custom_id(self, fields: Json) -> Any:
         return next((fields[key] for key in _ID_KEYS if fields.get(key) is not None), f"request-{self.place}")

@@ -13,7 +13,7 @@ from runner.chat.calls.constraints import constrain_calls, instead_of_repeating
 from runner.chat.history import drop_oldest_turns
 from runner.chat.messages import PICTURE, Message, check_messages, plain_data
 from runner.chat.prompt import Prompt, PromptEncoder
-from runner.chat.reasoning import Markers, check_effort, markers_of, reasoning_budget
+from runner.chat.reasoning import ReasoningMarkers, check_effort, markers_of, reasoning_budget
 from runner.chat.reply import ChatPiece, ChatResult
 from runner.chat.template import ChatTemplate, load_template
 from runner.chat.tools import Toolset, answered_calls, check_tools
@@ -216,5 +216,5 @@ def _check_unfinished(last: Message) -> None:
         raise InputError("continue_final_message needs the last message to be text of the assistant's. Add one.")
 
 
-def _is_unclosed(reply: str, markers: Markers) -> bool:
+def _is_unclosed(reply: str, markers: ReasoningMarkers) -> bool:
     return reply.lstrip().startswith(markers.opening) and markers.closing not in reply

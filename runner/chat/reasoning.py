@@ -6,15 +6,15 @@ from typing import NamedTuple
 from runner.errors import InputError
 
 
-class Markers(NamedTuple):
+class ReasoningMarkers(NamedTuple):
     """What a model writes around its reasoning."""
 
     opening: str
     closing: str
 
 
-THINK = Markers("<think>", "</think>")
-_GEMMA4, _MISTRAL = Markers("<|channel>thought", "<channel|>"), Markers("[THINK]", "[/THINK]")
+THINK = ReasoningMarkers("<think>", "</think>")
+_GEMMA4, _MISTRAL = ReasoningMarkers("<|channel>thought", "<channel|>"), ReasoningMarkers("[THINK]", "[/THINK]")
 REASONING_TAGS = (*THINK, *_MISTRAL, "<|channel>", _GEMMA4.closing)  # as the tokenizers have them
 # For each reasoning_effort, the most tokens of reasoning, and its largest share of the room for the whole reply.
 _EFFORTS = {
@@ -27,7 +27,7 @@ _EFFORTS = {
 }
 
 
-def markers_of(template_source: str) -> Markers:
+def markers_of(template_source: str) -> ReasoningMarkers:
     return next((markers for markers in (_GEMMA4, _MISTRAL) if markers.closing in template_source), THINK)
 
 
@@ -54,7 +54,7 @@ def split_before(text: str, tag: str) -> tuple[str, str]:
 class ReasoningParser:
     """Only a block that opens the reply is reasoning. The result does not depend on how the text is cut up."""
 
-    def __init__(self, opened: bool = False, markers: Markers = THINK) -> None:
+    def __init__(self, opened: bool = False, markers: ReasoningMarkers = THINK) -> None:
         """`opened` says that the prompt ends inside the block."""
         self.markers, self.thinking = markers, opened
         self.undecided = not opened  # the text so far may yet be the opening tag

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.chat.calls import CallSyntax
 from runner.chat.prompt import Prompt
-from runner.chat.reasoning import Markers, ReasoningParser
+from runner.chat.reasoning import ReasoningMarkers, ReasoningParser
 from runner.chat.reply import ChatPiece, ChatResult, collect_reply
 from runner.chat.sorting import ReplySorter
 from runner.chat.stops import ReplyStops
@@ -40,7 +40,7 @@ class Turn:
     toolset: Toolset
     syntax: type[CallSyntax]
     answer_schema: Mapping[str, Any] | None  # where a grammar stands for "calls, or an answer that fits this"
-    markers: Markers
+    markers: ReasoningMarkers
     starts_in_reasoning: bool  # the prompt ends between them
     may_reason: bool
     lead_in: str  # what the model writes before its answer, and the template writes itself in a later turn

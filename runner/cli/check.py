@@ -18,7 +18,7 @@ from runner.device.folder import write_device_folder
 from runner.installation import require_full
 from runner.program.format import embeds
 from runner.sizes import parse_bytes
-from runner.validation.check import Checker, Checks, Request
+from runner.validation.check import Checker, Checks, CheckSettings
 from runner.validation.corpus import read_corpus
 from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
@@ -66,7 +66,8 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     explain_crashes(model)
     with terminal_progress() as progress:
         desktop = Checker(
-            subject, Request(reference=flags["reference"], base=flags["base"], corpus=flags["text"], progress=progress)
+            subject,
+            CheckSettings(reference=flags["reference"], base=flags["base"], corpus=flags["text"], progress=progress),
         )
         _conclude(all_verdicts(app, desktop, flags["memory"]), report, as_json)
 

@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from runner.cli import gflags
-from runner.cli.entry import version_line
 from runner.cli.inputs import argument_text
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import (
@@ -26,6 +25,7 @@ from runner.cli.output import notify, report_ending, write, write_json
 from runner.errors import InputError
 from runner.files import read_text
 from runner.generation import Engine, Options, Piece, Stats, collect
+from runner.installation import version_line
 from runner.tuning import settle_kernels
 
 _UNSET = -1
@@ -72,7 +72,7 @@ def run(args: Sequence[str]) -> None:
     if any(own[name] for name in _HELP):
         write(_help())
     elif flags.version:
-        write(version_line())
+        write(f"{version_line()}\n")
     else:
         with exit_on_interrupt():
             _generate(flags, given_sampling(given))

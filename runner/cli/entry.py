@@ -12,7 +12,7 @@ import click
 
 from runner.cli.output import visible
 from runner.errors import RunnerError
-from runner.installation import name_and_version
+from runner.installation import version_line
 
 # Each lives in the module of its name, as `command`. The summaries are here so that --help imports none of them.
 _COMMANDS = {
@@ -46,14 +46,9 @@ class _LazyGroup(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
 
-def version_line() -> str:
-    name, version = name_and_version() or ("llama-main", "unknown (running from a checkout that is not installed)")
-    return f"{name}, version {version}\n"
-
-
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        click.echo(version_line(), nl=False)
+        click.echo(version_line())
         context.exit()
 
 
@@ -75,7 +70,9 @@ def main(args: list[str] | None = None) -> None:
     args = sys.argv[1:] if args is None else args
     with _exit_status():
         if args and args[0].startswith("-") and args[0] not in ("--help", "--version"):
-            importlib.import_module("runner.cli.drop_in").run(args)
+            from runner.cli import drop_in
+
+            drop_in.run(args)
         else:
             _invoke(_commands, "llama-main", args or ["--help"])
 

@@ -17,7 +17,7 @@ from runner.cli.options import file_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
 from runner.device.app import App
-from runner.device.kotlin import literal
+from runner.device.kotlin import kotlin_string
 from runner.device.memory import estimate_memory
 from runner.device.pictures import picture_steps
 from runner.device.settings import android_settings
@@ -163,7 +163,7 @@ def _android_rows(settings: dict[str, Any]) -> _Rows:
     yield "tokenizerPath", settings["tokenizer_path"]
     if settings["data_paths"]:
         yield "dataFiles", ", ".join(settings["data_paths"])
-    yield "prompt", literal(settings["prompt"])
+    yield "prompt", kotlin_string(settings["prompt"])
     yield "numBos", str(settings["num_bos"])
     yield "numEos", str(settings["num_eos"])
     tokens = settings["prompt_tokens"]

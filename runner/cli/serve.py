@@ -61,10 +61,10 @@ def command(
         raise click.UsageError("--api-key is empty. Give a key, or leave the flag out.")
 
     from runner.generation import Engine
-    from runner.server import Server, Service, Settings, listen
+    from runner.server import Server, ServerSettings, Service, listen
 
     model = or_default(model) if embedding_model is None else model
-    settings = Settings(
+    settings = ServerSettings(
         model_name=model_name(model or ""),
         api_key=api_key and argument_text(api_key.strip(), "--api-key"),
         origins=[origin.rstrip("/") for origin in allow_origin],

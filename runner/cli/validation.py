@@ -14,7 +14,7 @@ from runner.cli.progress import terminal_progress
 from runner.device.runs import reports
 from runner.device.runs.cases import Case, make_cases, read_cases
 from runner.device.runs.targets import Target
-from runner.device.runs.validate import Plan, Validation
+from runner.device.runs.validate import RunSettings, Validation
 from runner.sources import disk
 
 _DAY_SECONDS = 86_400
@@ -70,7 +70,7 @@ def validate(open_target: Callable[[], Target], flags: dict[str, Any], **plan: A
     target = open_target()
     with terminal_progress() as progress:
         validation = Validation(
-            target, Plan(repeats=flags["repeats"], threads=flags["threads"], progress=progress, **plan)
+            target, RunSettings(repeats=flags["repeats"], threads=flags["threads"], progress=progress, **plan)
         )
         outcomes = list(validation.outcomes(cases))
     files = {flags["json_path"]: reports.as_json, flags["junit_path"]: reports.as_junit}

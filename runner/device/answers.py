@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from runner.device.differences import quoted
 from runner.device.runs.llama_main_output import Output
-from runner.validation.agreement import Step
-from runner.validation.subject import Prompt, Subject
+from runner.validation.agreement import GreedyChoice
+from runner.validation.subject import RunnerPrompt, Subject
 from tokenizer import Tokenizer
 
 
@@ -15,7 +15,7 @@ class Agreement:
     detail: str
 
 
-def compare_answers(subject: Subject, prompt: Prompt, steps: list[Step], output: Output) -> Agreement:
+def compare_answers(subject: Subject, prompt: RunnerPrompt, steps: list[GreedyChoice], output: Output) -> Agreement:
     if output.prompt_tokens != len(prompt.ids):
         counts = f"{output.prompt_tokens} tokens, and the desktop {len(prompt.ids)}"
         return Agreement(False, f"its tokenizer makes the prompt {counts}")
@@ -50,7 +50,7 @@ def _after(tokenizer: Tokenizer, token: int, printed: bytes) -> bytes | None:
     return next((printed[len(each) :] for each in spellings if printed.startswith(each)), None)
 
 
-def _is_longer_rival(tokenizer: Tokenizer, step: Step, rest: bytes) -> bool:
+def _is_longer_rival(tokenizer: Tokenizer, step: GreedyChoice, rest: bytes) -> bool:
     taken = tokenizer.token_bytes(step.token)
     pieces = map(tokenizer.token_bytes, step.rivals)
     return any(len(piece) > len(taken) and (taken + rest).startswith(piece) for piece in pieces)

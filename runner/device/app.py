@@ -20,7 +20,7 @@ from runner.program.format import embeds
 from runner.sequences.convention import declared_ids
 from runner.sources import Progress
 from runner.validation.describe import generating_methods
-from runner.validation.subject import Prompt, Subject
+from runner.validation.subject import RunnerPrompt, Subject
 from tokenizer.collector import collector_paused
 from tokenizer.fields import parse_json
 from tokenizer.files import read_whole
@@ -62,7 +62,7 @@ class App:
         """A later runner takes a chunk shorter than the cache to mean a ring, and leaves the prompt out."""
         return self.chunk >= self.context or (self.release or NEWEST) < SEQ_LEN_WITHOUT_PROMPT
 
-    def seq_len(self, prompt: Prompt, new_tokens: int) -> int:
+    def seq_len(self, prompt: RunnerPrompt, new_tokens: int) -> int:
         """What allows this many new tokens, straight after resetContext()."""
         return new_tokens + len(prompt.ids) * self.seq_len_counts_prompt()
 

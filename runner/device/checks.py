@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from runner.device.answers import compare_answers
 from runner.device.app import App
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
-from runner.device.differences import compare, quoted
+from runner.device.differences import compare_tokenizers, quoted
 from runner.device.memory import check_memory
 from runner.device.releases import NEWEST, Need, lacking, oldest_with
 from runner.device.runs.llama_main_output import Output, RunFailure
@@ -15,7 +15,7 @@ from runner.device.runs.targets import run_as_app, run_on_picture
 from runner.sequences.convention import declared_ids
 from runner.validation.check import Checker, Checks
 from runner.validation.desktop_checks import EXPORT_AGAIN, PROSE
-from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
+from runner.validation.subject import SAMPLE_QUESTION, RunnerPrompt, Subject
 from runner.validation.verdicts import Verdict
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def all_verdicts(app: App, desktop: Checker, memory: int | None) -> Checks:
             yield "device tokenizer", Verdict("pass", f"it loads {device.path}", data={"eos_id": device.eos_id})
             yield "device ids", encoding(subject, device)
             yield "device text", decoding(subject, device)
-            yield "device bos", bos(subject, device)
+            yield "device bos", device_bos(subject, device)
             yield "device stop", stopping(subject, device)
         except DeviceTokenizerError as error:
             yield "device tokenizer", Verdict("fail", str(error), FIX)
@@ -77,7 +77,7 @@ def _listed(needs: list[Need]) -> str:
 
 def encoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
     vocabulary = subject.vocabulary
-    found = compare(vocabulary.tokenizer, device, [vocabulary.question(SAMPLE_QUESTION).text])
+    found = compare_tokenizers(vocabulary.tokenizer, device, [vocabulary.question(SAMPLE_QUESTION).text])
     if found.everyday:
         return Verdict("fail", "; ".join(map(str, found.everyday[:_SHOWN])), FIX, asdict(found))
     if found.rare:
@@ -86,7 +86,7 @@ def encoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
     return Verdict("pass", f"the same ids on {found.tried} texts", data=asdict(found))
 
 
-def prompt_ids(prompt: Prompt, device: DeviceTokenizer) -> Verdict:
+def prompt_ids(prompt: RunnerPrompt, device: DeviceTokenizer) -> Verdict:
     (ids,) = device.encode([prompt.text], prompt.num_bos)
     if ids != prompt.ids:
         return Verdict("fail", "it gives other ids for this very prompt", "Take any rare text out of the messages.")
@@ -102,7 +102,7 @@ def decoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
     return Verdict("pass", "a token at a time, it prints the same text")
 
 
-def bos(subject: Subject, device: DeviceTokenizer) -> Verdict:
+def device_bos(subject: Subject, device: DeviceTokenizer) -> Verdict:
     prompt = subject.vocabulary.raw_prompt("a")
     if not prompt.num_bos:
         return Verdict("pass", "none is needed: pass numBos 0")
@@ -164,7 +164,7 @@ def _answer(subject: Subject, desktop: "Checker | PictureSample", output: Output
     return Verdict("pass", found.detail + stopped, data={"text": output.text.decode(errors="replace")})
 
 
-def _prompt_of(subject: Subject, length: int) -> Prompt:
+def _prompt_of(subject: Subject, length: int) -> RunnerPrompt:
     """Prose of at most this many tokens, and within a word of it."""
     tokenizer = subject.vocabulary.tokenizer
     ids = tokenizer.encode(" ".join([PROSE] * (length // 20 + 1)), False)

@@ -71,7 +71,7 @@ class Comparison:
     rare: list[Difference]
 
 
-def compare(ours: Tokenizer, device: DeviceTokenizer, prompts: Sequence[str] = ()) -> Comparison:
+def compare_tokenizers(ours: Tokenizer, device: DeviceTokenizer, prompts: Sequence[str] = ()) -> Comparison:
     """`prompts` are tried beside our own texts."""
     # SentencePiece and llama2.c files read a special token's name as text, here as on the device.
     first = list(ours.special_tokens.items())[:1]

@@ -19,7 +19,7 @@ from runner.sources.publish import publish
 from runner.sources.store import PROGRAM
 from runner.validation.corpus import read_corpus
 from runner.validation.describe import generating_methods
-from runner.validation.subject import Subject, Vocabulary
+from runner.validation.subject import ChatTokenizer, Subject
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _confirm_operators(stage: Path, release: Release | None) -> list[str]:
 def _refuse_before_download(name_or_path: str | os.PathLike[str], revision: str | None, release: Release) -> None:
     """It is nearly always the tokenizer that stands in the way, and that is a small download."""
     try:
-        result, _ = rewrite_for(Vocabulary(resolve_tokenizer(name_or_path, revision)), Wishes(release=release))
+        result, _ = rewrite_for(ChatTokenizer(resolve_tokenizer(name_or_path, revision)), Wishes(release=release))
     except RunnerError:  # an adapter may use its base's. The export finds out, and words any error
         return
     _require(tokenizer_needs(result.spec, EVERYDAY_CHARACTERS), release)

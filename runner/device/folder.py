@@ -12,14 +12,14 @@ from typing import Any
 import msgspec
 
 from runner.device.cpp_tokenizer import DeviceTokenizer
-from runner.device.differences import ASSUMES_NFC, EVERYDAY_CHARACTERS, Comparison, compare
+from runner.device.differences import ASSUMES_NFC, EVERYDAY_CHARACTERS, Comparison, compare_tokenizers
 from runner.device.releases import OLDEST, UNKNOWN_TOKEN, Need, Release, oldest_with, tokenizer_needs
 from runner.device.rewrite import Rewritten, as_tokenizer_json, rewrite
 from runner.device.rewrite.added_tokens import EOS_WORDS, holds_word
 from runner.errors import InputError, ModelError
 from runner.files import read_object
 from runner.sources import Progress
-from runner.validation.subject import SAMPLE_QUESTION, Vocabulary
+from runner.validation.subject import SAMPLE_QUESTION, ChatTokenizer
 from tokenizer.collector import collector_paused
 
 DEVICE_FOLDER, TOKENIZER_FILE = "device", "tokenizer.json"  # where `llama-main export` puts it
@@ -68,7 +68,7 @@ def write_device_folder(
     """`tokenizer` is a file or a folder, and is never changed. Nothing is written unless the result loads."""
     wishes, advance = wishes or Wishes(), progress or (lambda label, done, total: None)
     advance(_LABEL, 0, 4)
-    vocabulary = Vocabulary(tokenizer)
+    vocabulary = ChatTokenizer(tokenizer)
     result, markers = rewrite_for(vocabulary, wishes)
     files = _files(vocabulary, result, markers, wishes)
     _refuse_to_overwrite(vocabulary, output, list(files))
@@ -80,7 +80,7 @@ def write_device_folder(
         advance(_LABEL, 2, 4)
         with DeviceTokenizer(Path(stage, TOKENIZER_FILE)) as device:
             needs = tokenizer_needs(result.spec, EVERYDAY_CHARACTERS)  # while it loads
-            comparison = compare(vocabulary.tokenizer, device, [vocabulary.question(SAMPLE_QUESTION).text])
+            comparison = compare_tokenizers(vocabulary.tokenizer, device, [vocabulary.question(SAMPLE_QUESTION).text])
             advance(_LABEL, 3, 4)
             summary = _describe_markers(vocabulary, device)
         output.mkdir(exist_ok=True)
@@ -91,7 +91,7 @@ def write_device_folder(
 
 
 @collector_paused()
-def rewrite_for(vocabulary: Vocabulary, wishes: Wishes) -> tuple[Rewritten, dict[str, str | None]]:
+def rewrite_for(vocabulary: ChatTokenizer, wishes: Wishes) -> tuple[Rewritten, dict[str, str | None]]:
     """The rewritten tokenizer, and the original names of its `bos_token` and `eos_token`."""
     tokenizer = vocabulary.tokenizer
     spec = as_tokenizer_json(tokenizer)
@@ -123,7 +123,7 @@ def _texts_ends(names: dict[int, str]) -> list[int]:
     return [token for token, name in names.items() if name in ("<|end_of_text|>", "<|endoftext|>")]
 
 
-def _describe_markers(vocabulary: Vocabulary, device: DeviceTokenizer) -> str:
+def _describe_markers(vocabulary: ChatTokenizer, device: DeviceTokenizer) -> str:
     def name(token: int) -> str | None:
         return vocabulary.tokenizer.id_to_token(token)
 
@@ -132,7 +132,7 @@ def _describe_markers(vocabulary: Vocabulary, device: DeviceTokenizer) -> str:
     return f"BOS is {bos} and EOS is {name(device.eos_id) if is_marker else 'not known'}"
 
 
-def _refuse_to_overwrite(vocabulary: Vocabulary, output: Path, names: list[str]) -> None:
+def _refuse_to_overwrite(vocabulary: ChatTokenizer, output: Path, names: list[str]) -> None:
     if output.exists() and not output.is_dir():
         raise InputError(f"{output} is a file. Give a new or empty folder.")
     if output.exists() and output.samefile(vocabulary.folder):
@@ -142,7 +142,9 @@ def _refuse_to_overwrite(vocabulary: Vocabulary, output: Path, names: list[str])
         raise InputError(f"{output / taken[0]} exists, and llama-main did not write it. Give a new or empty folder.")
 
 
-def _files(vocabulary: Vocabulary, result: Rewritten, markers: dict[str, str | None], wishes: Wishes) -> dict[str, Any]:
+def _files(
+    vocabulary: ChatTokenizer, result: Rewritten, markers: dict[str, str | None], wishes: Wishes
+) -> dict[str, Any]:
     staying = {token["content"] for token in result.spec["added_tokens"]}
     renamed = {role: name and result.renamed.get(name, name) for role, name in markers.items()}
     on_device = {role: name if name in staying else None for role, name in renamed.items()}
@@ -157,7 +159,7 @@ def _files(vocabulary: Vocabulary, result: Rewritten, markers: dict[str, str | N
     }
 
 
-def _config(vocabulary: Vocabulary, result: Rewritten, on_device: dict[str, str | None]) -> dict[str, Any]:
+def _config(vocabulary: ChatTokenizer, result: Rewritten, on_device: dict[str, str | None]) -> dict[str, Any]:
     config = read_object(vocabulary.folder / _CONFIG, missing_ok=True) | on_device | {_OURS: True}
     config["added_tokens_decoder"] = {
         token["id"]: {key: value for key, value in token.items() if key != "id"}

@@ -62,17 +62,19 @@ def conversation_class(turns: Turns | str, *, context: int, stops: Sequence[str]
         message, remember, prompt = (
             "text",
             "// With no chat template, no turn is kept.",
-            _RAW_PROMPT.format(literal(turns)),
+            _RAW_PROMPT.format(kotlin_string(turns)),
         )
     else:
-        kept = f".substringAfterLast({literal(REASONING_END)}).trimStart('\\n')" * turns.drops_reasoning
+        kept = f".substringAfterLast({kotlin_string(REASONING_END)}).trimStart('\\n')" * turns.drops_reasoning
         message = "text" + ".trim()" * turns.trims
         remember = f"turns.add(message to reply.toString(){kept}{'.trim()' * turns.trims})"
-        prompt = _CHAT_PROMPT.substitute({key: literal(text) for key, text in vars(turns).items() if type(text) is str})
+        prompt = _CHAT_PROMPT.substitute(
+            {key: kotlin_string(text) for key, text in vars(turns).items() if type(text) is str}
+        )
     return _CLASS.substitute(
         parameters=parameters,
         arguments=arguments,
-        stops=", ".join(map(literal, stops)),
+        stops=", ".join(map(kotlin_string, stops)),
         message=message,
         context=context,
         remember=remember,
@@ -80,7 +82,7 @@ def conversation_class(turns: Turns | str, *, context: int, stops: Sequence[str]
     )
 
 
-def literal(text: str) -> str:
+def kotlin_string(text: str) -> str:
     """An expression for exactly this text, with nothing in it that a terminal would act on."""
     parts = [text[start : start + _LONGEST_LITERAL] for start in range(0, len(text), _LONGEST_LITERAL)] or [""]
     quoted = ['"' + "".join(map(_escaped, part)) + '"' for part in parts]

@@ -3,7 +3,7 @@
 from string import Template
 from typing import Any
 
-from runner.device.kotlin import literal
+from runner.device.kotlin import kotlin_string
 from runner.device.turns import Turns
 from runner.images.processor import Processor
 from runner.validation.subject import Subject
@@ -120,9 +120,9 @@ def with_picture_class(source: str, subject: Subject, settings: dict[str, Any], 
     texts = {"before": before, "after": after, "ask": ask, "between": turns.between}
     texts |= {name: settings[f"{name}_token"] for name in ("boundary", "overview")}
     picture_class = _CLASS.substitute(
-        {name: literal(text) for name, text in texts.items()},
+        {name: kotlin_string(text) for name, text in texts.items()},
         **{name: ", ".join(f"{value}f" for value in settings[name]) for name in ("mean", "std")},
-        stops=", ".join(map(literal, stops)),
+        stops=", ".join(map(kotlin_string, stops)),
         size=settings["tile_size"],
         edge=settings["longest_edge"],
         rescale=f"{settings['rescale']:.9g}f",

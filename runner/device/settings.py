@@ -13,7 +13,7 @@ from runner.device.releases import NEWEST, NUM_BOS, Need, oldest_with
 from runner.device.turns import Turns, read_turns
 from runner.errors import InputError, ModelError
 from runner.program.format import takes_pictures
-from runner.validation.subject import Prompt
+from runner.validation.subject import RunnerPrompt
 
 
 def android_settings(app: App, messages: Sequence[Message], arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def android_settings(app: App, messages: Sequence[Message], arguments: Mapping[s
     }
 
 
-def _raw_prompt(app: App, text: str) -> Prompt:
+def _raw_prompt(app: App, text: str) -> RunnerPrompt:
     """With its BOS spelt out where that gives the same ids, since the oldest LlmModule cannot be asked to add one."""
     vocabulary = app.subject.vocabulary
     prompt = vocabulary.raw_prompt(text)
@@ -67,7 +67,7 @@ def _raw_prompt(app: App, text: str) -> Prompt:
     return spelt
 
 
-def _prove(app: App, prompt: Prompt) -> list[Need]:
+def _prove(app: App, prompt: RunnerPrompt) -> list[Need]:
     """Nothing is printed for an app to copy unless the C++ tokenizer is right with it. Returns `app.needs()`."""
     try:
         with DeviceTokenizer(app.tokenizer) as device:

@@ -6,7 +6,7 @@ import numpy as np
 
 from runner.program import Program
 from runner.sequences import Feed, open_stepper
-from runner.sequences.convention import declared_ids, read_calls
+from runner.sequences.convention import declared_ids, read_convention
 
 _MOST_TEXTS = 32  # in one call: however short a text is, it takes a page of keys and values in every layer
 
@@ -16,7 +16,7 @@ class HeadlessDecoder:
 
     def __init__(self, program: Program, choice: str, threads: int | None, last_only: bool) -> None:
         """With `last_only`, a text's states are only its last token's, which spares most of the last layer."""
-        convention = read_calls(program)
+        convention = read_convention(program)
         self._stepper = open_stepper(program, convention, runtime=choice, threads=threads)
         self._last_only = last_only
         self.runtime, self.longest = self._stepper.runtime, self._stepper.longest_context

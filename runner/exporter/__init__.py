@@ -43,10 +43,10 @@ def is_embedding_model(folders: Sequence[Path], config: dict[str, Any]) -> bool:
 
 def check_config(config: dict[str, Any], name: str, context: int = DEFAULT_CONTEXT) -> None:
     """Raise ModelError if a checkpoint with this config.json cannot be exported. `name` is for the message."""
-    from runner.exporter.architectures import describe, text_settings
+    from runner.exporter.architectures import read_architecture, text_settings
     from runner.exporter.export import fit_context
 
-    fit_context(describe(text_settings(config, name)), context, name)
+    fit_context(read_architecture(text_settings(config, name)), context, name)
 
 
 def export_checkpoint(
@@ -70,5 +70,5 @@ def export_checkpoint(
     if is_embedding_model(folders, read_object(folders[-1] / "config.json")):
         from runner.exporter.embedding_export import export_embedding as export
     else:
-        from runner.exporter.export import export
+        from runner.exporter.export import export_language_model as export
     return export(folders, Path(out_dir), Recipe(quant, context, calibrate, kv, calibration_data), source, progress)

@@ -128,7 +128,7 @@ def text_settings(values: dict[str, Any], name: str) -> Settings:
     return Settings(DEFAULTS | FAMILIES[family][1] | values, name)
 
 
-def describe(config: Settings) -> Architecture:
+def read_architecture(config: Settings) -> Architecture:
     refuse_experts_and_mamba(config)
     check_quantization(config)
     is_gemma4 = config.get("model_type") == "gemma4_text"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.errors import ModelError
-from runner.exporter.architectures import describe, text_settings
+from runner.exporter.architectures import read_architecture, text_settings
 from runner.exporter.export import fit_context
 from runner.exporter.memory import CacheChoice, Footprint
 from runner.exporter.methods import CHUNK
@@ -24,7 +24,7 @@ class Budget:
     def settle(self, recipe: Recipe, config: dict[str, Any], name: str) -> Recipe:
         """The recipe with a cache that fits, or a ModelError that says what would."""
         settings = text_settings(config, name)
-        model = replace(describe(settings), vocab_size=settings.count("vocab_size"))
+        model = replace(read_architecture(settings), vocab_size=settings.count("vocab_size"))
 
         def footprint(quant: str) -> Footprint:
             return Footprint.of(model, choose_kinds(model, quant, {} if recipe.calibrate else None))

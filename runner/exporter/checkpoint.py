@@ -11,7 +11,7 @@ import numpy as np
 from runner.errors import ModelError
 from runner.exporter import ADAPTER_FILES
 from runner.exporter.adapter import Adapter
-from runner.exporter.architectures import describe, text_settings
+from runner.exporter.architectures import read_architecture, text_settings
 from runner.exporter.decoder import EMBEDDING, HEAD, Architecture
 from runner.exporter.families.siglip import TOWER_PREFIXES
 from runner.exporter.network import Network
@@ -65,7 +65,7 @@ Checkpoint = StoredModel[Architecture]  # whose vocabulary and tie follow the te
 
 def open_checkpoint(folder: Path, adapter_folder: Path | None = None, *, has_head: bool = True) -> Checkpoint:
     config = text_settings(read_object(folder / "config.json"), str(folder / "config.json"))
-    model = describe(config)
+    model = read_architecture(config)
     if not has_head:
         model = replace(model, has_head=False, tied=False, unused=model.unused | {f"{HEAD}.weight", f"{HEAD}.bias"})
     adapter = Adapter(adapter_folder) if adapter_folder else None

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from runner.exporter.container import Container, Span
+from runner.exporter.container import PteWriter, Span
 from runner.exporter.plan import Constant
 
 
 class Constants:
     """The segment starts where the container is now, and ends with `close`."""
 
-    def __init__(self, container: Container) -> None:
+    def __init__(self, container: PteWriter) -> None:
         self._container, self._start = container, container.tell()
         self._spans: dict[bytes, Span] = {}
         self._known: dict[tuple[Span, tuple[int, ...]], Constant] = {}

@@ -26,7 +26,7 @@ def round_up(size: int, step: int = ALIGNMENT) -> int:
     return -(-size // step) * step
 
 
-class Container:
+class PteWriter:
     def __init__(self, file: BinaryIO, program_bytes: int) -> None:
         self._file = file
         self._data_start = round_up(program_bytes, PAGE)

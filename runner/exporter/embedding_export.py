@@ -12,7 +12,7 @@ from typing import Any
 from runner.cache import tokenizers_dir
 from runner.errors import InputError, ModelError
 from runner.exporter import MODULES
-from runner.exporter.architectures import FAMILIES, describe, text_settings
+from runner.exporter.architectures import FAMILIES, read_architecture, text_settings
 from runner.exporter.checkpoint import open_checkpoint
 from runner.exporter.encoder_export import write_text_encoder
 from runner.exporter.export import PROGRAM, fit_context, new_program, origin_metadata, write_decoder
@@ -66,7 +66,7 @@ def _width_and_positions(config: Settings, recipe: Recipe) -> tuple[int, int]:
             f"{config.name}: model_type {reprlib.repr(family)} is not one that llama-main embeds with. "
             f"Use a model of {', '.join(MODEL_TYPES)}, or of a family that it generates text with."
         )
-    decoder = describe(text_settings(config.values, config.name))
+    decoder = read_architecture(text_settings(config.values, config.name))
     return decoder.width, decoder.rope.max_context
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.exporter.checkpoint import StoredModel
 from runner.exporter.constants import Constants
-from runner.exporter.container import Container
+from runner.exporter.container import PteWriter
 from runner.exporter.encoder import TextEncoder
 from runner.exporter.encoder_methods import record_encoder
 from runner.exporter.encoder_smoothing import StoredEncoder, condition_encoder
@@ -46,7 +46,7 @@ def write_text_encoder(
             progress(done, total)
 
     with path.open("xb") as file, conversion_pool() as pool:
-        container = Container(file, program_bytes(model) + 512 * len(metadata) + len(repr(metadata).encode()))
+        container = PteWriter(file, program_bytes(model) + 512 * len(metadata) + len(repr(metadata).encode()))
         writer = EncoderWriter(stored, quant, container, pool, advance)
         writer.write_matrices(tokenizer)
         constants = Constants(container)
@@ -69,7 +69,7 @@ class EncoderWriter:
         self,
         stored: StoredEncoder,
         quant: str,
-        container: Container,
+        container: PteWriter,
         pool: Executor,
         advance: Callable[[int], None],
     ) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.exporter.container import Container
+from runner.exporter.container import PteWriter
 from runner.exporter.encoder import COLOURS, TextEncoder, VisionEncoder
 from runner.exporter.graph import Recorder, Traced
 from runner.exporter.ops import Lookback
@@ -13,7 +13,7 @@ from runner.program.format import BATCH_METHOD, VISION_METHOD
 BATCH_TOKENS = 512  # in one call, unless a single text may be longer
 
 
-def record_encoder(model: TextEncoder | VisionEncoder, weights: Weights, container: Container) -> list[Recorder]:
+def record_encoder(model: TextEncoder | VisionEncoder, weights: Weights, container: PteWriter) -> list[Recorder]:
     methods: list[Recorder]
     if isinstance(model, VisionEncoder):
         methods = [_OneTile(model, weights, container)]
@@ -31,7 +31,7 @@ class _EncoderMethod(Recorder):
 
 
 class _OneText(_EncoderMethod):
-    def __init__(self, model: TextEncoder, weights: Weights, container: Container) -> None:
+    def __init__(self, model: TextEncoder, weights: Weights, container: PteWriter) -> None:
         super().__init__("forward", model, weights, container, model.longest)
         self.inputs = [self.tokens]
 
@@ -45,7 +45,7 @@ class _OneText(_EncoderMethod):
 class _ManyTexts(_EncoderMethod):
     """The texts lie end to end. The host is told their lengths, and gives each an attention of its own."""
 
-    def __init__(self, model: TextEncoder, weights: Weights, container: Container) -> None:
+    def __init__(self, model: TextEncoder, weights: Weights, container: PteWriter) -> None:
         super().__init__(BATCH_METHOD, model, weights, container, max(model.longest, BATCH_TOKENS))
         self._positions = self.plan.tensor([1, self.chunk], "LONG")
         self.inputs = [self.tokens, self._positions]
@@ -55,7 +55,7 @@ class _ManyTexts(_EncoderMethod):
 
 
 class _OneTile(_EncoderMethod):
-    def __init__(self, model: VisionEncoder, weights: Weights, container: Container) -> None:
+    def __init__(self, model: VisionEncoder, weights: Weights, container: PteWriter) -> None:
         super().__init__(VISION_METHOD, model, weights, container, model.side**2)
         self.inputs = [self.plan.tensor([1, COLOURS, model.image_size, model.image_size], dynamic=False)]
         self.pixels = Traced(self.inputs[0])

@@ -12,7 +12,7 @@ from runner.errors import ModelError
 from runner.exporter.calibration import Calibration, long_sample, short_sample
 from runner.exporter.checkpoint import Checkpoint, open_checkpoint
 from runner.exporter.companions import copy_companions
-from runner.exporter.container import Container
+from runner.exporter.container import PteWriter
 from runner.exporter.decoder import Architecture
 from runner.exporter.encoder_export import program_bytes
 from runner.exporter.grid import Grids
@@ -44,7 +44,9 @@ def fit_context(model: Architecture, context: int, name: str) -> int:
     return min(context, limit)
 
 
-def export(folders: list[Path], out_dir: Path, recipe: Recipe, source: str, progress: ReportProgress | None) -> Path:
+def export_language_model(
+    folders: list[Path], out_dir: Path, recipe: Recipe, source: str, progress: ReportProgress | None
+) -> Path:
     """`folders` is a checkpoint, or an adapter and then its base. `source` is the name to store."""
     checkpoint = open_checkpoint(folders[-1], folders[0] if len(folders) > 1 else None)
     context = fit_context(checkpoint.model, recipe.context, checkpoint.config.name)
@@ -120,7 +122,7 @@ def write_decoder(
     if model.tower:
         metadata |= read_processor(folders, checkpoint.config, model.tower, tokenizer).metadata()
     with path.open("xb") as file, conversion_pool() as pool:
-        container = Container(file, _program_bytes(model, recipe) + 64 * len(stop_ids) + len(repr(more_metadata)))
+        container = PteWriter(file, _program_bytes(model, recipe) + 64 * len(stop_ids) + len(repr(more_metadata)))
         tower = None
         if model.tower:
             tower, progress = write_tower(checkpoint, quant, container, pool, progress)

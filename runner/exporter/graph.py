@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.exporter.container import Container
+from runner.exporter.container import PteWriter
 from runner.exporter.flatbuffer import Table, program_schema
 from runner.exporter.network import Network
 from runner.exporter.ops import Lookback, Ops
@@ -31,7 +31,7 @@ class Recorder(Ops[Traced]):
     inputs: list[int]
     position_tensor: int  # fp32 [1, tokens, 1, 1]
 
-    def __init__(self, name: str, model: Network, weights: Weights, container: Container, chunk: int) -> None:
+    def __init__(self, name: str, model: Network, weights: Weights, container: PteWriter, chunk: int) -> None:
         self.plan, self.model, self.weights, self.container = Plan(name), model, weights, container
         self.chunk, self.tokens = chunk, self.plan.tensor([1, chunk], "LONG")
         self._delegates: list[Delegate] = []

@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.exporter import hadamard
 from runner.exporter.checkpoint import StoredModel
-from runner.exporter.container import Container, Span
+from runner.exporter.container import PteWriter, Span
 from runner.exporter.feedback import quantize_q4_with_feedback
 from runner.exporter.grid import quantize_on_grid
 from runner.exporter.network import Network
@@ -40,7 +40,7 @@ def conversion_pool() -> Executor:
 
 class MatrixWriter:
     def __init__(
-        self, checkpoint: StoredModel[Network], container: Container, pool: Executor, advance: Callable[[int], None]
+        self, checkpoint: StoredModel[Network], container: PteWriter, pool: Executor, advance: Callable[[int], None]
     ) -> None:
         """`advance` is told how many weights each matrix had."""
         self._checkpoint, self._container, self._pool, self._advance = checkpoint, container, pool, advance

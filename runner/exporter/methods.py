@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.exporter.container import Container
+from runner.exporter.container import PteWriter
 from runner.exporter.decoder import Architecture
 from runner.exporter.graph import Recorder, Traced
 from runner.exporter.ops import Lookback
@@ -18,7 +18,7 @@ CHUNK = 256  # the most tokens in one call
 LONGEST_PIECE = 2048  # of text between two tiles: the multimodal runner does not cut a prompt into chunks
 
 
-def record_methods(model: Architecture, weights: Weights, container: Container, context: int) -> list[Recorder]:
+def record_methods(model: Architecture, weights: Weights, container: PteWriter, context: int) -> list[Recorder]:
     methods: list[Recorder] = [
         _StockMethod("forward", model, weights, container, context),
         _StockMethod("forward_all", model, weights, container, context, last_only=False),
@@ -42,7 +42,7 @@ class _DecoderMethod(Recorder):
     """Its first input is token ids, or else their embeddings, among which a picture's may be."""
 
     def __init__(
-        self, name: str, model: Architecture, weights: Weights, container: Container, chunk: int, takes_embeddings: bool
+        self, name: str, model: Architecture, weights: Weights, container: PteWriter, chunk: int, takes_embeddings: bool
     ) -> None:
         super().__init__(name, model, weights, container, chunk)
         self._first_input = self.plan.tensor([1, chunk, model.width]) if takes_embeddings else self.tokens
@@ -59,7 +59,7 @@ class _StockMethod(_DecoderMethod):
         name: str,
         model: Architecture,
         weights: Weights,
-        container: Container,
+        container: PteWriter,
         context: int,
         last_only: bool = True,
         takes_embeddings: bool = False,
@@ -109,7 +109,7 @@ class _BatchMethod(_DecoderMethod):
     any runtime can load it.
     """
 
-    def __init__(self, model: Architecture, weights: Weights, container: Container) -> None:
+    def __init__(self, model: Architecture, weights: Weights, container: PteWriter) -> None:
         super().__init__(BATCH_METHOD, model, weights, container, CHUNK, model.takes_embeddings)
         self.position_tensor = self.plan.tensor([1, CHUNK, 1, 1])
         self._rows = self.plan.tensor([CHUNK], "LONG")

@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.errors import ModelError
 from runner.exporter.checkpoint import Checkpoint, StoredModel, check_tensors
-from runner.exporter.container import Container
+from runner.exporter.container import PteWriter
 from runner.exporter.encoder import COLOURS, VisionEncoder
 from runner.exporter.encoder_export import EncoderWriter
 from runner.exporter.families.siglip import TOWER_PREFIXES, describe_tower
@@ -59,7 +59,7 @@ class _Padded:
 
 
 def write_tower(
-    checkpoint: Checkpoint, quant: str, container: Container, pool: Executor, progress: _Progress
+    checkpoint: Checkpoint, quant: str, container: PteWriter, pool: Executor, progress: _Progress
 ) -> tuple[EncoderWriter, _Progress]:
     """Write its matrices. Also returns the decoder's `progress`, which goes on from the tower's."""
     stored, done = open_tower(checkpoint), 0

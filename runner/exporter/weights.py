@@ -13,7 +13,7 @@ from runner.exporter.blocks.block import Block
 from runner.exporter.calibration import Calibration
 from runner.exporter.checkpoint import Checkpoint
 from runner.exporter.constants import Constants
-from runner.exporter.container import Container
+from runner.exporter.container import PteWriter
 from runner.exporter.decoder import EMBEDDING, HEAD
 from runner.exporter.matrices import Matrix, MatrixWriter
 from runner.exporter.parameters import Embedding, Linear, Smoothing, Vector
@@ -66,7 +66,7 @@ class WeightWriter:
         checkpoint: Checkpoint,
         recipe: Recipe,
         kinds: dict[str, str],
-        container: Container,
+        container: PteWriter,
         pool: Executor,
         progress: Callable[[int, int], None] | None,
     ) -> None:

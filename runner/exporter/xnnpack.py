@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.exporter.container import Container, Span, round_up
+from runner.exporter.container import PteWriter, Span, round_up
 from runner.exporter.flatbuffer import Table, xnnpack_schema
 from runner.exporter.matrices import Matrix
 from runner.exporter.plan import Plan
@@ -25,7 +25,7 @@ class Value(NamedTuple):
 
 
 class Delegate:
-    def __init__(self, plan: Plan, container: Container) -> None:
+    def __init__(self, plan: Plan, container: PteWriter) -> None:
         self._plan, self._container = plan, container
         self._tensors: list[Table] = []
         self._quantization: dict[int, tuple[str, Table]] = {}

@@ -29,7 +29,7 @@ def interleave(streams: Iterable[Iterator[Item]], width: int) -> Iterator[tuple[
                 stream.close()
 
 
-def read_all(streams: Iterable[Iterator[Item]], width: int) -> list[list[Item]]:
+def read_streams(streams: Iterable[Iterator[Item]], width: int) -> list[list[Item]]:
     """Every stream's items, in the order of the streams. None may be empty."""
     items: dict[int, list[Item]] = {}
     for index, item in interleave(streams, width):

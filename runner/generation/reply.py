@@ -9,7 +9,7 @@ import numpy as np
 from runner.generation.draft import DraftModel
 from runner.generation.options import Options
 from runner.generation.results import Logprob, Piece, Stats
-from runner.generation.sampling import Sampler, describe
+from runner.generation.sampling import Sampler, logprob_of
 from runner.generation.session import Session
 from runner.generation.speculation import Speculator
 from runner.generation.stopping import StopStrings
@@ -92,7 +92,7 @@ class Reply(Task[Piece]):
         if not self._takes_best or best >= self._vocab_size:
             token = self._sampler.choose(logits, self._constraint.allowed() if self._constraint else None)
         alternatives = self._options.logprobs
-        logprob = None if alternatives is None else describe(logits, best, token, alternatives, self._vocab_size)
+        logprob = None if alternatives is None else logprob_of(logits, best, token, alternatives, self._vocab_size)
         self._sampling_s += perf_counter() - started
         return token, logprob
 

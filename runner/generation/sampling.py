@@ -145,7 +145,7 @@ def log_sum_exp(logits: np.ndarray, best: int | np.intp) -> float:
     return float(logits[best] + np.log(np.exp(np.maximum(logits - logits[best], _FLOOR)).sum()))
 
 
-def describe(logits: np.ndarray, best: int, token: int, alternatives: int, vocab_size: int) -> Logprob:
+def logprob_of(logits: np.ndarray, best: int, token: int, alternatives: int, vocab_size: int) -> Logprob:
     """The log-probability of `token`, with those of the likeliest tokens."""
     total = log_sum_exp(logits, best)
     top: list[int] = []

@@ -10,7 +10,7 @@ from runner.installation import require_full
 from runner.program import Program, xnnpack
 from runner.program.data_file import data_keys
 from runner.runtime import native
-from runner.runtime.interface import Request, Runtime
+from runner.runtime.interface import LoadRequest, Runtime
 from runner.runtime.machine import default_threads, memory_bytes
 
 MAX_THREADS = 256
@@ -53,7 +53,7 @@ def open_runtime(
     _check_memory(program, methods)
     paths = list(dict.fromkeys(map(Path, data_paths)))
     _check_data_files(paths)
-    request = Request(program, list(methods), paths, int(threads or default_threads()), share_memory)
+    request = LoadRequest(program, list(methods), paths, int(threads or default_threads()), share_memory)
     needed = {operator for name in methods for operator in program.methods[name].operators}
     obstacle = None if choice == "stock" else _native_obstacle(needed)
     if choice != "stock" and obstacle is None:
@@ -96,7 +96,7 @@ def _native_obstacle(needed: set[str]) -> str | None:
     return f"the native host has no {', '.join(lacking)}" if lacking else None
 
 
-def _open_stock(request: Request, needed: set[str], notice: str | None) -> Runtime:
+def _open_stock(request: LoadRequest, needed: set[str], notice: str | None) -> Runtime:
     from runner.runtime import stock
 
     if lacking := sorted(needed - stock.operators()):

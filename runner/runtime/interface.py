@@ -25,7 +25,7 @@ class Runtime(Protocol):
     def close(self) -> None: ...
 
 
-class Request(NamedTuple):
+class LoadRequest(NamedTuple):
     """What a runtime is asked to open."""
 
     program: Program

@@ -19,7 +19,7 @@ from runner.errors import InputError
 from runner.installation import EXECUTORCH_VERSION, executorch_folder
 from runner.program.caches import Cache
 from runner.program.format import DeclaredState, LayerState, Recurrent, SharedState
-from runner.runtime.interface import Request
+from runner.runtime.interface import LoadRequest
 from runner.runtime.kernels import KernelChoice, choose_kernels
 from runner.runtime.machine import default_threads
 
@@ -121,7 +121,7 @@ class NativeRuntime:
     name = "native"
     notice: str | None = None
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: LoadRequest) -> None:
         self._request = request
         program, methods = request.program, list(request.methods)
         files, own = [program.path, *request.data_paths], kernel_choice().own

@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from runner.program.data_file import merge_data_files
-from runner.runtime.interface import Request
+from runner.runtime.interface import LoadRequest
 
 _LOG_MESSAGE = re.compile(r"\[\w+\.\w+:\d+\] (.+)")
 
@@ -78,7 +78,7 @@ class StockRuntime:
     name = "stock"
     exact_rows = False
 
-    def __init__(self, request: Request, notice: str | None = None) -> None:
+    def __init__(self, request: LoadRequest, notice: str | None = None) -> None:
         self.notice = notice
         self._request = request
         self._merged: IO[bytes] | None = None

@@ -62,10 +62,10 @@ class Convention(NamedTuple):
 def recognise(program: Program, method: str | None = None) -> Convention:
     """How to generate text with this program, or a ModelError saying why it cannot."""
     require_job("generate", embeds(program), program.path)
-    return read_calls(program, method)
+    return read_convention(program, method)
 
 
-def read_calls(program: Program, method: str | None = None) -> Convention:
+def read_convention(program: Program, method: str | None = None) -> Convention:
     """`recognise` for a decoder with or without a head."""
     ours = format_version(program) is not None
     entry = _read_call(program, _entry_name(program, method))

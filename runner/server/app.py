@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from runner.api import EXCHANGES, ApiError, ServedModel, as_api_error
-from runner.api.bodies import parse_json
+from runner.api.bodies import parse_body
 from runner.api.response_input import STATELESS
 from runner.chat import Chat
 from runner.errors import RunnerError
@@ -32,7 +32,7 @@ _EMBEDDING_JOBS = 4  # they take turns on the model, so that a question need not
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     model_name: str
     api_key: str | None = None
     origins: Sequence[str] = ()
@@ -47,7 +47,11 @@ class Service:
     """Each model has a queue. Only the queues' threads run the template, the tokenizers' encoders and the models."""
 
     def __init__(
-        self, engine: Engine | None, chat: Chat | None, settings: Settings, embedding: "ServedEmbedder | None" = None
+        self,
+        engine: Engine | None,
+        chat: Chat | None,
+        settings: ServerSettings,
+        embedding: "ServedEmbedder | None" = None,
     ) -> None:
         self.settings, self._embedding = settings, embedding
         self._served = None
@@ -86,7 +90,7 @@ class Service:
             queue.close()
 
     async def _generate(self, http: Request) -> Response:
-        body = parse_json(await self._body(http), "The request's body")
+        body = parse_body(await self._body(http), "The request's body")
         embedding, served = self._embedding, self._served
         if embedding and (not served or body.get("model") == embedding.name != served.name):
             way_out = f"Ask for {served.name}" if served else "Start the server with a language model too"
@@ -95,7 +99,7 @@ class Service:
         return Delivery(self.queue, EXCHANGES[http.scope["route"].path](self._served, body))
 
     async def _embed(self, http: Request) -> Response:
-        body = parse_json(await self._body(http), "The request's body")
+        body = parse_body(await self._body(http), "The request's body")
         embedding, name = self._embedding, self.settings.model_name
         if not embedding or body.get("model") == name != embedding.name:
             way_out = f"Ask for {embedding.name}" if embedding else "Start the server with --embedding-model too"

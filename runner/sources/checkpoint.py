@@ -31,14 +31,14 @@ def holds_checkpoint(place: Place) -> bool:
 
 
 @dataclass
-class Checkpoint:
+class CheckpointSource:
     place: Place
-    base: "Checkpoint | None" = None  # set when `place` holds an adapter
+    base: "CheckpointSource | None" = None  # set when `place` holds an adapter
 
     @classmethod
     def open(
         cls, place: Place, progress: Progress | None, refresh: bool = False, base: Name | None = None
-    ) -> "Checkpoint":
+    ) -> "CheckpointSource":
         """`base` takes the place of the one that an adapter names."""
         if not holds_checkpoint(place):
             raise ModelError(_describe_lack(place))

@@ -39,7 +39,7 @@ def write_output(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def is_full(error: BaseException) -> bool:
+def is_out_of_space(error: BaseException) -> bool:
     # By the system's words, because compiled libraries, such as the Hub's downloader, do not pass on its number.
     return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 

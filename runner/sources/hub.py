@@ -124,7 +124,7 @@ def _explain(error: BaseException, repo: str, revision: str) -> ModelError:
         error = error.__cause__
     status = getattr(getattr(error, "response", None), "status_code", None)
     page = f"{constants.ENDPOINT}/{repo}"
-    if disk.is_full(error):
+    if disk.is_out_of_space(error):
         return ModelError(
             f"The disk of {constants.HF_HUB_CACHE} is too full to download {repo}. "
             "Free some space, or set HF_HUB_CACHE to a folder on another disk."

@@ -11,11 +11,11 @@ from runner.errors import InputError, ModelError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
 from runner.sources import disk
-from runner.sources.checkpoint import Checkpoint, Name
+from runner.sources.checkpoint import CheckpointSource, Name
 from runner.sources.layout import CONFIG, Progress, tokenizer_files
 from runner.sources.manifest import Manifest
 from runner.sources.places import Folder
-from runner.sources.resolution import open_checkpoint
+from runner.sources.resolution import find_checkpoint
 from runner.sources.store import PROGRAM
 
 _STAGE, _LOCK = ".llama-main.partial", ".llama-main.lock"
@@ -37,7 +37,7 @@ def publish(
     output = Path(os.path.expanduser(output))
     if output.exists() and not output.is_dir():
         raise ModelError(f"{output} is a file, but an export is a folder. Give a new or empty folder.")
-    checkpoint = open_checkpoint(name_or_path, revision, progress, refresh=True, base=base)
+    checkpoint = find_checkpoint(name_or_path, revision, progress, refresh=True, base=base)
     _refuse_early(checkpoint, output)
     if budget and checkpoint.embeds():
         raise InputError(f"{name_or_path} is an embedding model, which --memory cannot size. Use `check --memory`.")
@@ -51,14 +51,14 @@ def publish(
                 finish(stage)
             _move_in(stage, output, Manifest.of(stage, checkpoint.public_name))
     except OSError as error:
-        if disk.is_full(error):
+        if disk.is_out_of_space(error):
             raise ModelError(f"The disk of {output} is full. Free some space, or export to another disk.") from error
         raise ModelError(f"Cannot export to {output}: {error}. Give a folder that you can write to.") from error
     checkpoint.remember()
     return output / PROGRAM
 
 
-def _refuse_early(checkpoint: Checkpoint, output: Path) -> None:
+def _refuse_early(checkpoint: CheckpointSource, output: Path) -> None:
     """The refusals that need not wait for the download and the export."""
     if any(part and part.place.folder == output.resolve() for part in (checkpoint, checkpoint.base)):
         raise ModelError(f"{output} is the checkpoint's own folder. Export to another one.")

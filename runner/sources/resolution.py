@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from runner.errors import ModelError
 from runner.program.format import Job
 from runner.sources import layout
-from runner.sources.checkpoint import Checkpoint, Name, Recipe, holds_checkpoint, not_an_adapter
+from runner.sources.checkpoint import CheckpointSource, Name, Recipe, holds_checkpoint, not_an_adapter
 from runner.sources.layout import ModelFiles, Progress
 from runner.sources.places import Folder, Place, existing_path, open_repository
 from runner.sources.store import cached_export
@@ -42,7 +42,7 @@ def resolve(
     else:
         place, file = (Folder.open(path), None) if path else open_repository(name_or_path, revision, progress)
         if not file and (not layout.programs(place.files) or (has_options and holds_checkpoint(place))):
-            checkpoint = Checkpoint.open(place, progress, base=base)
+            checkpoint = CheckpointSource.open(place, progress, base=base)
             files = replace(cached_export(checkpoint, recipe, progress, context, job), from_checkpoint=True)
             checkpoint.remember()
         else:
@@ -100,21 +100,21 @@ def resolve_tokenizer(name_or_path: str | os.PathLike[str], revision: str | None
     return repository.folder / target
 
 
-def open_checkpoint(
+def find_checkpoint(
     name_or_path: str | os.PathLike[str],
     revision: str | None,
     progress: Progress | None,
     *,
     refresh: bool = False,
     base: Name | None = None,
-) -> Checkpoint:
+) -> CheckpointSource:
     path = existing_path(name_or_path)
     if path is None:
         repository, file = open_repository(name_or_path, revision, progress, refresh=refresh)
         if not file:
-            return Checkpoint.open(repository, progress, refresh, base)
+            return CheckpointSource.open(repository, progress, refresh, base)
     elif path.is_dir():
-        return Checkpoint.open(Folder.open(path), progress, refresh, base)
+        return CheckpointSource.open(Folder.open(path), progress, refresh, base)
     kind = _kind_of(path) or "one file"
     raise ModelError(f"{name_or_path} is {kind}, not a checkpoint. Give a Hugging Face folder or an org/name.")
 
@@ -130,7 +130,7 @@ def resolve_checkpoint(
     name_or_path: str | os.PathLike[str], revision: str | None = None, progress: Progress | None = None
 ) -> tuple[Path, Path | None]:
     """A checkpoint's folder, downloaded but not exported; and its base's folder if it is a LoRA adapter."""
-    checkpoint = open_checkpoint(name_or_path, revision, progress)
+    checkpoint = find_checkpoint(name_or_path, revision, progress)
     checkpoint.fetch()
     checkpoint.remember()
     return checkpoint.place.folder, checkpoint.base.place.folder if checkpoint.base else None

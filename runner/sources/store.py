@@ -15,7 +15,7 @@ from runner.exporter import FORMAT_VERSION
 from runner.program import read_program
 from runner.program.format import NOTES_METADATA, Job, require_job
 from runner.sources import disk
-from runner.sources.checkpoint import Checkpoint, Recipe
+from runner.sources.checkpoint import CheckpointSource, Recipe
 from runner.sources.layout import ModelFiles, Progress
 from runner.sources.manifest import Manifest
 
@@ -23,7 +23,7 @@ PROGRAM = "model.pte"
 
 
 def cached_export(
-    checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None, context: int | None, job: Job | None = None
+    checkpoint: CheckpointSource, recipe: Recipe, progress: Progress | None, context: int | None, job: Job | None = None
 ) -> ModelFiles:
     """`context` is the one that it will be loaded with. One that is too long is refused before the weights come."""
     key = key_of(checkpoint.place.name, recipe.quant, recipe.context)
@@ -36,7 +36,7 @@ def cached_export(
         try:
             _build(folder, key, checkpoint, recipe, progress)
         except OSError as error:
-            if not (disk.is_full(error) or disk.is_unwritable(error)):
+            if not (disk.is_out_of_space(error) or disk.is_unwritable(error)):
                 raise
             return _temporary_export(checkpoint, recipe, progress, error)
         notices = tuple(read_program(folder / PROGRAM).metadata.get(NOTES_METADATA, ()))
@@ -60,7 +60,7 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _build(folder: Path, key: str, checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None) -> None:
+def _build(folder: Path, key: str, checkpoint: CheckpointSource, recipe: Recipe, progress: Progress | None) -> None:
     if progress:
         progress(checkpoint.export_label, 0, 1)  # something to see while another process has the lock
     with cache.locked(cache.export_lock(folder)):
@@ -81,10 +81,16 @@ def _build(folder: Path, key: str, checkpoint: Checkpoint, recipe: Recipe, progr
         cache.trim()
 
 
-def _temporary_export(checkpoint: Checkpoint, recipe: Recipe, progress: Progress | None, why: OSError) -> ModelFiles:
+def _temporary_export(
+    checkpoint: CheckpointSource, recipe: Recipe, progress: Progress | None, why: OSError
+) -> ModelFiles:
     """A cache that cannot be written costs time, not the run."""
-    problem = f"The cache {cache.cache_dir()} {'is on a full disk' if disk.is_full(why) else 'cannot be written'}"
-    way_out = "Set LLAMA_MAIN_CACHE to another folder" + (", or run `llama-main cache clear`" * disk.is_full(why))
+    problem = (
+        f"The cache {cache.cache_dir()} {'is on a full disk' if disk.is_out_of_space(why) else 'cannot be written'}"
+    )
+    way_out = "Set LLAMA_MAIN_CACHE to another folder" + (
+        ", or run `llama-main cache clear`" * disk.is_out_of_space(why)
+    )
     try:
         folder = disk.scratch_folder()
         checkpoint.export(folder, recipe, progress)

@@ -15,7 +15,7 @@ _FLOAT32_NOISE, _ROUNDED_NOISE = 0.002, 0.15
 
 
 @dataclass(frozen=True)
-class Step:
+class GreedyChoice:
     token: int
     rivals: list[int]  # those within the noise of it
 
@@ -24,16 +24,18 @@ def noise_of(subject: Subject) -> float:
     return _FLOAT32_NOISE if is_float32(subject) else _ROUNDED_NOISE
 
 
-def _step(logits: np.ndarray, noise: float) -> Step:
+def _step(logits: np.ndarray, noise: float) -> GreedyChoice:
     best = int(logits.argmax())
     close = np.flatnonzero(logits >= logits[best] - noise * logits[np.isfinite(logits)].std())
-    return Step(best, [token for token in close.tolist() if token != best])
+    return GreedyChoice(best, [token for token in close.tolist() if token != best])
 
 
-def greedy(subject: Subject, session: Session, ids: list[int], max_tokens: int, tiles: PlacedTiles = ()) -> list[Step]:
+def greedy(
+    subject: Subject, session: Session, ids: list[int], max_tokens: int, tiles: PlacedTiles = ()
+) -> list[GreedyChoice]:
     """The desktop's answer, with its stop token if it reaches one."""
     noise, stop_ids, size = noise_of(subject), subject.stop_ids, subject.vocabulary.tokenizer.vocab_size
-    steps: list[Step] = []
+    steps: list[GreedyChoice] = []
     while len(steps) < min(max_tokens, session.context - len(ids)) and not (steps and steps[-1].token in stop_ids):
         logits = session.logits([*ids, *(step.token for step in steps)], reuse=bool(steps), tiles=tiles)
         steps.append(_step(logits[:size], noise))

@@ -11,9 +11,9 @@ from runner.program.format import takes_pictures
 from runner.runtime import refuse_other_backends
 from runner.sources import Progress
 from runner.validation import desktop_checks
-from runner.validation.agreement import Step, greedy
+from runner.validation.agreement import GreedyChoice, greedy
 from runner.validation.corpus import Corpus
-from runner.validation.subject import SAMPLE_QUESTION, Prompt, Subject
+from runner.validation.subject import SAMPLE_QUESTION, RunnerPrompt, Subject
 from runner.validation.verdicts import Verdict
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ Checks = Iterator[tuple[str, Verdict]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class CheckSettings:
     reference: str | None = None  # a checkpoint
     base: str | None = None  # of that, if it is an adapter
     corpus: Corpus | None = None  # to compare with the reference on
@@ -34,10 +34,10 @@ class Request:
 class Checker:
     """Once `verdicts` has ended, `answer` is the greedy reply to `prompt`, of at most `budget` tokens."""
 
-    def __init__(self, subject: Subject, request: Request) -> None:
+    def __init__(self, subject: Subject, request: CheckSettings) -> None:
         self._subject, self._request = subject, request
         self.prompt = subject.vocabulary.question(SAMPLE_QUESTION)
-        self.answer: list[Step] = []  # the desktop's; empty until the model has run here
+        self.answer: list[GreedyChoice] = []  # the desktop's; empty until the model has run here
         self.budget = 0
         self.picture: PictureSample | None = None  # with the desktop's answer, if the model takes pictures
 
@@ -93,7 +93,7 @@ class Checker:
             return
         yield "runtimes", attempt(self._on_stock, prompt) if runtime == "native" else _skip(str(notice).rstrip("."))
 
-    def _fitted_prompt(self, context: int) -> Prompt:
+    def _fitted_prompt(self, context: int) -> RunnerPrompt:
         if len(self.prompt.ids) + 2 > context:  # a tiny context, or a template with a long system prompt
             self.prompt = self._subject.vocabulary.raw_prompt("Once")
         self.budget = min(_ANSWER_TOKENS, context - len(self.prompt.ids))
@@ -106,7 +106,7 @@ class Checker:
         text = self._subject.vocabulary.tokenizer.decode([step.token for step in sample.answer]).strip()
         return Verdict("pass", f"of a red circle beside a blue square it says {text!r}", data={"text": text})
 
-    def _on_stock(self, prompt: Prompt) -> Verdict:
+    def _on_stock(self, prompt: RunnerPrompt) -> Verdict:
         with closing(self._subject.open_session("stock")) as session:
             stock = greedy(self._subject, session, prompt.ids, self.budget)
         return desktop_checks.runtimes(self._subject, prompt.ids, self.answer, stock)

@@ -12,7 +12,7 @@ from runner.generation.engine import is_too_small
 from runner.program.format import format_version
 from runner.sequences.convention import declared_ids
 from runner.sources import Progress
-from runner.validation.agreement import Step, noise_of
+from runner.validation.agreement import GreedyChoice, noise_of
 from runner.validation.corpus import Corpus
 from runner.validation.fidelity import measure_fidelity
 from runner.validation.subject import Subject
@@ -89,7 +89,7 @@ def long_prompt(subject: Subject, session: Session) -> Verdict:
     return Verdict("pass", f"{length:,} tokens, in chunks of {chunk:,}")
 
 
-def runtimes(subject: Subject, ids: list[int], native: list[Step], stock: list[Step]) -> Verdict:
+def runtimes(subject: Subject, ids: list[int], native: list[GreedyChoice], stock: list[GreedyChoice]) -> Verdict:
     for count, (ours, theirs) in enumerate(zip(native, stock, strict=False), 1):
         if theirs.token in ours.rivals:
             return Verdict("pass", f"native and stock agree up to a near-tie at token {count}")

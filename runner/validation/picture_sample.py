@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 from runner.generation import Session
 from runner.images.processor import Processor
 from runner.images.tiles import Tile, place
-from runner.validation.agreement import Step, greedy
-from runner.validation.subject import Prompt, Subject
+from runner.validation.agreement import GreedyChoice, greedy
+from runner.validation.subject import RunnerPrompt, Subject
 
 _QUESTION = "Describe the two shapes and their colours."
 _TILES = 3  # two side by side and their overview, which is every kind of marker
@@ -21,11 +21,11 @@ _ANSWER_TOKENS = 16
 class PictureSample:
     """As ExecuTorch's runner takes it: `texts` has what comes before each of `tiles`, and then the rest."""
 
-    prompt: Prompt
+    prompt: RunnerPrompt
     texts: list[str]
     tiles: np.ndarray  # the encoder's inputs, [tiles, 3, size, size]
     budget: int
-    answer: list[Step]  # the desktop's
+    answer: list[GreedyChoice]  # the desktop's
 
     @classmethod
     def answered(cls, subject: Subject, session: Session) -> Self:
@@ -35,7 +35,7 @@ class PictureSample:
         text = vocabulary.picture_question(_QUESTION, processor.image_token).replace(
             processor.image_token, processor.markers(layout)
         )
-        prompt = Prompt(text, 0, vocabulary.tokenizer.encode_parts([(text, True)]))
+        prompt = RunnerPrompt(text, 0, vocabulary.tokenizer.encode_parts([(text, True)]))
         budget = min(_ANSWER_TOKENS, subject.room_after(prompt))
         tiles = place([Tile(each, processor) for each in pixels], prompt.ids, processor.image_id(vocabulary.tokenizer))
         texts = text.split(processor.image_token * processor.tile_tokens)

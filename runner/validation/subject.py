@@ -23,7 +23,7 @@ _TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|return|>", "<|end|
 _REPLY = "A reply of the assistant"
 
 
-class Vocabulary:
+class ChatTokenizer:
     """A tokenizer with the chat template beside it. `path` is its file or folder."""
 
     def __init__(self, path: Path) -> None:
@@ -74,19 +74,19 @@ class Vocabulary:
     def spell(self, token_id: int) -> str:
         return f"{token_id} {self.name_of(token_id) or ''}".rstrip(" ")
 
-    def raw_prompt(self, text: str) -> "Prompt":
+    def raw_prompt(self, text: str) -> "RunnerPrompt":
         with tokenizer_errors(InputError):
             ids = self.tokenizer.encode(text, False)
         bos = [] if ids[: len(self.added_bos)] == self.added_bos else self.added_bos
-        return Prompt(text, len(bos), bos + ids)
+        return RunnerPrompt(text, len(bos), bos + ids)
 
-    def chat_prompt(self, messages: Sequence[Any], arguments: Mapping[str, Any] | None = None) -> "Prompt":
+    def chat_prompt(self, messages: Sequence[Any], arguments: Mapping[str, Any] | None = None) -> "RunnerPrompt":
         """The template gets `arguments`. It writes any BOS, so the runner must add none."""
         if self.template is None:
             raise ModelError(f"{self.folder} has no chat template. Give a raw prompt instead of messages.")
         text = self.template.render(check_messages(messages), arguments=arguments)
         with tokenizer_errors(InputError):
-            return Prompt(text, 0, self.tokenizer.encode_parts([(text, True)]))
+            return RunnerPrompt(text, 0, self.tokenizer.encode_parts([(text, True)]))
 
     def picture_question(self, text: str, image_token: str) -> str:
         """One user turn, in which the template has written `image_token` for a picture."""
@@ -96,13 +96,13 @@ class Vocabulary:
             raise ModelError(f"{self.folder} has no chat template that shows a picture. Put the model's own there.")
         return rendered
 
-    def question(self, text: str) -> "Prompt":
+    def question(self, text: str) -> "RunnerPrompt":
         """One user turn, or the bare text for a model with no template."""
         return self.chat_prompt([{"role": "user", "content": text}]) if self.template else self.raw_prompt(text)
 
 
 @dataclass(frozen=True)
-class Prompt:
+class RunnerPrompt:
     """Text and a BOS count, as a llama_main takes them, and the ids that they should come to."""
 
     text: str
@@ -143,8 +143,8 @@ class Subject:
         )
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer_path)
+    def vocabulary(self) -> ChatTokenizer:
+        return ChatTokenizer(self.tokenizer_path)
 
     @cached_property
     def convention(self) -> Convention:
@@ -160,7 +160,7 @@ class Subject:
         known = {*self.declared_stop_ids, *self.vocabulary.tokenizer.stop_ids, self.vocabulary.answer_end_id}
         return {token for token in known if token is not None}
 
-    def room_after(self, prompt: Prompt) -> int:
+    def room_after(self, prompt: RunnerPrompt) -> int:
         """The most tokens that can follow a prompt. One that leaves no room is refused."""
         tokens, context = len(prompt.ids), self.convention.context
         if tokens >= context:

@@ -19,7 +19,7 @@ import numpy as np
 
 from runner.device.folder import DEVICE_FOLDER, TOKENIZER_FILE, write_device_folder
 from runner.exporter import CACHE_TYPES, QUANTS, export_checkpoint
-from runner.exporter.architectures import describe, text_settings
+from runner.exporter.architectures import read_architecture, text_settings
 from runner.exporter.decoder import HEAD
 from runner.exporter.memory import CacheChoice, Footprint
 from runner.exporter.quantize import to_bf16
@@ -123,7 +123,7 @@ def _with_weights(folder: Path) -> Iterator[Path]:
 
 def _write_random_weights(folder: Path) -> None:
     config = text_settings(read_object(folder / "config.json"), str(folder))
-    model = describe(config)
+    model = read_architecture(config)
     shapes = dataclasses.replace(model, vocab_size=config.count("vocab_size")).stored()
     if model.tied:
         del shapes[f"{HEAD}.weight"]

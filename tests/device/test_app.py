@@ -14,7 +14,7 @@ from runner.chat import load_template
 from runner.device.app import App
 from runner.device.children import child_command
 from runner.device.cpp_tokenizer import DeviceTokenizer
-from runner.device.kotlin import literal
+from runner.device.kotlin import kotlin_string
 from runner.device.runs.llama_main_output import Output
 from runner.device.runs.targets import run_as_app
 from runner.device.turns import read_turns
@@ -138,7 +138,7 @@ def test_literals_hold_any_text_and_nothing_else():
     chance = random.Random(0)
     for _ in range(300):
         text = "".join(chance.choices([*AWKWARD, "\ud800", "\U000e0001", "\0"], k=chance.randint(0, 12)))
-        source = literal(text)
+        source = kotlin_string(text)
         assert source.isprintable() and not re.search(r"(?<!\\)(\\\\)*\$", source)
         assert json.loads(source.replace("\\$", "$")).encode("utf-16", "surrogatepass") == text.encode(
             "utf-16", "surrogatepass"
@@ -149,8 +149,8 @@ def test_literals_hold_any_text_and_nothing_else():
 def test_the_snippet_compiles_and_holds_a_conversation(capfd, export, tmp_path):
     (tmp_path / "snippet.kt").write_text(android(capfd, export, "--system", AWKWARD)["kotlin"], encoding="utf-8")
     texts = [" One\n", AWKWARD, "x" * 1350]  # the last leaves room for only one earlier turn
-    sends = "".join(f'check(chat.send({literal(text)}).endsWith("Yes."))\n' for text in texts)
-    long = literal("é" * 70_000)
+    sends = "".join(f'check(chat.send({kotlin_string(text)}).endsWith("Yes."))\n' for text in texts)
+    long = kotlin_string("é" * 70_000)
     (tmp_path / "main.kt").write_text(
         f'fun main() {{\nval chat = Conversation("m", "t")\n{sends}check({long}.length == 70000)\n}}', encoding="utf-8"
     )

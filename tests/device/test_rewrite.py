@@ -11,7 +11,7 @@ import tokenizers
 from runner.cache import tokenizers_dir
 from runner.chat import load_template
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
-from runner.device.differences import compare
+from runner.device.differences import compare_tokenizers
 from runner.device.folder import Wishes, write_device_folder
 from runner.errors import InputError, ModelError
 from tests.support import PTE, unpack_tokenizer
@@ -126,7 +126,7 @@ def test_real_families(shared, tmp_path, family):
             device.encode(["a"])
     else:
         with DeviceTokenizer(file) as device:
-            assert len(compare(ours, device).everyday[0].text) <= len(shortest)
+            assert len(compare_tokenizers(ours, device).everyday[0].text) <= len(shortest)
     assert folder.comparison.everyday == []
     texts = json.loads((shared / "tokenizers" / "texts.json").read_bytes())
     with DeviceTokenizer(folder.file) as device:

@@ -5,7 +5,7 @@ import transformers
 
 from runner.exporter.checkpoint import open_checkpoint
 from runner.exporter.constants import Constants
-from runner.exporter.container import Container
+from runner.exporter.container import PteWriter
 from runner.exporter.encoder_export import EncoderWriter, program_bytes, write_text_encoder
 from runner.exporter.families.bert import open_bert
 from runner.exporter.matrices import conversion_pool
@@ -55,7 +55,7 @@ def export_tower(folder, quant, path=None):
     """A file with `vision_encoder` alone."""
     stored, path = open_tower(open_checkpoint(folder)), path or folder / f"{quant}.pte"
     with path.open("wb") as file, conversion_pool() as pool:
-        container = Container(file, program_bytes(stored.model))
+        container = PteWriter(file, program_bytes(stored.model))
         writer = EncoderWriter(stored, quant, container, pool, lambda _: None)
         writer.write_matrices()
         constants = Constants(container)

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from runner.exporter.container import Container, Span
+from runner.exporter.container import PteWriter, Span
 from runner.exporter.plan import Plan
 from runner.exporter.xnnpack import NAMED, NO_ID, serialize_graph
 from runner.program import read_program
@@ -42,7 +42,7 @@ def write_operator(path, operator, arguments, out, returned=()):
     results = [plan.like(each) for each in (out if isinstance(out, tuple) else [out])]
     plan.call(operator, *values, *results, outs=len(results))
     with open(path, "wb") as file:
-        container = Container(file, 16384)
+        container = PteWriter(file, 16384)
         container.write([b"unused"])
         container.finish([plan.finish(list(inputs), [*results, *(values[i] for i in returned)])], Span(0, 0), [0])
     return list(inputs.values())
@@ -104,7 +104,7 @@ class Graph:
         plan = _AnyTypePlan("forward")
         inputs, outputs = ([plan.like(array) for _, array in group] for group in (self.inputs, self.outputs))
         with open(path, "wb") as file:
-            container, data = Container(file, 16384), [{}]
+            container, data = PteWriter(file, 16384), [{}]
             for blob in self.blobs:
                 span = container.write([blob])
                 container.name(span.digest, span)

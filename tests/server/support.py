@@ -10,7 +10,7 @@ import time
 from contextlib import closing, contextmanager
 
 from runner.chat import Chat
-from runner.server import Server, Service, Settings, listen
+from runner.server import Server, ServerSettings, Service, listen
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 
@@ -30,7 +30,7 @@ def server_process(model, *flags):
 @contextmanager
 def server_thread(engine, listener=None, **settings):
     """A server in this process, where a test can watch and slow its model. Gives the port."""
-    server = Server(Service(engine, Chat(engine, engine.folder), Settings(model_name="tiny", **settings)))
+    server = Server(Service(engine, Chat(engine, engine.folder), ServerSettings(model_name="tiny", **settings)))
     with listener or listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -9,7 +9,7 @@ from runner.device.answers import compare_answers
 from runner.device.cpp_tokenizer import DeviceTokenizer
 from runner.device.runs.llama_main_output import Output
 from runner.validation import desktop_checks
-from runner.validation.agreement import Step
+from runner.validation.agreement import GreedyChoice
 from runner.validation.subject import Subject
 from tests.support import PTE, assert_refused
 from tests.validation.support import MODEL, command, patched_model, tiny_tokenizer
@@ -129,15 +129,21 @@ def test_near_ties(pieces, rivals, extra_tokens, agrees, words):
     subject = Subject.find(str(MODEL))
     token = subject.vocabulary.tokenizer.token_to_id
     prompt = subject.vocabulary.raw_prompt("Once")
-    steps = [Step(token("a"), []), Step(token("b"), list(map(token, rivals))), Step(token("c"), [])]
+    steps = [
+        GreedyChoice(token("a"), []),
+        GreedyChoice(token("b"), list(map(token, rivals))),
+        GreedyChoice(token("c"), []),
+    ]
     output = Output("".join(pieces).encode(), len(prompt.ids), len(pieces) + extra_tokens, None, None)
     found = compare_answers(subject, prompt, steps, output)
     assert found.agrees == agrees and words in found.detail
 
 
 def test_runtimes_that_disagree():
-    subject, native = Subject.find(str(MODEL)), [Step(70, []), Step(71, [72])]
-    statuses = [desktop_checks.runtimes(subject, [5], native, [native[0], Step(n, [])]).status for n in (71, 72, 73)]
+    subject, native = Subject.find(str(MODEL)), [GreedyChoice(70, []), GreedyChoice(71, [72])]
+    statuses = [
+        desktop_checks.runtimes(subject, [5], native, [native[0], GreedyChoice(n, [])]).status for n in (71, 72, 73)
+    ]
     assert statuses == ["pass", "pass", "fail"]
 
 

@@ -17,7 +17,7 @@ _EXPECTED = "Give a tokenizer.json, or a tiktoken, SentencePiece, Tekken or llam
 @collector_paused()
 def read(source: Source) -> Definition:
     if source.path.name == VOCABULARY:
-        definition = tokenizer_json.read(Fields(vocab_and_merges.as_tokenizer_json(source)))
+        definition = tokenizer_json.read(Fields(vocab_and_merges.combine_files(source)))
     else:
         definition = _read_file(source.data)
     return side_files.amend(definition, source) if source.beside else definition

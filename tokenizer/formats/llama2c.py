@@ -8,7 +8,7 @@ import struct
 from tokenizer.byte_level import BYTE_TOKENS
 from tokenizer.definition import Definition
 from tokenizer.errors import TokenizerError
-from tokenizer.formats.sentencepiece import BYTE, CONTROL, NORMAL, UNKNOWN, Piece, define
+from tokenizer.formats.sentencepiece import BYTE, CONTROL, NORMAL, UNKNOWN, ScoredToken, define
 
 _ENTRY = struct.Struct("<fI")
 _LONG_HEADER = struct.Struct("<IiiI")
@@ -61,9 +61,9 @@ def read(data: bytes) -> Definition:
     kinds = {0: UNKNOWN, bos_id: CONTROL, eos_id: CONTROL}
     byte_tokens = set(BYTE_TOKENS)
     pieces = [
-        Piece(text.strip("\n"), score, kinds[index])  # the writer puts BOS and EOS on lines of their own
+        ScoredToken(text.strip("\n"), score, kinds[index])  # the writer puts BOS and EOS on lines of their own
         if index in kinds
-        else Piece(text, score, BYTE if text in byte_tokens else NORMAL)
+        else ScoredToken(text, score, BYTE if text in byte_tokens else NORMAL)
         for index, (text, score) in enumerate(entries)
     ]
     bos, eos = (token_id if token_id >= 0 else None for token_id in (bos_id, eos_id))

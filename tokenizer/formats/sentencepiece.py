@@ -43,7 +43,7 @@ _SCHEMA = {
 }
 
 
-class Piece(NamedTuple):
+class ScoredToken(NamedTuple):
     text: str
     score: float
     kind: int
@@ -91,7 +91,7 @@ def read(data: bytes) -> Definition:
         raise TokenizerError("trainer_spec.model_type is neither unigram nor BPE, the two that are supported.")
     if model.denormalizer.precompiled_charsmap:
         raise TokenizerError("denormalizer_spec has rules, which are not supported.")
-    pieces = [Piece(_text(p.piece, f"piece {index}"), p.score, p.type) for index, p in enumerate(model.pieces)]
+    pieces = [ScoredToken(_text(p.piece, f"piece {index}"), p.score, p.type) for index, p in enumerate(model.pieces)]
     control = {piece.text.encode(): index for index, piece in enumerate(pieces) if piece.kind == CONTROL}
     return define(
         pieces,
@@ -110,7 +110,7 @@ def read(data: bytes) -> Definition:
 
 
 def define(
-    pieces: Sequence[Piece], *, unigram: bool, bos_id: int | None, eos_id: int | None, options: dict[str, Any]
+    pieces: Sequence[ScoredToken], *, unigram: bool, bos_id: int | None, eos_id: int | None, options: dict[str, Any]
 ) -> Definition:
     """`options` are those of the SentencePiece normalizer and decoder."""
     for index, piece in enumerate(pieces):
@@ -139,7 +139,7 @@ def define(
     return Definition(settings, pack_vocabulary([piece.text for piece in pieces]) | tables)
 
 
-def _bpe(pieces: Sequence[Piece]) -> tuple[dict[str, Any], Tables]:
+def _bpe(pieces: Sequence[ScoredToken]) -> tuple[dict[str, Any], Tables]:
     ranks = {score: rank for rank, score in enumerate(sorted({piece.score for piece in pieces}, reverse=True))}
     model = {
         "type": "RankedBPE",
@@ -151,8 +151,8 @@ def _bpe(pieces: Sequence[Piece]) -> tuple[dict[str, Any], Tables]:
     return model, {"ranks": array("I", [ranks[p.score] if p.kind in merging else NO_MERGE for p in pieces])}
 
 
-def _unigram(pieces: Sequence[Piece]) -> tuple[dict[str, Any], Tables]:
-    def score(piece: Piece) -> float:
+def _unigram(pieces: Sequence[ScoredToken]) -> tuple[dict[str, Any], Tables]:
+    def score(piece: ScoredToken) -> float:
         if piece.kind == USER_DEFINED:
             return 0.1 * (len(piece.text.encode()) - 1)  # a bonus, so that it beats any other way to cut its text
         return piece.score if piece.kind == NORMAL else -math.inf

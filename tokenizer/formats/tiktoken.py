@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 
 from tokenizer.added_tokens import AddedToken
-from tokenizer.byte_level import spell_bytes
+from tokenizer.byte_level import bytes_to_alphabet
 from tokenizer.definition import Definition
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields
@@ -73,7 +73,7 @@ def read_tekken(file: Fields) -> Definition:
 def _define(
     tokens: Iterable[bytes], first_id: int, pattern: str, special: list[AddedToken], bos_id: int, eos_id: int
 ) -> Definition:
-    spelt = [""] * first_id + list(map(spell_bytes, tokens))
+    spelt = [""] * first_id + list(map(bytes_to_alphabet, tokens))
     if len({token for token in spelt if len(token) == 1}) < 256:
         raise TokenizerError("some bytes have no token: the file is cut short or damaged. Get it again.")
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}

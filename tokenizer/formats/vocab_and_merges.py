@@ -17,7 +17,7 @@ _PATTERNS = {
 }
 
 
-def as_tokenizer_json(source: Source) -> dict[str, Any]:
+def combine_files(source: Source) -> dict[str, Any]:
     """The two files hold only the model. The stages follow from the class that tokenizer_config.json names."""
     config = source.settings(CONFIG)
     name = config.get("tokenizer_class", str, "").removesuffix("Fast")

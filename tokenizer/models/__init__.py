@@ -2,13 +2,13 @@
 
 from tokenizer.definition import Tables
 from tokenizer.fields import Fields
-from tokenizer.models.base import Model
+from tokenizer.models.base import SubwordModel
 from tokenizer.models.bpe import BPE
 from tokenizer.models.ranked_bpe import RankedBPE
 from tokenizer.models.unigram import Unigram
 from tokenizer.models.word_piece import WordLevel, WordPiece
 
-_MODELS: dict[str, type[Model]] = {
+_MODELS: dict[str, type[SubwordModel]] = {
     "BPE": BPE,
     "RankedBPE": RankedBPE,
     "Unigram": Unigram,
@@ -17,5 +17,5 @@ _MODELS: dict[str, type[Model]] = {
 }
 
 
-def build_model(fields: Fields, tables: Tables) -> Model:
+def build_model(fields: Fields, tables: Tables) -> SubwordModel:
     return _MODELS[fields.choice("type", _MODELS)](fields, tables)

@@ -9,7 +9,7 @@ from tokenizer.fields import Fields
 from tokenizer.models.vocabulary import Vocabulary
 
 
-class Model(ABC):
+class SubwordModel(ABC):
     # Cuts a word where no token can reach across, if the model knows such places. The pieces repeat; lines do not.
     subdivide: Callable[[str], list[str]] | None = None
 

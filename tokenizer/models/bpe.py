@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tokenizer.definition import Tables
 from tokenizer.fields import Fields
-from tokenizer.models.base import Model, no_unknown_token
+from tokenizer.models.base import SubwordModel, no_unknown_token
 from tokenizer.models.chains import END, PAIR
 from tokenizer.models.merging import NO_MERGE, WINDOW, merge_in_windows, word_cutter
 from tokenizer.models.vocabulary import as_bytes
@@ -28,7 +28,7 @@ def _rank_finder(tables: Tables) -> Callable[[int, int], int]:
     return rank_of
 
 
-class BPE(Model):
+class BPE(SubwordModel):
     def __init__(self, fields: Fields, tables: Tables) -> None:
         super().__init__(fields, tables)
         self._prefix = fields.get("continuing_subword_prefix", str, "")

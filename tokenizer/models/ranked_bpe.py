@@ -10,12 +10,12 @@ from operator import add
 
 from tokenizer.definition import Tables
 from tokenizer.fields import Fields
-from tokenizer.models.base import Model, no_unknown_token
+from tokenizer.models.base import SubwordModel, no_unknown_token
 from tokenizer.models.merging import NO_MERGE, WINDOW, glued_to_space, merge_in_windows, word_cutter
 from tokenizer.models.vocabulary import as_bytes
 
 
-class RankedBPE(Model):
+class RankedBPE(SubwordModel):
     def __init__(self, fields: Fields, tables: Tables) -> None:
         super().__init__(fields, tables)
         self._token_ranks = tables["ranks"]  # NO_MERGE for a token that text never becomes

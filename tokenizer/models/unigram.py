@@ -8,13 +8,13 @@ from math import inf
 from tokenizer.definition import Tables
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields
-from tokenizer.models.base import Model, no_unknown_token
+from tokenizer.models.base import SubwordModel, no_unknown_token
 from tokenizer.models.vocabulary import as_bytes, byte_ids
 
 UNKNOWN_PENALTY = 10.0
 
 
-class Unigram(Model):
+class Unigram(SubwordModel):
     def __init__(self, fields: Fields, tables: Tables) -> None:
         super().__init__(fields, tables)
         self._scores = tables["scores"]  # -inf for a token that text never becomes

@@ -5,10 +5,10 @@ from functools import cached_property
 
 from tokenizer.definition import Tables
 from tokenizer.fields import Fields
-from tokenizer.models.base import Model, no_unknown_token
+from tokenizer.models.base import SubwordModel, no_unknown_token
 
 
-class WordLevel(Model):
+class WordLevel(SubwordModel):
     def __init__(self, fields: Fields, tables: Tables) -> None:
         super().__init__(fields, tables)
         self._unknown_token = fields.get("unk_token", str)

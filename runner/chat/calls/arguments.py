@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runner.chat.calls.syntax import json_rule
-from runner.chat.calls.tagged import literal, tag_rule
+from runner.chat.calls.tagged import lark_string, tag_rule
 from runner.schemas.reading import Schema, map_schemas, resolved
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -93,13 +93,13 @@ class Rules:
     def text(self, schema: Schema, closing: str) -> str:
         """A string as it is, with no escapes, and then the tag that ends it."""
         if "const" in schema:
-            return f"{literal(schema['const'])} {self.tag(closing)}"
+            return f"{lark_string(schema['const'])} {self.tag(closing)}"
         lazy = "" if closing in self._special_tokens else "[lazy]"
         return self.add(f"/{_pattern(schema)}/ {self.tag(closing)}", lazy)
 
     def members(self, schema: Schema, written: dict[str, str], separator: str) -> str:
         """An object's properties in the order of `written`, which has the expression for each."""
-        required, gap = _required(schema), literal(separator) if separator else ""
+        required, gap = _required(schema), lark_string(separator) if separator else ""
         from_first = after_another = '""'
         for key, expression in reversed(written.items()):
             member = self.add(expression)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.chat.calls.arguments import Rules, alternatives, properties_of
-from runner.chat.calls.tagged import TaggedCalls, literal
+from runner.chat.calls.tagged import TaggedCalls, lark_string
 from runner.chat.tools import ToolCall, Toolset
 from runner.schemas.reading import Schema
 
@@ -31,7 +31,7 @@ class Gemma4Calls(TaggedCalls):
     @classmethod
     def body_rules(cls, toolset: Toolset, special_tokens: Mapping[str, int]) -> str:
         rules = Rules(special_tokens)
-        functions = (f"{literal(name)} {_Values(rules, toolset.schema(name)).whole()}" for name in toolset.allowed)
+        functions = (f"{lark_string(name)} {_Values(rules, toolset.schema(name)).whole()}" for name in toolset.allowed)
         return f'body: "call:" ({" | ".join(functions)})\n{rules}'
 
     def _read(self, text: str, tagged: bool) -> list[ToolCall]:
@@ -97,6 +97,6 @@ class _Values:
             member = self._rules.add(f'/[A-Za-z0-9_.-]+/ ":" {self._value(others)}')
             return f'({member} ("," {member})*)?'
         written = {
-            key: f"{literal(f'{key}:')} {self._value(properties[key])}" for key in sorted(properties, key=str.lower)
+            key: f"{lark_string(f'{key}:')} {self._value(properties[key])}" for key in sorted(properties, key=str.lower)
         }
         return self._rules.members(schema, written, ",")

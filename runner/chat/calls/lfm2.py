@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.chat.calls.arguments import Rules, alternatives, properties_of
 from runner.chat.calls.syntax import Shown
-from runner.chat.calls.tagged import JSON_STRING, TaggedCalls, literal, with_content
+from runner.chat.calls.tagged import JSON_STRING, TaggedCalls, lark_string, with_content
 from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
 from runner.chat.tools import ToolCall, Toolset
@@ -50,10 +50,10 @@ def _function_rule(rules: Rules, name: str, schema: Schema) -> str:
     def argument(key: str, part: Any) -> str:
         types = [each["type"] for each in alternatives(part, schema) if "const" not in each]
         values = [rules.json(part, schema), *(words for kind, words in _PYTHON_WORDS.items() if kind in types)]
-        return f"{literal(f'{key}=')} ({' | '.join(values)})"
+        return f"{lark_string(f'{key}=')} ({' | '.join(values)})"
 
     written = {key: argument(key, part) for key, part in properties_of(schema).items()}
-    return f'{literal(f"{name}(")} {rules.members(schema, written, ", ")} ")"'
+    return f'{lark_string(f"{name}(")} {rules.members(schema, written, ", ")} ")"'
 
 
 def _written(calls: list[ToolCall]) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from runner.chat.calls.syntax import Shown, json_list_rules, json_rule
-from runner.chat.calls.tagged import TaggedCalls, literal, tag_rule
+from runner.chat.calls.tagged import TaggedCalls, lark_string, tag_rule
 from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
 from runner.chat.tools import ToolCall, Toolset
@@ -31,7 +31,7 @@ class MistralCalls(TaggedCalls):
     def body_rules(cls, toolset: Toolset, special_tokens: Mapping[str, int]) -> str:
         call_id, arguments = (tag_rule(tag, special_tokens) for tag in (CALL_ID, ARGUMENTS))
         between = f"({call_id} /[A-Za-z0-9]{{9}}/)? {arguments}"
-        choices = (f"{literal(name)} {between} arguments_{index}" for index, name in enumerate(toolset.allowed))
+        choices = (f"{lark_string(name)} {between} arguments_{index}" for index, name in enumerate(toolset.allowed))
         rules = (f"arguments_{i}: {json_rule(toolset.schema(name))}\n" for i, name in enumerate(toolset.allowed))
         return f"body: {' | '.join(choices)}\n{''.join(rules)}"
 

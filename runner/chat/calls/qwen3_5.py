@@ -11,7 +11,7 @@ from typing import Any
 from runner.chat.calls.arguments import Rules, alternatives, json_type, properties_of
 from runner.chat.calls.hermes import CLOSE, OPEN
 from runner.chat.calls.lenient import read_value
-from runner.chat.calls.tagged import TaggedCalls, literal
+from runner.chat.calls.tagged import TaggedCalls, lark_string
 from runner.chat.tools import ToolCall, Toolset
 from runner.schemas.reading import Schema
 
@@ -49,13 +49,13 @@ def _function_rule(rules: Rules, name: str, schema: Schema) -> str:
         choices = alternatives(part, schema)
         values = [rules.text(each, _END_OF_VALUE) for each in choices if each["type"] == "string"]
         if others := [each for each in choices if each["type"] != "string"]:
-            values.append(f"{rules.json({'anyOf': others} if values else part, schema)} {literal(_END_OF_VALUE)}")
+            values.append(f"{rules.json({'anyOf': others} if values else part, schema)} {lark_string(_END_OF_VALUE)}")
         if any(each["type"] == "boolean" and "const" not in each for each in others):
-            values.append(f'("True" | "False") {literal(_END_OF_VALUE)}')  # as the template writes them
-        return literal(f"<parameter={key}>\n") + f' ({" | ".join(values)}) "\\n"'
+            values.append(f'("True" | "False") {lark_string(_END_OF_VALUE)}')  # as the template writes them
+        return lark_string(f"<parameter={key}>\n") + f' ({" | ".join(values)}) "\\n"'
 
     written = {key: parameter(key, part) for key, part in properties_of(schema).items()}
-    return literal(f"{name}>\n") + " " + rules.members(schema, written, "")
+    return lark_string(f"{name}>\n") + " " + rules.members(schema, written, "")
 
 
 def _typed(text: str, key: str, schema: Schema) -> Any:

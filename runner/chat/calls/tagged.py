@@ -33,7 +33,7 @@ class TaggedCalls(CallSyntax):
     def grammar(cls, toolset: Toolset, special_tokens: Mapping[str, int]) -> str:
         opening = tag_rule(cls.opening, special_tokens)
         closing = tag_rule(cls.closing, special_tokens) if cls.closing else ""
-        more = f"({literal(cls.between) if cls.between else ''} call)*" if toolset.parallel else ""
+        more = f"({lark_string(cls.between) if cls.between else ''} call)*" if toolset.parallel else ""
         return (
             f"calls: call {more}\n"
             f"call: {opening} body {closing}\n"
@@ -80,13 +80,13 @@ class TaggedCalls(CallSyntax):
         return text[: tag.start()], text[tag.end() if tag[1] == self.closing else tag.start() :]
 
 
-def literal(text: str) -> str:
+def lark_string(text: str) -> str:
     """As a Lark string."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def tag_rule(tag: str, special_tokens: Mapping[str, int]) -> str:
-    return f"<[{special_tokens[tag]}]>" if tag in special_tokens else literal(tag)
+    return f"<[{special_tokens[tag]}]>" if tag in special_tokens else lark_string(tag)
 
 
 def with_content(message: Message, *written_calls: str) -> Message:

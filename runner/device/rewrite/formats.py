@@ -24,7 +24,7 @@ def as_tokenizer_json(tokenizer: Tokenizer) -> Stage:
     listed = [{"id": t.id, "content": t.content} | {flag: getattr(t, flag) for flag in _FLAGS} for t in added]
     kind = settings["model"]["type"]
     if kind == "BPE":
-        spec = vocab_and_merges.as_tokenizer_json(source) if source.path.name == VOCABULARY else json.loads(source.data)
+        spec = vocab_and_merges.combine_files(source) if source.path.name == VOCABULARY else json.loads(source.data)
         own = {"added_tokens": listed, "post_processor": settings["post_processor"]}
         return spec | own | {"truncation": None, "padding": None}
     if kind != "RankedBPE":

@@ -14,7 +14,7 @@ from runner.device.runs.targets import Paths, llama_main_flags, too_slow
 from runner.errors import InputError
 from runner.sizes import spell_bytes
 from runner.sources.manifest import sha256
-from runner.validation.subject import Prompt
+from runner.validation.subject import RunnerPrompt
 
 DEFAULT_FOLDER = "/data/local/tmp/llama-main"
 _ABIS = {3: "x86", 40: "armeabi-v7a", 62: "x86_64", 183: "arm64-v8a", 243: "riscv64"}  # by ELF machine number
@@ -46,7 +46,7 @@ class Android:
         adb.output(f"{self._enter} && chmod 755 llama_main")
         self._write("watch.sh", _WATCH_MEMORY)
 
-    def run(self, app: App, prompt: Prompt, max_tokens: int) -> Output:
+    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
         flags = llama_main_flags(app.subject, self._install(app), prompt, max_tokens)
         # In a script, the prompt meets one shell and no limit on the length of an adb command.
         launch = f"LD_LIBRARY_PATH=. exec {shlex.join(['./llama_main', *flags])}"

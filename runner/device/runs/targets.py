@@ -13,7 +13,7 @@ from runner.device.app import App
 from runner.device.children import child_command
 from runner.device.runs.llama_main_output import Output, RunFailure, read_output, split_runs
 from runner.errors import InputError
-from runner.validation.subject import Prompt, Subject
+from runner.validation.subject import RunnerPrompt, Subject
 
 if TYPE_CHECKING:
     from runner.validation.picture_sample import PictureSample
@@ -27,7 +27,7 @@ class Target(Protocol):
     name: str
     is_device: bool  # it reads the tokenizer as an app does
 
-    def run(self, app: App, prompt: Prompt, max_tokens: int) -> Output:
+    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
         """One greedy generation. Raises RunFailure if only this run is lost."""
 
 
@@ -41,7 +41,7 @@ class Paths:
     prompt_file: str
 
 
-def llama_main_flags(subject: Subject, paths: Paths, prompt: Prompt, max_tokens: int) -> list[str]:
+def llama_main_flags(subject: Subject, paths: Paths, prompt: RunnerPrompt, max_tokens: int) -> list[str]:
     """The same on every target, so that their answers can be compared."""
     if "\0" in prompt.text:
         raise InputError("The prompt holds a NUL character, which no llama_main can be given. Remove it.")
@@ -67,7 +67,7 @@ class Desktop:
     def __init__(self, binary: Sequence[str] | None, timeout: float, name: str) -> None:
         self._binary, self._timeout, self.name, self.is_device = binary, timeout, name, bool(binary)
 
-    def run(self, app: App, prompt: Prompt, max_tokens: int) -> Output:
+    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
         subject = app.subject
         with tempfile.NamedTemporaryFile(buffering=0) as file:
             file.write(prompt.text.encode())
@@ -77,7 +77,7 @@ class Desktop:
         return read_output(prompt.text, done.returncode, done.stdout, done.stderr)
 
 
-def run_as_app(app: App, turns: Sequence[tuple[Prompt, int]]) -> list[Output | RunFailure]:
+def run_as_app(app: App, turns: Sequence[tuple[RunnerPrompt, int]]) -> list[Output | RunFailure]:
     """Each prompt with its most new tokens, on one TextLLMRunner of the wheel, given LlmModule's arguments."""
     subject = app.subject
     flags = [f"--model_path={subject.program.path}", f"--tokenizer_path={app.tokenizer}", "--temperature=0"]

@@ -18,11 +18,11 @@ from runner.errors import ModelError, RunnerError
 from runner.sizes import spell_bytes
 from runner.sources import Progress
 from runner.validation.agreement import greedy
-from runner.validation.subject import Prompt, Subject
+from runner.validation.subject import RunnerPrompt, Subject
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunSettings:
     repeats: int = 1
     cooldown: float = 0  # seconds between runs
     compare: bool = False  # with the desktop's own tokens
@@ -57,7 +57,7 @@ class Outcome:
 class Validation:
     """After `outcomes` ends, `lost` is the error that cut it short, if one did. Cases not reached are errors too."""
 
-    def __init__(self, target: Target, plan: Plan) -> None:
+    def __init__(self, target: Target, plan: RunSettings) -> None:
         self._target, self._plan = target, plan
         self._app: tuple[object, App] | None = None
         self._has_run = False
@@ -97,7 +97,7 @@ class Validation:
         if self._plan.compare:
             _compare(subject, prompt, budget, first, outcome)
 
-    def _run_once(self, app: App, prompt: Prompt, max_tokens: int) -> Output:
+    def _run_once(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
         if self._has_run:
             sleep(self._plan.cooldown)
         self._has_run = True
@@ -113,7 +113,7 @@ class Validation:
         return self._app[1]
 
 
-def _budget(subject: Subject, prompt: Prompt, max_tokens: int) -> int:
+def _budget(subject: Subject, prompt: RunnerPrompt, max_tokens: int) -> int:
     """The C++ runner can write past the cache, so it is never asked for more than fits."""
     try:
         return min(max_tokens, subject.room_after(prompt))
@@ -141,7 +141,7 @@ def _unmet(case: Case, text: str, outcome: Outcome) -> Iterator[str]:
         yield f"its peak was {spell_bytes(outcome.peak_memory)}, over the limit of {spell_bytes(case.max_memory)}"
 
 
-def _compare(subject: Subject, prompt: Prompt, max_tokens: int, output: Output, outcome: Outcome) -> None:
+def _compare(subject: Subject, prompt: RunnerPrompt, max_tokens: int, output: Output, outcome: Outcome) -> None:
     try:
         session = subject.open_session()
     except ModelError as error:
