@@ -55,7 +55,7 @@ _OPERAND_TYPES = [
     (V1_4, ("quantized_decomposed::embedding_",), 1, {"bfloat16"}, "bf16 scales in a quantized embedding"),
     (V1_4, _ATTENTION, 0, {"float16", "bfloat16"}, "attention in 16-bit floats"),
 ]
-XNNPACK_NODES_IN_1_0 = 44  # members of XNodeUnion; 1.1 added Sin, Copy and Cos
+XNNPACK_NODES_SINCE_1_1 = {"XNNSin", "XNNCopy", "XNNCos"}
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _method_needs(method: Method) -> Iterator[Need]:
     for since, operators, operand, types, what in _OPERAND_TYPES:
         if types & method.operand_types(operators, operand):
             yield Need(since, what)
-    if max(method.delegate_nodes(), default=0) > XNNPACK_NODES_IN_1_0:
+    if method.delegate_nodes() & XNNPACK_NODES_SINCE_1_1:
         yield Need(V1_1, "XNNPACK's Sin, Cos or Copy")
 
 

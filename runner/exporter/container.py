@@ -1,15 +1,13 @@
 """The .pte file: data is streamed to disk first, and the program then goes into the room left at the front."""
 
 import hashlib
-import struct
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from runner.exporter.flatbuffer import Table, program_schema
+from runner.program.writer import Fields, round_up, serialize_program
 
-ALIGNMENT = 128
 PAGE = 16384  # the largest page size among the platforms that map the file
 OVERREAD = 16  # XNNPACK's kernels may read this far past a buffer
 
@@ -20,10 +18,6 @@ class Span(NamedTuple):
     offset: int
     size: int
     digest: str = ""
-
-
-def round_up(size: int, step: int = ALIGNMENT) -> int:
-    return -(-size // step) * step
 
 
 class PteWriter:
@@ -55,23 +49,18 @@ class PteWriter:
         if key not in self._named:
             self._named[key] = self.segment(span)
 
-    def finish(self, plans: list[Table], constants: Span, constant_offsets: list[int]) -> None:
+    def finish(self, plans: list[Fields], constants: Span, constant_offsets: list[int]) -> None:
         constant_segment = {"segment_index": self.segment(constants), "offsets": constant_offsets}
-        program = program_schema().serialize(
-            {
-                "execution_plan": plans,
-                "constant_buffer": [],
-                "backend_delegate_data": [],
-                "segments": [{"offset": span.offset, "size": span.size} for span in self._segments],
-                "constant_segment": constant_segment,
-                "mutable_data_segments": [],
-                "named_data": [{"key": key, "segment_index": index} for key, index in self._named.items()],
-            }
-        )
-        size = len(program) + ALIGNMENT
-        assert size <= self._data_start, "the program outgrew the room kept for it"
-        # The extended header goes between the identifier and the rest, which moves the root table.
-        header = struct.pack("<4sIQQQ", b"eh00", 32, size, self._data_start, self.tell())
-        root, identifier = struct.unpack_from("<I4s", program)
+        program = {
+            "execution_plan": plans,
+            "constant_buffer": [],
+            "backend_delegate_data": [],
+            "segments": [{"offset": span.offset, "size": span.size} for span in self._segments],
+            "constant_segment": constant_segment,
+            "mutable_data_segments": [],
+            "named_data": [{"key": key, "segment_index": index} for key, index in self._named.items()],
+        }
+        data = serialize_program(program, self._data_start, self.tell())
+        assert len(data) <= self._data_start, "the program outgrew the room kept for it"
         self._file.seek(0)
-        self._file.write(struct.pack(f"<I4s{ALIGNMENT}s", root + ALIGNMENT, identifier, header) + program[8:])
+        self._file.write(data)

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.exporter.container import PteWriter
-from runner.exporter.flatbuffer import Table, program_schema
 from runner.exporter.network import Network
 from runner.exporter.ops import Lookback, Ops
 from runner.exporter.parameters import Embedding, Linear, Vector
 from runner.exporter.plan import Plan
 from runner.exporter.rope import Rope
 from runner.exporter.weights import Weights
-from runner.exporter.xnnpack import Delegate, Value, serialize_graph
+from runner.exporter.xnnpack import Delegate, Value
+from runner.program.file_schemas import SCALAR_TYPES
+from runner.program.writer import Fields, serialize_graph
 
 
 @dataclass(eq=False)
@@ -72,7 +73,7 @@ class Recorder(Ops[Traced]):
         self._open.output(result, self._output)
         self._end_delegate()
 
-    def finish(self, segments: dict[str, int]) -> Table:
+    def finish(self, segments: dict[str, int]) -> Fields:
         """Write the delegates. `segments` has each graph written so far, so that the methods share equal ones."""
         for delegate in self._delegates:
             graph = delegate.graph()
@@ -205,7 +206,7 @@ class Recorder(Ops[Traced]):
         out = plan.temporary([1, self.chunk, table.columns])
         name, limit = ("embedding_byte", 128) if kind == "q8" else ("embedding_4bit", 8)
         zero_points_and_range = map(plan.scalar, (None, -limit, limit - 1))
-        dtype = plan.scalar(program_schema().enum("ScalarType", "FLOAT"))
+        dtype = plan.scalar(SCALAR_TYPES["FLOAT"])
         operator = f"quantized_decomposed::{name}.dtype_out"
         return plan.call(operator, *rows, *zero_points_and_range, self.tokens, dtype, out)
 

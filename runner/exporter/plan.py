@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from runner.exporter.container import OVERREAD, round_up
-from runner.exporter.flatbuffer import Table
+from runner.exporter.container import OVERREAD
+from runner.program.file_schemas import XNNPACK_BACKEND
+from runner.program.writer import Fields, round_up
 
 SCRATCH, CACHES = 1, 2  # planned buffers; the caches have their own so that two methods can share it
 ITEM_BYTES = {"FLOAT": 4, "LONG": 8, "BOOL": 1, "CHAR": 1, "DOUBLE": 8}
@@ -30,7 +31,7 @@ def _planned_bytes(shape: Sequence[int], dtype: str) -> int:
     return round_up(math.prod(shape) * ITEM_BYTES[dtype] + OVERREAD)
 
 
-def _place(buffer: int, offset: int) -> Table:
+def _place(buffer: int, offset: int) -> Fields:
     high, low = divmod(offset, 2**32)
     return {"memory_id": buffer, "memory_offset_low": low, "memory_offset_high": high}
 
@@ -38,15 +39,15 @@ def _place(buffer: int, offset: int) -> Table:
 class Plan:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._values: list[tuple[str, Table]] = []
+        self._values: list[tuple[str, Fields]] = []
         self._constants: dict[Constant, int] = {}
         self._operators: dict[str, int] = {}
-        self._delegates: list[Table] = []
-        self._instructions: list[Table] = []
+        self._delegates: list[Fields] = []
+        self._instructions: list[Fields] = []
         self._buffer_sizes = [0, 0, 0]
         self._temporaries: dict[int, int] = {}  # the bytes of each
 
-    def _add(self, kind: str, table: Table) -> int:
+    def _add(self, kind: str, table: Fields) -> int:
         self._values.append((kind, table))
         return len(self._values) - 1
 
@@ -113,9 +114,9 @@ class Plan:
 
     def add_delegate(self, segment: int) -> None:
         blob = {"location": "SEGMENT", "index": segment}
-        self._delegates.append({"id": "XnnpackBackend", "processed": blob, "compile_specs": []})
+        self._delegates.append({"id": XNNPACK_BACKEND, "processed": blob, "compile_specs": []})
 
-    def _temporaries_of(self, instruction: Table) -> list[int]:
+    def _temporaries_of(self, instruction: Fields) -> list[int]:
         args = instruction["instr_args"][1].get("args", ())
         return [each for arg in args for each in self._values[arg][1].get("items", [arg]) if each in self._temporaries]
 
@@ -136,7 +137,7 @@ class Plan:
                 self._values[value][1]["allocation_info"] = _place(SCRATCH, start)
                 self._buffer_sizes[SCRATCH] = max(self._buffer_sizes[SCRATCH], start + size)
 
-    def finish(self, inputs: list[int], outputs: list[int]) -> Table:
+    def finish(self, inputs: list[int], outputs: list[int]) -> Fields:
         self._place_temporaries()
         operators = (operator.partition(".") for operator in self._operators)
         return {
@@ -152,7 +153,7 @@ class Plan:
         }
 
 
-def metadata_plan(name: str, value: Any) -> Table:
+def metadata_plan(name: str, value: Any) -> Fields:
     """A method that only returns a constant. A list becomes one output for each item."""
     plan = Plan(name)
     return plan.finish([], [plan.scalar(item) for item in (value if isinstance(value, list) else [value])])

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.exporter.constants import Constants
-from runner.exporter.flatbuffer import program_schema
 from runner.exporter.ops import Lookback
 from runner.exporter.plan import CACHES, Plan
 from runner.exporter.weights import Balance
+from runner.program.file_schemas import SCALAR_TYPES
 
 
 def cache_slots(window: int | None, context: int, chunk: int) -> int:
@@ -109,7 +109,7 @@ class StockCache:
 
     def _quantize(self, role: str, x: int) -> _Int8:
         plan, shape = self._plan, self._plan.shape(x)
-        int8 = plan.scalar(program_schema().enum("ScalarType", "CHAR"))
+        int8 = plan.scalar(SCALAR_TYPES["CHAR"])
 
         def for_each_head(dtype: str) -> int:
             return self._scratch(role, dtype, *shape[:-1], 1)

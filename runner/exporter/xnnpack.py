@@ -1,22 +1,20 @@
 """One XNNPACK delegate: the steps between two operators that keep state."""
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.exporter.container import PteWriter, Span, round_up
-from runner.exporter.flatbuffer import Table, xnnpack_schema
+from runner.exporter.container import PteWriter, Span
 from runner.exporter.matrices import Matrix
 from runner.exporter.plan import Plan
 from runner.exporter.quantize import GROUP
+from runner.program.writer import Fields
 
 NO_ID = 0xFFFFFFFF
 NAMED = 2**64 - 1  # the offset of data that lies outside the delegate
 INPUT, OUTPUT = 1, 2
-HEADER = struct.Struct("<4x4sHIIIQ2x")
 
 
 class Value(NamedTuple):
@@ -27,10 +25,10 @@ class Value(NamedTuple):
 class Delegate:
     def __init__(self, plan: Plan, container: PteWriter) -> None:
         self._plan, self._container = plan, container
-        self._tensors: list[Table] = []
-        self._quantization: dict[int, tuple[str, Table]] = {}
-        self._nodes: list[Table] = []
-        self._data: list[Table] = [{}]  # entry 0 stands for "not a constant"
+        self._tensors: list[Fields] = []
+        self._quantization: dict[int, tuple[str, Fields]] = {}
+        self._nodes: list[Fields] = []
+        self._data: list[Fields] = [{}]  # entry 0 stands for "not a constant"
         self._inputs: dict[int, Value] = {}
         self.args: list[int] = []
 
@@ -42,7 +40,7 @@ class Delegate:
     def output(self, value: Value, tensor: int) -> None:
         self._bind(value, tensor, OUTPUT)
 
-    def graph(self) -> Table:
+    def graph(self) -> Fields:
         values = (
             ("XNNQuantizedTensorValue", {"tensor_value": tensor, "quant_params": self._quantization[index]})
             if index in self._quantization
@@ -127,7 +125,7 @@ class Delegate:
         return len(self._data) - 1
 
     def _value(
-        self, shape: list[int], dtype: str = "fp32", quantization: tuple[str, Table] | None = None, data: int = 0
+        self, shape: list[int], dtype: str = "fp32", quantization: tuple[str, Fields] | None = None, data: int = 0
     ) -> Value:
         value = Value(len(self._tensors), shape)
         self._tensors.append(
@@ -153,9 +151,3 @@ class Delegate:
         node = (f"XNN{name}", fields | {"output_id": out.id})
         self._nodes.append({"xnode_union": node, "debug_handle": len(self._nodes)})
         return out
-
-
-def serialize_graph(graph: Table) -> bytes:
-    data = xnnpack_schema().serialize(graph)
-    end = round_up(HEADER.size + len(data), 16)
-    return (HEADER.pack(b"XH00", HEADER.size - 2, HEADER.size, len(data), end, 0) + data).ljust(end, b"\0")

@@ -1,18 +1,21 @@
 """The outside of a .pte or .ptd file: its magic, its header, and the segments that follow the flatbuffer."""
 
 import mmap
-import struct
 from pathlib import Path
 from typing import NamedTuple
 
 from runner.errors import ModelError
-from runner.program.flatbuffer import Table, parsing
+from runner.program import file_schemas
+from runner.program.flatbuffer import Schema, Table, parsing
 
-_KINDS = {b"ET12": "an ExecuTorch program (.pte)", b"FT01": "an ExecuTorch data file (.ptd)"}
+_KINDS = {
+    file_schemas.PROGRAM.identifier: "an ExecuTorch program (.pte)",
+    file_schemas.DATA_FILE.identifier: "an ExecuTorch data file (.ptd)",
+}
 
 
-class Container(NamedTuple):
-    """A mapped file whose every segment is known to lie inside it."""
+class MappedFile(NamedTuple):
+    """A file whose every segment is known to lie inside it."""
 
     path: Path
     data: mmap.mmap
@@ -20,21 +23,25 @@ class Container(NamedTuple):
     segments: list[tuple[int, int]]  # offset in the file, size
 
 
-def open_program(path: Path) -> Container:
-    data = _map(path, b"ET12")
-    with parsing(path):
-        # A program with no segments may have no extended header.
-        size, base = struct.unpack_from("<QQ", data, 16) if data[8:12] == b"eh00" else (0, 0)
-        _require(path, data, size)
-        return _with_segments(path, data, base, slot=4)
+def open_program(path: Path) -> MappedFile:
+    data = _map(path, file_schemas.PROGRAM.identifier)
+    magic, _, size, segments_start, _ = file_schemas.PROGRAM_HEADER.unpack_from(data, file_schemas.HEADER_OFFSET)
+    if magic != file_schemas.PROGRAM_MAGIC:  # a program with no segments may have no header
+        size = segments_start = 0
+    return _whole(path, data, file_schemas.PROGRAM, size, segments_start)
 
 
-def open_data_file(path: Path) -> Container:
-    data = _map(path, b"FT01")
+def open_data_file(path: Path) -> MappedFile:
+    data = _map(path, file_schemas.DATA_FILE.identifier)
+    _, _, start, size, segments_start, _ = file_schemas.DATA_FILE_HEADER.unpack_from(data, file_schemas.HEADER_OFFSET)
+    return _whole(path, data, file_schemas.DATA_FILE, start + size, segments_start)
+
+
+def data_keys(path: Path) -> set[str]:
+    """The names of the weights in a .ptd. Raises ModelError unless the file is whole."""
+    file = open_data_file(path)
     with parsing(path):
-        offset, size, base = struct.unpack_from("<QQQ", data, 16)
-        _require(path, data, offset + size)
-        return _with_segments(path, data, base, slot=1)
+        return {entry["key"] for entry in file.root["named_data"]}
 
 
 def _map(path: Path, magic: bytes) -> mmap.mmap:
@@ -44,7 +51,7 @@ def _map(path: Path, magic: bytes) -> mmap.mmap:
     try:
         with path.open("rb") as file:
             head = file.read(512)
-            if head[4:8] != magic or len(head) < 48:
+            if head[4:8] != magic or len(head) < file_schemas.HEADER_OFFSET + file_schemas.DATA_FILE_HEADER.size:
                 raise ModelError(f"{path} {_what_instead(head, magic)}")
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
@@ -71,8 +78,10 @@ def _require(path: Path, data: mmap.mmap, size: int) -> None:
         )
 
 
-def _with_segments(path: Path, data: mmap.mmap, base: int, slot: int) -> Container:
-    root = Table(data, 0)
-    segments = [(base + segment.scalar(0, "Q"), segment.scalar(1, "Q")) for segment in root.tables(slot)]
+def _whole(path: Path, data: mmap.mmap, schema: Schema, flatbuffer_end: int, segments_start: int) -> MappedFile:
+    _require(path, data, flatbuffer_end)
+    with parsing(path):
+        root = Table(schema, schema.root, data, 0)
+        segments = [(segments_start + segment["offset"], segment["size"]) for segment in root["segments"]]
     _require(path, data, max((offset + size for offset, size in segments if size), default=0))
-    return Container(path, data, root, segments)
+    return MappedFile(path, data, root, segments)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.program import xnnpack
-from runner.program.container import Container, open_program
+from runner.program.container import MappedFile, open_program
 from runner.program.flatbuffer import parsing
 from runner.program.method import Method
 
@@ -19,7 +19,7 @@ class Program:
     path: Path
     methods: dict[str, Method]
     metadata: dict[str, list[Any]]
-    _container: Container = field(repr=False)
+    _file: MappedFile = field(repr=False)
 
     def external_keys(self, methods: Iterable[str]) -> set[str]:
         """The weights that these methods need and that only a .ptd file can give."""
@@ -27,22 +27,22 @@ class Program:
         with parsing(self.path):
             for method in (self.methods[name] for name in methods):
                 needed.update(method.external_tensors(), *(xnnpack.weight_keys(g) for g in method.graphs() if g))
-            return needed - {entry.string(0) for entry in self._container.root.tables(7)}
+            return needed - {entry["key"] for entry in self._file.root["named_data"]}
 
     def segment_sizes(self) -> list[int]:
         """The bytes of each piece that the runtime loads by itself. Two pieces may share bytes of the file."""
-        return [size for _, size in self._container.segments]
+        return [size for _, size in self._file.segments]
 
 
 def read_program(path: str | PathLike[str]) -> Program:
     """Describe a .pte without loading its weights. Raises ModelError unless the file is a whole program."""
-    container = open_program(Path(path))
+    file = open_program(Path(path))
     methods, metadata = {}, {}
-    with parsing(container.path):
-        for plan in container.root.tables(1):
-            method = Method(container, plan)
+    with parsing(file.path):
+        for plan in file.root["execution_plan"]:
+            method = Method(file, plan)
             if (constants := method.constants()) is None:
                 methods[method.name] = method
             else:
                 metadata[method.name] = constants
-    return Program(container.path, methods, metadata, container)
+    return Program(file.path, methods, metadata, file)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from runner.errors import InputError, ModelError
 from runner.installation import require_full
-from runner.program import Program, xnnpack
-from runner.program.data_file import data_keys
+from runner.program import Program
+from runner.program.container import data_keys
+from runner.program.file_schemas import XNNPACK_BACKEND
 from runner.runtime import native
 from runner.runtime.interface import LoadRequest, Runtime
 from runner.runtime.machine import default_threads, memory_bytes
@@ -82,7 +83,7 @@ def prefers_native(choice: str) -> bool:
 
 def refuse_other_backends(program: Program) -> None:
     for method in program.methods.values():
-        for backend in set(method.backends) - {xnnpack.BACKEND}:
+        for backend in set(method.backends) - {XNNPACK_BACKEND}:
             raise ModelError(
                 f"{program.path} was exported for {backend} ({_TARGETS.get(backend, 'not a CPU backend that we know')})"
                 f" and cannot run on this CPU. Use that backend's own runner, or {_EXPORT_AGAIN}."

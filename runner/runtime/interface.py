@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.errors import ModelError
 from runner.program import Program
-from runner.program.data_file import data_keys
+from runner.program.container import data_keys
 
 
 class Runtime(Protocol):

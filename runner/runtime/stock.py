@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from runner.program.data_file import merge_data_files
+from runner.program.writer import merge_data_files
 from runner.runtime.interface import LoadRequest
 
 _LOG_MESSAGE = re.compile(r"\[\w+\.\w+:\d+\] (.+)")

@@ -19,6 +19,7 @@ from runner.device.releases import NEWEST, RELEASES, V1_0, V1_1, V1_2, V1_3, V1_
 from runner.device.runs.llama_main_output import RunFailure
 from runner.device.runs.targets import run_as_app
 from runner.errors import InputError, ModelError
+from runner.program.file_schemas import XNNPACK
 from runner.validation.agreement import greedy
 from runner.validation.subject import Subject
 from tests.exporter import families, tiny
@@ -92,8 +93,9 @@ def test_the_operators_and_nodes_of_each_wheel(use_release, exports):
         lacking = {name for name, since in releases.OPERATOR_SINCE.items() if since > release}
         assert newest - operators_after_loading(*exports) == lacking
         schema = (package / "backends/xnnpack/serialization/schema.fbs").read_text()
-        nodes = re.findall(r"^ *XNN\w+", re.findall(r"union XNodeUnion \{(.*?)\}", schema, re.S)[0], re.M)
-        assert len(nodes) == releases.XNNPACK_NODES_IN_1_0 + 3 * (release > V1_0)
+        nodes = re.findall(r"^ *(XNN\w+)", re.findall(r"union XNodeUnion \{(.*?)\}", schema, re.S)[0], re.M)
+        lacking = releases.XNNPACK_NODES_SINCE_1_1 if release == V1_0 else set()
+        assert set(XNNPACK.unions["XNodeUnion"]) - set(nodes) == lacking
 
 
 @pytest.mark.parametrize("release", WITH_RUNNER, ids=str)

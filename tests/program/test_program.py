@@ -6,7 +6,7 @@ import pytest
 from runner.errors import ModelError
 from runner.program import read_program
 from runner.program.caches import private_caches
-from runner.program.data_file import data_keys
+from runner.program.container import data_keys
 from tests.runtime.programs import program_size
 from tests.support import PTE
 

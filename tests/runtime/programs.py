@@ -6,8 +6,9 @@ import numpy as np
 
 from runner.exporter.container import PteWriter, Span
 from runner.exporter.plan import Plan
-from runner.exporter.xnnpack import NAMED, NO_ID, serialize_graph
+from runner.exporter.xnnpack import NAMED, NO_ID
 from runner.program import read_program
+from runner.program.writer import serialize_graph
 from runner.runtime import open_runtime
 
 TYPES = {"float32": "FLOAT", "float16": "HALF", "uint16": "BFLOAT16", "int8": "CHAR", "int64": "LONG", "bool": "BOOL"}

@@ -26,13 +26,15 @@ struct Bytes {
   }
 };
 
-// A field is named by its slot: its place in the schema, where a union takes two.
+// A field is given by its slot, which xnnpack_schema.h names.
 class Table {
  public:
   Table(Bytes buffer, size_t reference) : buffer_(buffer), at_(reference + buffer.read<uint32_t>(reference)) {}
 
   bool has(int slot) const { return field(slot) != 0; }
   template <class T = uint32_t> T scalar(int slot) const { return has(slot) ? buffer_.read<T>(field(slot)) : T{}; }
+  // Which member a union holds. That is stored in the slot before the member itself.
+  int member(int slot) const { return scalar<uint8_t>(slot - 1); }
   Table table(int slot) const {
     require(has(slot), kDamagedDelegate);
     return {buffer_, field(slot)};

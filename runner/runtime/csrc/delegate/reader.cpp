@@ -1,39 +1,42 @@
-// Slots and enumerations follow backends/xnnpack/serialization/schema.fbs in the executorch wheel.
+// From the flatbuffer of an XNNPACK delegate to a Graph, if our kernels can run all of it.
 #include <cmath>
 #include <map>
 #include <set>
 
 #include "graph.h"
+#include "xnnpack_schema.h"
 
 namespace llama_main {
 namespace {
+
+using namespace xnnpack;
 
 struct Unsupported {};
 void support(bool condition) {
   if (!condition) throw Unsupported{};
 }
 
-enum Datatype { kFp32 = 1, kQcint8 = 6, kQdint8 = 9, kQbint4 = 10 };
-enum Quantization { kPerChannel = 1, kPerToken = 3, kPerGroup = 4 };
-enum NodeType {
-  kFullyConnected = 2,
-  kStaticTranspose = 5,
-  kConvert = 18,
-  kStaticReshape = 20,
-  kConcatenate2 = 32,
-  kConcatenate3 = 33,
-  kConcatenate4 = 34,
-  kStaticSlice = 35,
-  kBatchMatrixMultiply = 37,
-};
-const std::map<int, Op> kBinary = {{1, Op::kAdd},       {8, Op::kDivide},    {12, Op::kMinimum},
-                                   {15, Op::kMultiply}, {16, Op::kSubtract}, {26, Op::kMaximum}};
-const std::map<int, Op> kUnary = {{4, Op::kSigmoid}, {17, Op::kFloor}, {22, Op::kSqrt},  {27, Op::kNegate},
-                                  {28, Op::kSquare}, {30, Op::kAbs},   {40, Op::kRsqrt}, {41, Op::kLog},
-                                  {42, Op::kGelu},   {43, Op::kTanh},  {44, Op::kExp},   {45, Op::kSin},
-                                  {46, Op::kCopy},   {47, Op::kCos}};
+const std::map<int, Op> kBinary = {{XNodeUnion::XNNAdd, Op::kAdd},           {XNodeUnion::XNNDiv, Op::kDivide},
+                                   {XNodeUnion::XNNMinimum, Op::kMinimum},   {XNodeUnion::XNNMultiply, Op::kMultiply},
+                                   {XNodeUnion::XNNSubtract, Op::kSubtract}, {XNodeUnion::XNNMaximum, Op::kMaximum}};
+const std::map<int, Op> kUnary = {{XNodeUnion::XNNSigmoid, Op::kSigmoid},
+                                  {XNodeUnion::XNNFloor, Op::kFloor},
+                                  {XNodeUnion::XNNSquareRoot, Op::kSqrt},
+                                  {XNodeUnion::XNNNegate, Op::kNegate},
+                                  {XNodeUnion::XNNSquare, Op::kSquare},
+                                  {XNodeUnion::XNNAbs, Op::kAbs},
+                                  {XNodeUnion::XNNReciprocalSquareRoot, Op::kRsqrt},
+                                  {XNodeUnion::XNNLog, Op::kLog},
+                                  {XNodeUnion::XNNGelu, Op::kGelu},
+                                  {XNodeUnion::XNNTanh, Op::kTanh},
+                                  {XNodeUnion::XNNExp, Op::kExp},
+                                  {XNodeUnion::XNNSin, Op::kSin},
+                                  {XNodeUnion::XNNCopy, Op::kCopy},
+                                  {XNodeUnion::XNNCos, Op::kCos}};
 constexpr uint32_t kNoValue = 0xFFFFFFFF;
-constexpr size_t kMaxColumns = 1 << 15;  // a longer row of bytes could overflow a 32-bit sum
+constexpr uint32_t kInputFlag = 1, kOutputFlag = 2;              // of a tensor that the call passes
+constexpr int kUnknownTensorField = XNNTensorValue::id_out + 1;  // a file that has one is left to XNNPACK
+constexpr size_t kMaxColumns = 1 << 15;                          // a longer row of bytes could overflow a 32-bit sum
 
 Shape read_shape(Bytes list) {
   Shape shape;
@@ -54,67 +57,79 @@ class Reader {
       : root_(flatbuffer, 0), constants_(constants), named_data_(named_data) {}
 
   Graph read() {
-    graph_.values.resize(root_.count(2));
+    graph_.values.resize(root_.count(XNNGraph::xvalues));
     written_.resize(graph_.values.size());
-    for (size_t i = 0; i < graph_.values.size(); i++) read_value(root_.item(2, i), i);
-    for (size_t i = 0; i < root_.count(1); i++) read_node(root_.item(1, i));
+    for (size_t i = 0; i < graph_.values.size(); i++) read_value(root_.item(XNNGraph::xvalues, i), i);
+    for (size_t i = 0; i < root_.count(XNNGraph::xnodes); i++) read_node(root_.item(XNNGraph::xnodes, i));
     for (size_t i = 0; i < graph_.values.size(); i++) support(graph_.values[i].kind != Value::kOutput || written_[i]);
     return std::move(graph_);
   }
 
  private:
   const uint8_t* constant(uint32_t index, size_t bytes) const {
-    support(root_.count(8) > 0);  // the oldest files keep constants another way
-    const Table entry = root_.item(8, index);
+    support(root_.count(XNNGraph::constant_data) > 0);  // the oldest files keep constants another way
+    const Table entry = root_.item(XNNGraph::constant_data, index);
+    const std::string_view name = entry.string(ConstantDataOffset::named_key);
     const Bytes data =
-        entry.string(2).empty() ? constants_.part(entry.scalar<uint64_t>(0), bytes) : named_data_(entry.string(2));
+        name.empty() ? constants_.part(entry.scalar<uint64_t>(ConstantDataOffset::offset), bytes) : named_data_(name);
     return data.part(0, bytes).data;
   }
 
   void read_value(Table entry, int index) {
-    const bool quantized = entry.scalar<uint8_t>(0) == 2;
-    const Table tensor = quantized ? entry.table(1).table(0) : entry.table(1);
-    const int type = tensor.scalar<int16_t>(0);
-    const uint32_t buffer = tensor.scalar(3), flags = tensor.scalar(5);
+    const bool quantized = entry.member(XValue::xvalue_union) == XValueUnion::XNNQuantizedTensorValue;
+    const Table member = entry.table(XValue::xvalue_union);
+    const Table tensor = quantized ? member.table(XNNQuantizedTensorValue::tensor_value) : member;
+    const int type = tensor.scalar<int16_t>(XNNTensorValue::datatype);
+    const uint32_t buffer = tensor.scalar(XNNTensorValue::constant_buffer_idx);
+    const uint32_t flags = tensor.scalar(XNNTensorValue::flags);
     Value& value = graph_.values[index];
-    value.shape = read_shape(tensor.vector(2));
-    require(indices_.emplace(tensor.scalar(6), index).second, kDamagedDelegate);
-    support(!tensor.has(7) && flags <= 2 && quantized == (type != kFp32) && !(flags && (buffer || quantized)));
+    value.shape = read_shape(tensor.vector(XNNTensorValue::dims));
+    require(indices_.emplace(tensor.scalar(XNNTensorValue::id_out), index).second, kDamagedDelegate);
+    support(!tensor.has(kUnknownTensorField) && quantized == (type != XNNDatatype::xnn_datatype_fp32));
+    support(flags <= kOutputFlag && !(flags && (buffer || quantized)));
     if (quantized) {
-      read_quantized(value, type, buffer, entry.table(1).scalar<uint8_t>(1), entry.table(1).table(2));
+      read_quantized(value, type, buffer, member);
     } else if (buffer) {
       value.kind = Value::kConstant;
       value.data = reinterpret_cast<const float*>(constant(buffer, value.shape.count() * sizeof(float)));
-      if (root_.item(8, buffer).string(2) == kHadamardName) hadamard_matrices_.insert(index);
+      if (root_.item(XNNGraph::constant_data, buffer).string(ConstantDataOffset::named_key) == kHadamardName)
+        hadamard_matrices_.insert(index);
     } else if (flags) {
-      value.kind = flags == 1 ? Value::kInput : Value::kOutput, value.argument = tensor.scalar(4);
+      value.kind = flags == kInputFlag ? Value::kInput : Value::kOutput;
+      value.argument = tensor.scalar(XNNTensorValue::external_id);
     }
-    written_[index] = buffer || flags == 1;
+    written_[index] = buffer || flags == kInputFlag;
   }
 
-  void read_quantized(Value& value, int type, uint32_t buffer, int scheme, Table parameters) const {
-    if (type == kQdint8) {
-      support(scheme == kPerToken && parameters.scalar(0) == 1 && !buffer);
+  void read_quantized(Value& value, int type, uint32_t buffer, Table quantized) const {
+    const int scheme = quantized.member(XNNQuantizedTensorValue::quant_params);
+    const Table parameters = quantized.table(XNNQuantizedTensorValue::quant_params);
+    if (type == XNNDatatype::xnn_datatype_qdint8) {
+      support(scheme == XNNQuantParams::PerTokenDynamicQuant && !buffer);
+      support(parameters.scalar(PerTokenDynamicQuant::num_nonbatch_dims) == 1);
       value.kind = Value::kQuantized;
       return;
     }
-    const bool grouped = type == kQbint4 && scheme == kPerGroup;
+    const bool grouped = type == XNNDatatype::xnn_datatype_qbint4 && scheme == XNNQuantParams::PerChannelGroupQuant;
+    const bool by_row = type == XNNDatatype::xnn_datatype_qcint8 && scheme == XNNQuantParams::PerChannelQuant;
     const size_t rows = value.shape.sizes[0], columns = value.shape.sizes[1];
-    support((grouped || (type == kQcint8 && scheme == kPerChannel)) && buffer && parameters.scalar(1) == 0);
+    // Both schemes start with the same two fields.
+    support((grouped || by_row) && buffer && parameters.scalar(PerChannelQuant::channel_dim) == 0);
     support(value.shape.rank == 2 && rows > 0 && rows < 1 << 30 && columns > 0 && columns <= kMaxColumns &&
             columns % kUnit == 0);
     value.kind = Value::kWeights;
     Matrix& m = value.weights.matrix;
     m.bits = grouped ? 4 : 8, m.rows = rows, m.columns = columns,
-    m.group = grouped ? parameters.scalar<int32_t>(2) : columns;
+    m.group = grouped ? parameters.scalar<int32_t>(PerChannelGroupQuant::group_size) : columns;
     support(m.group > 0 && m.group % kUnit == 0 && m.columns % m.group == 0);
     m.data = constant(buffer, rows * columns * m.bits / 8);
     const size_t count = rows * (columns / m.group);
-    if (const uint32_t scales = parameters.scalar(grouped ? 4 : 2)) {
+    const int scales_field = grouped ? int(PerChannelGroupQuant::scale_buffer_idx) : PerChannelQuant::scale_buffer_idx;
+    if (const uint32_t scales = parameters.scalar(scales_field)) {
       m.scales = constant(scales, count * (grouped ? 2 : 4));
       return;
     }
-    const Bytes inline_scales = parameters.vector(0).part(0, 4 * count);
+    const Bytes inline_scales = parameters.vector(PerChannelQuant::scale).part(0, 4 * count);
     if (grouped)
       for (size_t i = 0; i < count; i++) value.scales.push_back((inline_scales.read<uint32_t>(4 * i) + 0x8000) >> 16);
     m.scales = grouped ? static_cast<const void*>(value.scales.data()) : inline_scales.data;
@@ -140,58 +155,69 @@ class Reader {
     return index;
   }
 
-  // A node whose fields from `slot` on are its inputs, its output and its flags.
-  Node& add(Node::Kind kind, Table fields, int slot, int inputs) {
-    Node node{kind, {}, {}};
-    for (int i = 0; i < inputs; i++) node.in.push_back(input(fields.scalar(slot + i)));
-    node.out = {output(fields.scalar(slot + inputs))};
-    support(fields.scalar(slot + inputs + 1) == 0);
+  // A node with one input, whose table is a `Fields`.
+  template <class Fields = XNNNode1x1> Node& add_unary(Node::Kind kind, Table fields) {
+    Node node{kind, {input(fields.scalar(Fields::input_id))}, {output(fields.scalar(Fields::output_id))}};
+    support(fields.scalar(Fields::flags) == 0);
+    return graph_.nodes.emplace_back(node);
+  }
+
+  Node& add_binary(Node::Kind kind, Table fields) {
+    const int left = input(fields.scalar(XNNNode2x1::input1_id)), right = input(fields.scalar(XNNNode2x1::input2_id));
+    Node node{kind, {left, right}, {output(fields.scalar(XNNNode2x1::output_id))}};
+    support(fields.scalar(XNNNode2x1::flags) == 0);
     return graph_.nodes.emplace_back(node);
   }
 
   void read_node(Table entry) {
-    const int type = entry.scalar<uint8_t>(0);
-    const Table fields = entry.table(1);
-    if (entry.has(3))
-      support(entry.table(3).scalar<float>(0) == -INFINITY && entry.table(3).scalar<float>(1) == INFINITY);
+    const int type = entry.member(XNode::xnode_union);
+    const Table fields = entry.table(XNode::xnode_union);
+    if (entry.has(XNode::output_min_max)) {
+      const Table limits = entry.table(XNode::output_min_max);
+      support(limits.scalar<float>(OutputMinMax::output_min) == -INFINITY &&
+              limits.scalar<float>(OutputMinMax::output_max) == INFINITY);
+    }
     if (kUnary.count(type))
-      add(Node::kElementwise, fields, 0, 1).op = kUnary.at(type);
+      add_unary(Node::kElementwise, fields).op = kUnary.at(type);
     else if (kBinary.count(type))
-      add(Node::kElementwise, fields, 0, 2).op = kBinary.at(type);
-    else if (type == kStaticReshape)
-      add(Node::kReshape, fields, 2, 1).sizes = read_shape(fields.vector(1));
-    else if (type == kStaticTranspose)
-      add(Node::kTranspose, fields, 2, 1).sizes = read_shape(fields.vector(1));
-    else if (type == kStaticSlice)
+      add_binary(Node::kElementwise, fields).op = kBinary.at(type);
+    else if (type == XNodeUnion::XNNStaticReshape)
+      add_unary<XNNStaticReshape>(Node::kReshape, fields).sizes =
+          read_shape(fields.vector(XNNStaticReshape::new_shape));
+    else if (type == XNodeUnion::XNNStaticTranspose)
+      add_unary<XNNStaticTranspose>(Node::kTranspose, fields).sizes =
+          read_shape(fields.vector(XNNStaticTranspose::perm));
+    else if (type == XNodeUnion::XNNStaticSlice)
       read_slice(fields);
-    else if (type >= kConcatenate2 && type <= kConcatenate4)
-      read_concat(fields, type - kConcatenate2 + 2);
-    else if (type == kBatchMatrixMultiply)
+    else if (type >= XNodeUnion::XNNConcatenate2 && type <= XNodeUnion::XNNConcatenate4)
+      read_concat(fields, type - XNodeUnion::XNNConcatenate2 + 2);
+    else if (type == XNodeUnion::XNNBatchMatrixMultiply)
       read_outer_product(fields);
-    else if (type == kConvert)
+    else if (type == XNodeUnion::XNNConvert)
       read_convert(fields);
-    else if (type == kFullyConnected)
+    else if (type == XNodeUnion::XNNFullyConnected)
       read_fully_connected(fields);
     else
       throw Unsupported{};
   }
 
   void read_slice(Table fields) {
-    Node& node = add(Node::kSlice, fields, 3, 1);
-    node.offsets = read_shape(fields.vector(1)), node.sizes = read_shape(fields.vector(2));
+    Node& node = add_unary<XNNStaticSlice>(Node::kSlice, fields);
+    node.offsets = read_shape(fields.vector(XNNStaticSlice::offsets));
+    node.sizes = read_shape(fields.vector(XNNStaticSlice::sizes));
   }
 
   void read_concat(Table fields, int parts) {
     Node node{Node::kConcat, {}, {}};
-    for (int i = 0; i < parts; i++) node.in.push_back(input(fields.scalar(1 + i)));
-    node.out = {output(fields.scalar(5))}, node.axis = fields.scalar(0);
+    for (int i = 0; i < parts; i++) node.in.push_back(input(fields.scalar(XNNCat::input1_id + i)));
+    node.out = {output(fields.scalar(XNNCat::output_id))}, node.axis = fields.scalar(XNNCat::axis);
     support(node.axis >= 0 && node.axis < kMaxRank);
     graph_.nodes.push_back(node);
   }
 
   // How transformers computes rotary angles. Real batched products stay with XNNPACK.
   void read_outer_product(Table fields) {
-    Node& node = add(Node::kOuter, fields, 0, 2);
+    Node& node = add_binary(Node::kOuter, fields);
     const Shape& right = graph_.values[node.in[1]].shape;
     support(graph_.values[node.in[0]].shape.last() == 1 && right.rank >= 2 && right.sizes[right.rank - 2] == 1);
     node.op = Op::kMultiply;
@@ -199,32 +225,35 @@ class Reader {
 
   // Quantizing is part of our matrix product, so this only notes the source.
   void read_convert(Table fields) {
-    const int quantized = find(fields.scalar(1));
+    const int quantized = find(fields.scalar(XNNNode1x1::output_id));
     support(graph_.values[quantized].kind == Value::kQuantized);
-    support(sources_.emplace(quantized, input(fields.scalar(0))).second);
+    support(sources_.emplace(quantized, input(fields.scalar(XNNNode1x1::input_id))).second);
   }
 
   void read_fully_connected(Table fields) {
-    const int x = find(fields.scalar(0)), filter = find(fields.scalar(1));
-    const int bias = fields.scalar(2) == kNoValue ? -1 : find(fields.scalar(2));
+    const uint32_t input_id = fields.scalar(XNNFullyConnected::input1_id);
+    const uint32_t bias_id = fields.scalar(XNNFullyConnected::bias_id);
+    const uint32_t output_id = fields.scalar(XNNFullyConnected::output_id);
+    const int x = find(input_id), filter = find(fields.scalar(XNNFullyConnected::filter_id));
+    const int bias = bias_id == kNoValue ? -1 : find(bias_id);
     Value& weights = graph_.values[filter];
-    support(fields.scalar(4) == 0 && weights.shape.rank == 2);
+    support(fields.scalar(XNNFullyConnected::flags) == 0 && weights.shape.rank == 2);
     if (bias >= 0)
       support(graph_.values[bias].kind == Value::kConstant &&
               graph_.values[bias].shape.count() == weights.shape.sizes[0]);
     if (weights.kind == Value::kConstant && weights.shape.sizes[0] == 1) {
-      Node node{Node::kRowDot, {input(fields.scalar(0)), filter}, {output(fields.scalar(3))}};
+      Node node{Node::kRowDot, {input(input_id), filter}, {output(output_id)}};
       if (bias >= 0) node.in.push_back(bias);
       return graph_.nodes.push_back(node);
     }
     if (bias < 0 && hadamard_matrices_.count(filter))
-      return graph_.nodes.push_back({Node::kHadamard, {input(fields.scalar(0))}, {output(fields.scalar(3))}});
+      return graph_.nodes.push_back({Node::kHadamard, {input(input_id)}, {output(output_id)}});
     support(weights.kind == Value::kWeights && sources_.count(x));
     Value own = weights;  // a copy, because a matrix may be used again with another bias
     if (!own.scales.empty()) own.weights.matrix.scales = own.scales.data();
     own.weights.matrix.bias = bias < 0 ? nullptr : graph_.values[bias].data;
     graph_.values.push_back(std::move(own));
-    graph_.nodes.push_back({Node::kLinear, {sources_[x], int(graph_.values.size()) - 1}, {output(fields.scalar(3))}});
+    graph_.nodes.push_back({Node::kLinear, {sources_[x], int(graph_.values.size()) - 1}, {output(output_id)}});
   }
 
   Table root_;
@@ -240,11 +269,13 @@ class Reader {
 }  // namespace
 
 std::optional<Graph> read_graph(Bytes blob, const std::function<Bytes(std::string_view)>& named_data) {
-  if (std::memcmp(blob.part(4, 4).data, "XH00", 4) != 0) return std::nullopt;
-  const Bytes flatbuffer = blob.part(blob.read<uint32_t>(10), blob.read<uint32_t>(14));
-  const uint64_t size = blob.read<uint64_t>(22);
+  if (std::memcmp(blob.part(Header::magic, 4).data, "XH00", 4) != 0) return std::nullopt;
+  const Bytes flatbuffer =
+      blob.part(blob.read<uint32_t>(Header::flatbuffer_start), blob.read<uint32_t>(Header::flatbuffer_size));
+  const uint64_t size = blob.read<uint64_t>(Header::constants_size);
+  const Bytes constants = size ? blob.part(blob.read<uint32_t>(Header::constants_start), size) : Bytes{};
   try {
-    return Reader(flatbuffer, size ? blob.part(blob.read<uint32_t>(18), size) : Bytes{}, named_data).read();
+    return Reader(flatbuffer, constants, named_data).read();
   } catch (Unsupported) {
     return std::nullopt;
   }
