@@ -43,8 +43,8 @@ def is_embedding_model(folders: Sequence[Path], config: dict[str, Any]) -> bool:
 
 def check_config(config: dict[str, Any], name: str, context: int = DEFAULT_CONTEXT) -> None:
     """Raise ModelError if a checkpoint with this config.json cannot be exported. `name` is for the message."""
-    from runner.exporter.architectures import read_architecture, text_settings
     from runner.exporter.export import fit_context
+    from runner.exporter.families.architectures import read_architecture, text_settings
 
     fit_context(read_architecture(text_settings(config, name)), context, name)
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.errors import ModelError
-from runner.exporter.architectures import read_architecture, text_settings
 from runner.exporter.export import fit_context
+from runner.exporter.families.architectures import read_architecture, text_settings
 from runner.exporter.memory import CacheChoice, Footprint
-from runner.exporter.methods import CHUNK
-from runner.exporter.precision import choose_kinds, choose_quant
+from runner.exporter.quantizing.precision import choose_kinds, choose_quant
 from runner.exporter.recipe import Recipe
+from runner.exporter.recording.methods import CHUNK
 from runner.sizes import spell_bytes
 
 

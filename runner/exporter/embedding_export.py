@@ -12,13 +12,13 @@ from typing import Any
 from runner.cache import tokenizers_dir
 from runner.errors import InputError, ModelError
 from runner.exporter import MODULES
-from runner.exporter.architectures import FAMILIES, read_architecture, text_settings
-from runner.exporter.checkpoint import open_checkpoint
 from runner.exporter.encoder_export import write_text_encoder
 from runner.exporter.export import PROGRAM, fit_context, new_program, origin_metadata, write_decoder
+from runner.exporter.families.architectures import FAMILIES, read_architecture, text_settings
 from runner.exporter.families.bert import MODEL_TYPES, describe_bert, open_bert
+from runner.exporter.reading.checkpoint import open_checkpoint
+from runner.exporter.reading.sentence_transformers import SentenceSettings, read_settings
 from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
-from runner.exporter.sentence_transformers import SentenceSettings, read_settings
 from runner.exporter.settings import Settings
 from runner.files import read_object
 from runner.program.format import MAX_CONTEXT, NOTES_METADATA

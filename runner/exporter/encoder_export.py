@@ -5,19 +5,19 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from runner.exporter.checkpoint import StoredModel
-from runner.exporter.constants import Constants
-from runner.exporter.container import PteWriter
-from runner.exporter.encoder import TextEncoder
-from runner.exporter.encoder_methods import record_encoder
-from runner.exporter.encoder_smoothing import StoredEncoder, condition_encoder
-from runner.exporter.graph import Recorder
-from runner.exporter.matrices import Matrix, MatrixWriter, conversion_pool
-from runner.exporter.network import Network
-from runner.exporter.parameters import Embedding, Linear
-from runner.exporter.plan import metadata_plan
-from runner.exporter.smoothing import Conditioning
-from runner.exporter.weights import Weights
+from runner.exporter.network.encoder import TextEncoder
+from runner.exporter.network.network import Network
+from runner.exporter.network.parameters import Embedding, Linear
+from runner.exporter.quantizing.encoder_smoothing import StoredEncoder, condition_encoder
+from runner.exporter.quantizing.smoothing import Conditioning
+from runner.exporter.reading.checkpoint import StoredModel
+from runner.exporter.recording.encoder_methods import record_encoder
+from runner.exporter.recording.graph import Recorder
+from runner.exporter.recording.plan import metadata_plan
+from runner.exporter.writing.constants import Constants
+from runner.exporter.writing.container import PteWriter
+from runner.exporter.writing.matrices import Matrix, MatrixWriter, conversion_pool
+from runner.exporter.writing.weights import Weights
 from runner.program.format import ENCODER_METADATA
 from tokenizer import Tokenizer
 

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from runner.errors import ModelError
-from runner.exporter.calibration import Calibration, long_sample, short_sample
-from runner.exporter.checkpoint import Checkpoint, open_checkpoint
 from runner.exporter.companions import copy_companions
-from runner.exporter.container import PteWriter
-from runner.exporter.decoder import Architecture
 from runner.exporter.encoder_export import program_bytes
-from runner.exporter.grid import Grids
-from runner.exporter.matrices import conversion_pool
 from runner.exporter.memory import Footprint
-from runner.exporter.methods import CHUNK, record_methods
-from runner.exporter.plan import metadata_plan
-from runner.exporter.precision import choose_kinds, choose_quant
+from runner.exporter.network.decoder import Architecture
+from runner.exporter.quantizing.calibration import Calibration, long_sample, short_sample
+from runner.exporter.quantizing.grid import Grids
+from runner.exporter.quantizing.precision import choose_kinds, choose_quant
+from runner.exporter.reading.checkpoint import Checkpoint, open_checkpoint
 from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
-from runner.exporter.stock_cache import cache_slots
+from runner.exporter.recording.methods import CHUNK, record_methods
+from runner.exporter.recording.plan import metadata_plan
+from runner.exporter.recording.stock_cache import cache_slots
 from runner.exporter.vision import read_processor, write_tower
-from runner.exporter.weights import WeightWriter
+from runner.exporter.writing.container import PteWriter
+from runner.exporter.writing.matrices import conversion_pool
+from runner.exporter.writing.weights import WeightWriter
 from runner.program.format import NOTES_METADATA, RING_METADATA, LayerState
 from tokenizer import Tokenizer, TokenizerError
 
@@ -140,7 +140,7 @@ def _measure_costs(
     checkpoint: Checkpoint, sample: np.ndarray, progress: ReportProgress | None
 ) -> tuple[dict[str, float], ReportProgress | None]:
     """What each matrix costs at 4 bits, and where to report the progress of the rest of the export."""
-    from runner.exporter.sensitivity import measure_sensitivity  # it imports torch
+    from runner.exporter.quantizing.sensitivity import measure_sensitivity  # it imports torch
 
     total = checkpoint.model.count_parameters()
 

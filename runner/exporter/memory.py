@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runner.exporter.decoder import HEAD, Architecture
-from runner.exporter.encoder import VisionEncoder
-from runner.exporter.methods import CHUNK, LONGEST_PIECE
-from runner.exporter.parameters import Embedding, Linear
-from runner.exporter.precision import tower_quant
-from runner.exporter.quantize import GROUP
+from runner.exporter.network.decoder import HEAD, Architecture
+from runner.exporter.network.encoder import VisionEncoder
+from runner.exporter.network.parameters import Embedding, Linear
+from runner.exporter.quantizing.precision import tower_quant
+from runner.exporter.quantizing.quantize import GROUP
 from runner.exporter.recipe import CACHE_TYPES
-from runner.exporter.stock_cache import cache_slots
+from runner.exporter.recording.methods import CHUNK, LONGEST_PIECE
+from runner.exporter.recording.stock_cache import cache_slots
 from runner.program import Program
 from runner.program.flatbuffer import parsing
 from runner.program.format import (

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from runner.errors import ModelError
-from runner.exporter.checkpoint import Checkpoint, StoredModel, check_tensors
-from runner.exporter.container import PteWriter
-from runner.exporter.encoder import COLOURS, VisionEncoder
 from runner.exporter.encoder_export import EncoderWriter
 from runner.exporter.families.siglip import TOWER_PREFIXES, describe_tower
-from runner.exporter.precision import tower_quant
+from runner.exporter.network.encoder import COLOURS, VisionEncoder
+from runner.exporter.quantizing.precision import tower_quant
+from runner.exporter.reading.checkpoint import Checkpoint, StoredModel, check_tensors
+from runner.exporter.reading.tensors import Tensor
 from runner.exporter.settings import Settings
-from runner.exporter.tensors import Tensor
+from runner.exporter.writing.container import PteWriter
 from runner.files import read_object
 from runner.images.processor import LONGEST_EDGE, Processor
 from tokenizer import Tokenizer

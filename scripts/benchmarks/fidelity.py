@@ -15,8 +15,8 @@ import click
 import numpy as np
 
 from runner.exporter import export_checkpoint
-from runner.exporter.calibration import TEXT as CALIBRATION_TEXT
-from runner.exporter.checkpoint import open_checkpoint
+from runner.exporter.quantizing.calibration import TEXT as CALIBRATION_TEXT
+from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.generation import Session
 from runner.program import read_program
 from runner.validation.fidelity import SAMPLE, WINDOW, Fidelity, compare, cut_windows, predict, scored_tokens

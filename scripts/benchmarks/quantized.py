@@ -70,5 +70,5 @@ def command(checkpoint: str, text: Path, count: int) -> None:
     show("torchao, in PyTorch", _in_torch(quantized, windows))
     show("llama-main, from torchao's file", _exported(quantized, tokenizer, windows))
     show("llama-main, from the weights as bf16 floats", _exported(floats.bfloat16(), tokenizer, windows))
-    with mock.patch("runner.exporter.grid.find_grid", return_value=None):
+    with mock.patch("runner.exporter.quantizing.grid.find_grid", return_value=None):
         show("llama-main, made to round them again", _exported(floats, tokenizer, windows))

@@ -19,10 +19,10 @@ import numpy as np
 
 from runner.device.folder import DEVICE_FOLDER, TOKENIZER_FILE, write_device_folder
 from runner.exporter import CACHE_TYPES, QUANTS, export_checkpoint
-from runner.exporter.architectures import read_architecture, text_settings
-from runner.exporter.decoder import HEAD
+from runner.exporter.families.architectures import read_architecture, text_settings
 from runner.exporter.memory import CacheChoice, Footprint
-from runner.exporter.quantize import to_bf16
+from runner.exporter.network.decoder import HEAD
+from runner.exporter.quantizing.quantize import to_bf16
 from runner.files import read_object, read_text
 from runner.images.processor import Processor
 from runner.program import read_program

@@ -115,7 +115,7 @@ def test_our_exports_run_on_each_release_with_its_seq_len(use_release, exports, 
 
 def test_bf16_embedding_scales_need_1_4(use_release, tmp_path, monkeypatch, capfd):
     """As release 1 wrote an untied q4 export."""
-    from runner.exporter import plan
+    from runner.exporter.recording import plan
 
     written = plan.Plan.constant
     monkeypatch.setattr(

@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import runner
 from runner import ContextError, InputError, ModelError
-from runner.exporter.sentence_transformers import read_settings
+from runner.exporter.reading.sentence_transformers import read_settings
 from runner.program.pipeline import POOLINGS
 from tests.embedding.support import LONGEST, TEXTS, assert_close, copy, reference, save_bert, save_decoder
 from tests.exporter import families, tiny

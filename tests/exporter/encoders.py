@@ -3,13 +3,13 @@
 import torch
 import transformers
 
-from runner.exporter.checkpoint import open_checkpoint
-from runner.exporter.constants import Constants
-from runner.exporter.container import PteWriter
 from runner.exporter.encoder_export import EncoderWriter, program_bytes, write_text_encoder
 from runner.exporter.families.bert import open_bert
-from runner.exporter.matrices import conversion_pool
+from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.exporter.vision import open_tower
+from runner.exporter.writing.constants import Constants
+from runner.exporter.writing.container import PteWriter
+from runner.exporter.writing.matrices import conversion_pool
 from tests.exporter import tiny
 
 LAYERS = {"hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -5,10 +5,10 @@ from unittest import mock
 import numpy as np
 import torch
 
-from runner.exporter import hadamard
-from runner.exporter.parameters import Embedding
-from runner.exporter.quantize import GROUP, from_bf16
-from runner.exporter.weights import WeightWriter
+from runner.exporter.network.parameters import Embedding
+from runner.exporter.quantizing import hadamard
+from runner.exporter.quantizing.quantize import GROUP, from_bf16
+from runner.exporter.writing.weights import WeightWriter
 from tests.exporter import tiny
 
 

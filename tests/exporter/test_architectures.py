@@ -5,8 +5,8 @@ import pytest
 import tokenizers
 import transformers
 
-from runner.exporter.calibration import Calibration
-from runner.exporter.checkpoint import open_checkpoint
+from runner.exporter.quantizing.calibration import Calibration
+from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.generation import Engine, Options, collect
 from runner.program import read_program
 from tests.exporter import families, tiny

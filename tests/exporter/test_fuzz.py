@@ -10,9 +10,9 @@ import pytest
 
 from runner.errors import ModelError
 from runner.exporter import check_config
-from runner.exporter.architectures import FAMILIES
-from runner.exporter.checkpoint import open_checkpoint
-from runner.exporter.tensors import read_all
+from runner.exporter.families.architectures import FAMILIES
+from runner.exporter.reading.checkpoint import open_checkpoint
+from runner.exporter.reading.tensors import read_all
 from tests.exporter import tiny
 from tests.exporter.test_architectures import GEMMA_ROPE, LLAMA3, OLD_CONFIGS, YARN, longrope
 

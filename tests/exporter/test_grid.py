@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from runner.exporter.grid import Grid, find_grid, quantize_on_grid
-from runner.exporter.quantize import from_bf16
+from runner.exporter.quantizing.grid import Grid, find_grid, quantize_on_grid
+from runner.exporter.quantizing.quantize import from_bf16
 from runner.program import read_program
 from tests.exporter import tiny
 from tests.exporter.families import CASES

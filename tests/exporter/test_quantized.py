@@ -16,8 +16,8 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from torchao import quantization as ao
 
 from runner.errors import ModelError
-from runner.exporter.checkpoint import open_checkpoint
-from runner.exporter.tensors import read_all
+from runner.exporter.reading.checkpoint import open_checkpoint
+from runner.exporter.reading.tensors import read_all
 from runner.program import read_program
 from tests.exporter import tiny
 from tests.exporter.test_fuzz import accepts, mutate

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import runner
 from runner.errors import ModelError
-from runner.exporter.tensors import read_all, read_file
+from runner.exporter.reading.tensors import read_all, read_file
 from runner.program import read_program
 from tests.exporter import tiny
 from tests.exporter.test_fuzz import accepts

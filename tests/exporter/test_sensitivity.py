@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from runner.exporter.calibration import MAX_SEQUENCES, SEQUENCE, long_sample
-from runner.exporter.checkpoint import open_checkpoint
-from runner.exporter.precision import SMALL_MIXED_SHARE, choose_kinds
-from runner.exporter.sensitivity import ROUNDING_NOISE, measure_sensitivity
+from runner.exporter.quantizing.calibration import MAX_SEQUENCES, SEQUENCE, long_sample
+from runner.exporter.quantizing.precision import SMALL_MIXED_SHARE, choose_kinds
+from runner.exporter.quantizing.sensitivity import ROUNDING_NOISE, measure_sensitivity
+from runner.exporter.reading.checkpoint import open_checkpoint
 from tests.exporter import families, tiny
 from tests.support import PTE
 from tokenizer import Tokenizer

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import runner
-from runner.exporter.checkpoint import open_checkpoint
+from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.exporter.vision import read_processor
 from runner.images.processor import Processor
 from runner.images.resizing import resize

@@ -4,9 +4,9 @@ import struct
 
 import numpy as np
 
-from runner.exporter.container import PteWriter, Span
-from runner.exporter.plan import Plan
-from runner.exporter.xnnpack import NAMED, NO_ID
+from runner.exporter.recording.plan import Plan
+from runner.exporter.recording.xnnpack import NAMED, NO_ID
+from runner.exporter.writing.container import PteWriter, Span
 from runner.program import read_program
 from runner.program.writer import serialize_graph
 from runner.runtime import open_runtime

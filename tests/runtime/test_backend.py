@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from runner.errors import ModelError
-from runner.exporter.xnnpack import NO_ID
+from runner.exporter.recording.xnnpack import NO_ID
 from runner.program import read_program
 from runner.runtime import open_runtime
 from tests.runtime.programs import Graph

@@ -4,12 +4,12 @@ import operator
 import re
 from pathlib import Path
 
-from runner.exporter.checkpoint import StoredModel, check_tensors
-from runner.exporter.encoder import TextEncoder
 from runner.exporter.families.encoder_layout import EncoderLayout, Modules
-from runner.exporter.parameters import Embedding, Vector
+from runner.exporter.network.encoder import TextEncoder
+from runner.exporter.network.parameters import Embedding, Vector
+from runner.exporter.reading.checkpoint import StoredModel, check_tensors
+from runner.exporter.reading.tensors import Tensor, read_folder, require_floats
 from runner.exporter.settings import Settings
-from runner.exporter.tensors import Tensor, read_folder, require_floats
 from runner.files import read_object
 from runner.program.format import MAX_ENCODER_TOKENS
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runner.exporter.blocks.attention import Attention
-from runner.exporter.blocks.feed_forward import PlainFeedForward
 from runner.exporter.families.llama import MAX_LAYERS
-from runner.exporter.network import Layer
-from runner.exporter.ops import Lookback
-from runner.exporter.parameters import LayerNorm, Linear, Vector, input_scales
+from runner.exporter.network.blocks.attention import Attention
+from runner.exporter.network.blocks.feed_forward import PlainFeedForward
+from runner.exporter.network.network import Layer
+from runner.exporter.network.ops import Lookback
+from runner.exporter.network.parameters import LayerNorm, Linear, Vector, input_scales
 from runner.exporter.settings import Settings
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}

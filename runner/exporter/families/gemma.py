@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from runner.exporter.blocks.attention import Attention
-from runner.exporter.blocks.layer_input import LayerInput, Rescale
-from runner.exporter.decoder import Architecture
 from runner.exporter.families.llama import MAX_HEAD_DIM, LlamaLayout, prefix
-from runner.exporter.network import Layer
-from runner.exporter.parameters import Embedding, FusedRows, Linear, Norm, Vector, input_scales, parameters_of
-from runner.exporter.rope import read_rope
+from runner.exporter.network.blocks.attention import Attention
+from runner.exporter.network.blocks.layer_input import LayerInput, Rescale
+from runner.exporter.network.decoder import Architecture
+from runner.exporter.network.network import Layer
+from runner.exporter.network.parameters import Embedding, FusedRows, Linear, Norm, Vector, input_scales, parameters_of
+from runner.exporter.network.rope import read_rope
 from runner.exporter.settings import Settings
 
 

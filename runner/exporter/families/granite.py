@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from runner.exporter.decoder import Architecture
 from runner.exporter.families.llama import LlamaLayout
-from runner.exporter.network import Layer
-from runner.exporter.parameters import Norm
+from runner.exporter.network.decoder import Architecture
+from runner.exporter.network.network import Layer
+from runner.exporter.network.parameters import Norm
 from runner.exporter.settings import Settings
 
 

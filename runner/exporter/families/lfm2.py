@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from runner.exporter.blocks.attention import Attention
-from runner.exporter.blocks.convolution import ShortConvolution, oldest_first
-from runner.exporter.decoder import Architecture
 from runner.exporter.families.llama import LlamaLayout, prefix
-from runner.exporter.network import Layer
-from runner.exporter.parameters import Linear, Vector
+from runner.exporter.network.blocks.attention import Attention
+from runner.exporter.network.blocks.convolution import ShortConvolution, oldest_first
+from runner.exporter.network.decoder import Architecture
+from runner.exporter.network.network import Layer
+from runner.exporter.network.parameters import Linear, Vector
 from runner.exporter.settings import Settings
 from runner.program.format import MAX_TAPS
 

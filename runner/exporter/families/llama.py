@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from runner.exporter.blocks.attention import Attention
-from runner.exporter.blocks.feed_forward import FeedForward
-from runner.exporter.decoder import Architecture
-from runner.exporter.network import Layer
-from runner.exporter.ops import Lookback
-from runner.exporter.parameters import Linear, Norm
-from runner.exporter.rope import Rope, read_rope
+from runner.exporter.network.blocks.attention import Attention
+from runner.exporter.network.blocks.feed_forward import FeedForward
+from runner.exporter.network.decoder import Architecture
+from runner.exporter.network.network import Layer
+from runner.exporter.network.ops import Lookback
+from runner.exporter.network.parameters import Linear, Norm
+from runner.exporter.network.rope import Rope, read_rope
 from runner.exporter.settings import Settings
 
 MAX_LAYERS = 1024

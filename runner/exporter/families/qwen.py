@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from runner.exporter.blocks.attention import Attention
-from runner.exporter.blocks.convolution import oldest_first
-from runner.exporter.blocks.delta_net import DeltaNet
-from runner.exporter.decoder import Architecture
 from runner.exporter.families.llama import MAX_HEAD_DIM, LlamaLayout, prefix, uses_window
-from runner.exporter.parameters import Linear, Norm, Vector
+from runner.exporter.network.blocks.attention import Attention
+from runner.exporter.network.blocks.convolution import oldest_first
+from runner.exporter.network.blocks.delta_net import DeltaNet
+from runner.exporter.network.decoder import Architecture
+from runner.exporter.network.parameters import Linear, Norm, Vector
 from runner.exporter.settings import Settings
 from runner.program.format import MAX_TAPS
 

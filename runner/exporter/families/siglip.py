@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from runner.exporter.encoder import COLOURS, VisionEncoder
 from runner.exporter.families.encoder_layout import EncoderLayout, Modules
-from runner.exporter.parameters import Linear, Vector, input_scales
-from runner.exporter.quantize import GROUP
+from runner.exporter.network.encoder import COLOURS, VisionEncoder
+from runner.exporter.network.parameters import Linear, Vector, input_scales
+from runner.exporter.quantizing.quantize import GROUP
 from runner.exporter.settings import Settings
 from runner.program.format import MAX_ENCODER_TOKENS
 from runner.program.writer import round_up

@@ -1,0 +1,150 @@
+"""The families that we export, by model_type, and the way from a config.json to one of them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from runner.errors import ModelError
+from runner.exporter.families import gemma, granite, lfm2, llama, qwen, siglip
+from runner.exporter.families.advice import refuse_experts_and_mamba, unknown_family
+from runner.exporter.network.decoder import Architecture
+from runner.exporter.reading.quantized import check_quantization
+from runner.exporter.settings import Settings
+
+# What transformers assumes for a key that config.json leaves out. A multimodal Gemma's leaves out most.
+DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768}
+GEMMA3_DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "bos_token_id": 2,
+    "eos_token_id": 1,
+}
+GEMMA4_DEFAULTS = GEMMA3_DEFAULTS | {
+    "vocab_size": 262144,
+    "num_hidden_layers": 30,
+    "sliding_window": 512,
+    "vocab_size_per_layer_input": 262144,
+    "hidden_size_per_layer_input": 256,
+    "rope_parameters": {
+        "sliding_attention": {"rope_theta": 1e4},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+}
+QWEN3_5_DEFAULTS = {
+    "head_dim": 256,
+    "num_key_value_heads": 4,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+LFM2_DEFAULTS = {
+    "intermediate_size": 12288,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 128000,
+    "rope_theta": 1e6,
+    "norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+    "conv_L_cache": 3,
+    "block_multiple_of": 256,
+    "block_ffn_dim_multiplier": 1.0,
+    "block_auto_adjust_ff_dim": True,
+}
+MINISTRAL3_DEFAULTS = {
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16.0,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+MISTRAL_DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+PHI3_DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
+GRANITE4_DEFAULTS = {"max_position_embeddings": 2048, "shared_intermediate_size": 1024, "num_local_experts": 8}
+
+FAMILIES: dict[str, tuple[Callable[[Settings], Architecture], dict[str, Any]]] = {
+    "llama": (llama.llama, {"max_position_embeddings": 2048}),
+    "smollm3": (llama.smollm3, {"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": True}),
+    "qwen2": (qwen.qwen2, {"sliding_window": 4096}),
+    "qwen3": (qwen.qwen3, {"sliding_window": 4096, "head_dim": 128}),
+    "qwen3_5_text": (qwen.qwen3_5, QWEN3_5_DEFAULTS),
+    "gemma3_text": (gemma.gemma3, GEMMA3_DEFAULTS),
+    "gemma4_text": (gemma.gemma4, GEMMA4_DEFAULTS),
+    "mistral": (llama.mistral, MISTRAL_DEFAULTS),
+    "ministral3": (llama.ministral3, MINISTRAL3_DEFAULTS),
+    "phi3": (llama.phi3, PHI3_DEFAULTS),
+    "granite": (granite.granite, {"max_position_embeddings": 2048}),
+    "granitemoehybrid": (granite.granite4, GRANITE4_DEFAULTS),
+    "lfm2": (lfm2.lfm2, LFM2_DEFAULTS),
+}
+_HAS_TOWER = "llama_main_tower"  # its tower is exported too
+# Checkpoints that also see or hear, and what their text model is where its config does not say.
+MULTIMODAL: dict[str, dict[str, Any]] = {
+    "gemma3": {"model_type": "gemma3_text"},
+    "gemma4": {"model_type": "gemma4_text"},
+    "qwen3_5": {"model_type": "qwen3_5_text"},
+    "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
+    "lfm2_vl": {"model_type": "lfm2"},
+    "idefics3": {"model_type": "llama", _HAS_TOWER: True},
+    "smolvlm": {"model_type": "llama", _HAS_TOWER: True},
+}
+
+
+def text_settings(values: dict[str, Any], name: str) -> Settings:
+    """The language model's settings, with its family's defaults filled in."""
+    if not isinstance(values, dict):
+        raise ModelError(f"{name}: the config is not a JSON object. Download or save it again.")
+    inner = values.get("text_config")
+    if implied := MULTIMODAL.get(str(values.get("model_type"))):
+        outer = {key: value for key, value in values.items() if key != "model_type" and value is not None}
+        values = implied | Settings(values, name).section("text_config").values | outer
+    family = values.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        refuse_experts_and_mamba(Settings((inner if isinstance(inner, dict) else {}) | values, name))
+        raise unknown_family(
+            Settings(values, name), [*(each.removesuffix("_text") for each in FAMILIES), "idefics3", "smolvlm"]
+        )
+    return Settings(DEFAULTS | FAMILIES[family][1] | values, name)
+
+
+def read_architecture(config: Settings) -> Architecture:
+    refuse_experts_and_mamba(config)
+    check_quantization(config)
+    is_gemma4 = config.get("model_type") == "gemma4_text"
+    for key in ("attn_logit_softcapping", *["per_layer_config"] * (not is_gemma4)):
+        if config.get(key):
+            raise config.unsupported(key)
+    if config.get("use_bidirectional_attention", False) not in (False, "vision"):  # the latter only within an image
+        raise config.unsupported("use_bidirectional_attention")
+    if config.get("is_causal") is False:
+        raise config.unsupported("is_causal")
+    classes = config.get("architectures", [])
+    if not isinstance(classes, list) or any(str(name).endswith(("Classification", "Answering")) for name in classes):
+        raise config.unsupported("architectures", "Use a checkpoint that generates text.")
+    model = FAMILIES[config.get("model_type")][0](config)
+    if not config.get(_HAS_TOWER):
+        return model
+    if config.get("model_type") != "llama":
+        raise config.unsupported("model_type", "Use a checkpoint whose text model is a Llama, as SmolVLM's is.")
+    return replace(model, tower=siglip.describe_tower(config))

@@ -1,0 +1,49 @@
+"""What every block has."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from runner.exporter.network.ops import Ops, V
+from runner.exporter.network.parameters import Norm, Smoothing, Vector
+from runner.program.format import DeclaredState
+
+
+class Block(ABC):
+    """A frozen dataclass. Its tensors are the parameters among its fields."""
+
+    @abstractmethod
+    def forward(self, ops: Ops[V], x: V) -> V:
+        """The residual stream after this block."""
+
+    @abstractmethod
+    def smoothing(self) -> list[Smoothing]:
+        """Each of its matrices is a reader in one of these."""
+
+    def state(self) -> list[DeclaredState]:
+        """What it remembers of a sequence: an entry for each call of `attend`, `convolve` or `delta_rule`, in order."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Residual(Block):
+    """Adds something to the stream, which it reads through a norm. With `post_norm`, the norm takes the sum instead."""
+
+    norm: Norm
+    output_norm: Norm | None = None
+    post_norm: bool = False
+    input_scales: Vector | None = None  # for smoothing, where the norm's weight cannot take them
+
+    @property
+    def smoothing_source(self) -> Vector:
+        """What can rescale the channels that `update` is given."""
+        return self.input_scales or self.norm.weight
+
+    @abstractmethod
+    def update(self, ops: Ops[V], x: V) -> V: ...
+
+    def forward(self, ops: Ops[V], x: V) -> V:
+        read = x if self.post_norm else ops.norm(x, self.norm)
+        if self.input_scales:
+            read = ops.multiply(read, ops.vector(self.input_scales))
+        total = ops.add(x, ops.norm(self.update(ops, read), self.output_norm))
+        return ops.norm(total, self.norm) if self.post_norm else total

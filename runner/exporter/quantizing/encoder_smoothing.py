@@ -1,0 +1,75 @@
+"""How an encoder's matrices are prepared for 8 bits: the scales of smoothing.py, then the transform of hadamard.py.
+
+The rule differs from a decoder's. Rows count by their size, because a few large ones make BERT's outliers. And the
+sample is short texts, because those outliers sit in the two markers, and so a text of one word loses most.
+"""
+
+import numpy as np
+
+from runner.exporter.network.encoder import COLOURS, TextEncoder, VisionEncoder
+from runner.exporter.network.parameters import Linear, Smoothing, Vector
+from runner.exporter.quantizing import hadamard
+from runner.exporter.quantizing.calibration import short_sample
+from runner.exporter.quantizing.evaluator import Evaluator
+from runner.exporter.quantizing.smoothing import Conditioning
+from runner.exporter.reading.checkpoint import StoredModel
+from runner.exporter.reading.tensors import read_all
+from tokenizer import Tokenizer
+
+StoredEncoder = StoredModel[TextEncoder] | StoredModel[VisionEncoder]
+SAMPLE_TOKENS = 14  # in each text, between its markers
+# The fourth root of the ratio of the energies is best for the sample itself. A drawn picture is trusted half as far.
+TEXT_EXPONENT, PICTURE_EXPONENT = 0.25, 0.125
+
+
+def condition_encoder(
+    stored: StoredEncoder, tokenizer: Tokenizer | None
+) -> tuple[dict[Linear, Conditioning], dict[Vector, np.ndarray]]:
+    """How to prepare some of the matrices, and what to divide some vectors by. The other inputs have no outliers."""
+    model = stored.model
+    if isinstance(model, TextEncoder):
+        evaluator, exponent = Evaluator(stored, _sample_texts(model, tokenizer)), TEXT_EXPONENT
+    else:
+        evaluator, exponent = Evaluator(stored, _sample_picture(model.image_size)), PICTURE_EXPONENT
+    conditionings: dict[Linear, Conditioning] = {}
+    divisors: dict[Vector, np.ndarray] = {}
+
+    def smooth(smoothings: list[Smoothing], inputs: dict[Linear, np.ndarray]) -> None:
+        for readers, source, _ in smoothings:
+            if isinstance(source, Vector):
+                matrix = readers[-1]  # of an attention's three, the values' error counts most
+                ratio = _energy(inputs[matrix], floor=0.2) / _energy(read_all(stored.weight(matrix)), floor=0.01)
+                divisors[source] = columns = (ratio / np.median(ratio)) ** np.float32(exponent)
+                transformed = matrix.columns % hadamard.SIZE == 0
+                conditionings.update(dict.fromkeys(readers, Conditioning(columns, hadamard=transformed)))
+
+    for index, layer in enumerate(model.layers):
+        for block in layer:
+            smooth(block.smoothing(), evaluator.run(block, index))
+    if isinstance(model, VisionEncoder):
+        smooth([Smoothing((model.connector,), model.connector_scales)], evaluator.finish())
+    return conditionings, divisors
+
+
+def _energy(rows: np.ndarray, floor: float) -> np.ndarray:
+    """Of each column, plus `floor` times the median."""
+    energy = np.square(rows).mean(axis=0)
+    return energy + floor * np.median(energy) + 1e-12 * energy.max() + 1e-15
+
+
+def _sample_texts(model: TextEncoder, tokenizer: Tokenizer | None) -> np.ndarray:
+    ids, markers = short_sample(tokenizer, model.vocab_size)[0].tolist()[1:], tokenizer.encode("") if tokenizer else []
+    pieces = np.resize(ids, (len(ids) // SAMPLE_TOKENS + 1, SAMPLE_TOKENS)).tolist()
+    texts = np.array([markers[:1] + piece + markers[1:] for piece in pieces])
+    return np.minimum(texts[:, : model.longest], model.vocab_size - 1)
+
+
+def _sample_picture(size: int) -> np.ndarray:
+    """Overlapping discs of every size, which have a photograph's edges and spectrum. [1, 3, size, size], in -1..1."""
+    random, (y, x) = np.random.default_rng(0), np.ogrid[:size, :size]
+    picture = np.ones((size, size, COLOURS), np.float32)
+    for radius in size / 3 / np.arange(1, 200) ** 0.8:
+        row, column = random.uniform(0, size, 2)
+        colour = random.uniform(-0.7, 0.7) + random.uniform(-0.3, 0.3, COLOURS)
+        picture[(y - row) ** 2 + (x - column) ** 2 < radius**2] = colour
+    return picture.transpose(2, 0, 1)[None]

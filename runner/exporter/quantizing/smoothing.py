@@ -1,0 +1,137 @@
+"""Decide from a matrix's inputs how to prepare it for rounding.
+
+A few input channels are far larger than the rest. They multiply their column's rounding error, and they set the int8
+step of the whole token. Dividing such a channel by s and multiplying its column by s changes nothing in exact
+arithmetic and eases both (as in AWQ and SmoothQuant). The division costs nothing at run time: it goes into the norm's
+weights, or into the rows of the matrix that produces the channel. hadamard.py then spreads the outliers that are left.
+"""
+
+import functools
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from runner.exporter.network.network import Network
+from runner.exporter.network.parameters import Linear, Smoothing, Vector
+from runner.exporter.quantizing import hadamard
+from runner.exporter.quantizing.feedback import Feedback, error_feedback
+from runner.exporter.quantizing.quantize import GROUP
+from runner.exporter.reading.checkpoint import StoredModel
+from runner.exporter.reading.tensors import Tensor, row_blocks
+
+ONE = functools.partial(np.ones, 1, np.float32)
+FLOOR = 0.5  # of the median energy, added to each channel's: one that the text left quiet may not stay so
+# The output's error goes as sum(input_energy / s^2) * sum(weight_energy * s^2), which the fourth root of the ratio
+# of the energies minimizes.
+EXPONENT = 0.25
+SAMPLED_BLOCKS = 8
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    columns: np.ndarray = field(default_factory=ONE)  # multipliers
+    rows: np.ndarray = field(default_factory=ONE)
+    importance: np.ndarray = field(default_factory=ONE)  # the energy of each input channel, once divided by `columns`
+    hadamard: bool = False  # whether the input then goes through that transform, which evens out its channels
+    feedback: Feedback | None = None
+
+    def prepare_inputs(self, inputs: np.ndarray) -> np.ndarray:
+        """As the prepared matrix gets them."""
+        return hadamard.transform(inputs / self.columns) if self.hadamard else inputs / self.columns
+
+
+def condition(
+    checkpoint: StoredModel[Network],
+    smoothings: Iterable[Smoothing],
+    inputs: dict[Linear, np.ndarray],
+    *,
+    feedback: Container[str] = (),
+) -> tuple[dict[Linear, Conditioning], dict[Vector, np.ndarray]]:
+    """How to prepare each matrix, and what to divide each vector by.
+
+    `inputs` are [tokens, columns]. `feedback` names the matrices that are to be rounded with error feedback.
+    """
+    matrices: dict[Linear, Conditioning] = {}
+    divisors: dict[Vector, np.ndarray] = {}
+    for smoothing in smoothings:
+        readers, source, sharing = smoothing
+        if all(matrix.name in checkpoint.kept for matrix in readers):
+            matrices |= dict.fromkeys(readers, Conditioning())
+            continue
+        found = _condition(checkpoint, smoothing, inputs[readers[0]], any(each.name in feedback for each in readers))
+        matrices |= dict.fromkeys(readers, found)
+        divisor = found.columns.reshape(sharing)[:, 0].ravel() if sharing else found.columns
+        if isinstance(source, Vector):
+            divisors[source] = divisor
+        else:
+            matrices[source] = replace(matrices[source], rows=1 / divisor)
+    return matrices, divisors
+
+
+def balance_attention(queries: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+    """For an int8 cache: scales for the queries, then means and scales for the keys, each [1, 1, heads, head_dim].
+
+    Keys have channels that are large and nearly constant, which would set the step of the whole head. Softmax is
+    unchanged by taking one vector from every key, and the scores by moving a channel's scale from key to query.
+    """
+    tokens, kv_heads, head_dim = keys.shape
+    means = keys.mean(axis=0)
+    key_energy = np.square(keys - means).mean(axis=0)
+    query_energy = np.square(queries).reshape(tokens, kv_heads, -1, head_dim).mean(axis=(0, 2))
+    scales = np.stack([(_floored(k) / _floored(q)) ** 0.25 for k, q in zip(key_energy, query_energy, strict=True)])
+    query_scales = np.repeat(scales, queries.shape[1] // kv_heads, axis=0)
+    return [part[None, None] for part in (query_scales, means, 1 / scales)]
+
+
+def column_scales(
+    matrices: list[Tensor], inputs: np.ndarray, sharing: tuple[int, int, int] | None = None
+) -> np.ndarray:
+    """What to multiply the columns of these matrices by, and to divide their input's channels by."""
+    energy = _input_energy(inputs)
+    weight_energy = _floored(np.mean([_column_energy(matrix) for matrix in matrices], axis=0))
+    ratio = energy / weight_energy
+    if sharing:
+        ratio = energy.reshape(sharing).mean(axis=1) / weight_energy.reshape(sharing).mean(axis=1)
+        ratio = np.repeat(ratio, sharing[1], axis=0).ravel()
+    return (ratio / np.median(ratio)) ** np.float32(EXPONENT)
+
+
+def _condition(
+    checkpoint: StoredModel[Network], smoothing: Smoothing, inputs: np.ndarray, feedback: bool
+) -> Conditioning:
+    readers, source, sharing = smoothing
+    columns = column_scales([checkpoint.weight(matrix) for matrix in readers], inputs, sharing)
+    kept_reader = any(matrix.name in checkpoint.kept for matrix in readers)
+    if kept_reader or source.name in checkpoint.kept:
+        columns = np.ones_like(columns)
+    energy = _input_energy(inputs) / np.square(columns)
+    # What attention returns is an average, which has no outliers: there the transform would gain next to nothing.
+    averaged = isinstance(source, Linear) and sharing is not None
+    if kept_reader or averaged or len(columns) % hadamard.SIZE:
+        found = Conditioning(columns, importance=energy)
+    else:
+        found = Conditioning(columns, hadamard=True)
+    if not feedback:
+        return found
+    prior = energy.reshape(-1, 1, GROUP) * np.eye(GROUP, dtype=np.float32)
+    if found.hadamard:
+        prior = hadamard.MATRIX @ prior @ hadamard.MATRIX
+    return replace(found, feedback=error_feedback(found.prepare_inputs(inputs), prior))
+
+
+def _input_energy(inputs: np.ndarray) -> np.ndarray:
+    # Tokens count by their size, so the huge first one dominates in a few layers. Evening them out measured worse.
+    return _floored(np.einsum("ij,ij->j", inputs, inputs) / np.float32(len(inputs)))
+
+
+def _floored(energy: np.ndarray) -> np.ndarray:
+    return energy + FLOOR * np.median(energy) + 1e-12 * energy.max() + 1e-15
+
+
+def _column_energy(matrix: Tensor) -> np.ndarray:
+    """From a sample of the rows. Each has scales of its own, so only its shape counts, not its size."""
+    blocks = row_blocks(matrix)
+    sample = np.vstack([matrix.read(*block) for block in blocks[:: -(-len(blocks) // SAMPLED_BLOCKS)]])
+    energy = np.square(sample)
+    return (energy / (energy.mean(axis=1, keepdims=True) + 1e-30)).mean(axis=0)

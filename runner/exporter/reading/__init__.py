@@ -1,0 +1,1 @@
+"""A checkpoint's files to tensors: safetensors, pickles, quantized layouts and adapters."""

@@ -1,0 +1,173 @@
+"""A checkpoint's tensors, checked against what its architecture needs."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from runner.errors import ModelError
+from runner.exporter import ADAPTER_FILES
+from runner.exporter.families.architectures import read_architecture, text_settings
+from runner.exporter.families.siglip import TOWER_PREFIXES
+from runner.exporter.network.decoder import EMBEDDING, HEAD, Architecture
+from runner.exporter.network.network import Network
+from runner.exporter.network.parameters import Embedding, Linear, Shapes, Vector
+from runner.exporter.reading.adapter import Adapter
+from runner.exporter.reading.quantized import join_quantized
+from runner.exporter.reading.tensors import Rows, StoredTensor, Tensor, read_all, read_folder, row_blocks
+from runner.exporter.settings import Settings
+from runner.files import read_object
+
+# What sees or hears, Qwen3.5's extra head that predicts several tokens, and a buffer that old versions saved.
+_OTHER_MODULES = "vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|mtp"
+UNUSED = re.compile(rf"model\.({_OTHER_MODULES})\..*|.*\.rotary_emb\.inv_freq")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
+N = TypeVar("N", bound=Network, covariant=True)
+
+
+@dataclass(frozen=True)
+class StoredModel(Generic[N]):
+    config: Settings
+    model: N
+    tensors: dict[str, Tensor]
+    # The matrices and tables that are written with their own levels (grid.py). Nothing may rescale, rotate or tune one.
+    kept: frozenset[str] = frozenset()
+    notes: tuple[str, ...] = ()  # for the user, on what was left out
+
+    def weight(self, matrix: Linear | Embedding) -> Tensor:
+        return self._view(matrix, "weight") if isinstance(matrix, Linear) else self.tensors[f"{matrix.name}.weight"]
+
+    def bias(self, matrix: Linear | Embedding) -> np.ndarray | None:
+        return read_all(self._view(matrix, "bias")) if isinstance(matrix, Linear) and matrix.bias else None
+
+    def vectors(self) -> dict[Vector, np.ndarray]:
+        return {vector: self._read(vector) for vector in self.model.parameters if isinstance(vector, Vector)}
+
+    def _read(self, vector: Vector) -> np.ndarray:
+        stored = read_all(self.tensors[vector.name]) if vector.learned else np.ones(vector.shape, np.float32)
+        with np.errstate(over="ignore"):
+            values = (vector.convert(stored) + vector.offset) * np.float32(vector.scale)
+        if not np.isfinite(values).all():
+            raise ModelError(f"{self.config.name}: tensor {vector.name!r} overflows. Use an undamaged checkpoint.")
+        return values
+
+    def _view(self, matrix: Linear, kind: str) -> Tensor:
+        part = matrix.part
+        tensor = self.tensors[f"{matrix.module}.{kind}"]
+        return Rows(tensor, part.first, part.run, part.stride, (matrix.rows, *tensor.shape[1:])) if part else tensor
+
+
+Checkpoint = StoredModel[Architecture]  # whose vocabulary and tie follow the tensors, whatever the config says
+
+
+def open_checkpoint(folder: Path, adapter_folder: Path | None = None, *, has_head: bool = True) -> Checkpoint:
+    config = text_settings(read_object(folder / "config.json"), str(folder / "config.json"))
+    model = read_architecture(config)
+    if not has_head:
+        model = replace(model, has_head=False, tied=False, unused=model.unused | {f"{HEAD}.weight", f"{HEAD}.bias"})
+    adapter = Adapter(adapter_folder) if adapter_folder else None
+
+    def rename(stored_name: str) -> str | None:
+        name = _usual_name(stored_name)
+        return None if UNUSED.fullmatch(name) or name in model.unused else name
+
+    stored = {name: tensor for stored_name, tensor in read_folder(folder).items() if (name := rename(stored_name))}
+    _refuse_unmerged(folder, stored)
+    stored, notes = _without_other_heads(stored, model)
+    tensors = join_quantized(stored, config)
+    embedding, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+    if model.tied and (table := tensors.get(embedding) or tensors.get(head)):  # either may be the copy that was saved
+        tensors = {embedding: table, head: table} | tensors
+    if adapter:
+        model = replace(model, tied=model.tied and embedding in tensors and _equal(tensors[embedding], tensors[head]))
+        base, tensors = tensors, adapter.apply(tensors, model, rename)
+        model = _with_biases(model, tensors.keys() - base.keys())
+    elif any((folder / name).exists() for name in ADAPTER_FILES):
+        notes.append("The adapter beside the weights was taken as merged into them. If it is not, give them as --base.")
+
+    # A fine-tune may resize the vocabulary and leave vocab_size as it was, so the tensor decides.
+    rows = tensors[embedding].shape[:1] if embedding in tensors else ()
+    model = replace(model, vocab_size=max((1, *rows)))
+    of_tower = TOWER_PREFIXES if model.tower else ()  # `open_tower` checks those
+    of_decoder = {name: tensor for name, tensor in tensors.items() if not name.startswith(of_tower)}
+    check_tensors(adapter_folder or folder, of_decoder, model.stored())
+    _check_tables(folder, model)
+    model = replace(model, tied=has_head and _equal(tensors[embedding], tensors[head]))
+    return StoredModel(config, model, tensors, notes=tuple(notes))
+
+
+def _usual_name(name: str) -> str:
+    """A model may have been saved without the class that holds its head, or inside another."""
+    inner = _WRAPPERS.sub("", name)
+    return inner if inner.startswith(f"{HEAD}.") else f"model.{inner}"
+
+
+def _refuse_unmerged(folder: Path, stored: Iterable[str]) -> None:
+    if any(".lora_A." in name or ".base_layer." in name for name in stored):
+        raise ModelError(
+            f"{folder} holds a model with PEFT's layers still in it. "
+            "Save the adapter alone, or call merge_and_unload() before saving."
+        )
+
+
+def _without_other_heads(
+    stored: dict[str, StoredTensor], model: Architecture
+) -> tuple[dict[str, StoredTensor], list[str]]:
+    """Trainers leave such modules as a value head beside the model. They cannot change its logits."""
+
+    def module(name: str) -> str:
+        return name.removeprefix("model.").partition(".")[0]
+
+    known = set(map(module, [*model.stored(), *(TOWER_PREFIXES if model.tower else ())]))
+    others = dict.fromkeys(module(name) for name in stored if module(name) not in known)
+    notes = [f"{_some(others)} was left out, as no part of the language model."] if others else []
+    return {name: tensor for name, tensor in stored.items() if module(name) in known}, notes
+
+
+def _with_biases(holder: Any, biases: Collection[str]) -> Any:
+    """A copy in which the matrices that own these tensors have a bias. An adapter can add one."""
+    if isinstance(holder, Linear):
+        return replace(holder, bias=holder.bias or f"{holder.module}.bias" in biases)
+    if type(holder) is tuple:
+        return tuple(_with_biases(item, biases) for item in holder)
+    if is_dataclass(holder) and not isinstance(holder, type):
+        return replace(
+            holder, **{each.name: _with_biases(getattr(holder, each.name), biases) for each in fields(holder)}
+        )
+    return holder
+
+
+def check_tensors(folder: Path, tensors: dict[str, Tensor], expected: Shapes) -> None:
+    way_out = "Check that config.json and the weights belong together and are complete."
+    if missing := _some(name for name in expected if name not in tensors):
+        raise ModelError(f"{folder}: missing tensor {missing}. {way_out}")
+    if unexpected := _some(name for name in tensors if name not in expected):
+        raise ModelError(f"{folder}: unexpected tensor {unexpected}, which an export would ignore. {way_out}")
+    for name, shape in expected.items():
+        if tensors[name].shape != shape:
+            raise ModelError(f"{folder}: tensor {name!r} has shape {tensors[name].shape}, not {shape}. {way_out}")
+
+
+def _some(names: Iterable[str]) -> str:
+    found = list(names)
+    more = f" and {len(found) - 3} more" if len(found) > 3 else ""
+    return ", ".join(map(repr, found[:3])) + more
+
+
+def _check_tables(folder: Path, model: Architecture) -> None:
+    """The stock lookup does not check its ids."""
+    for table in model.matrices:
+        if isinstance(table, Embedding) and table.rows < model.vocab_size:
+            raise ModelError(
+                f"{folder}: {table.name} has {table.rows:,} rows, but the vocabulary has {model.vocab_size:,} tokens. "
+                "Resize it too, and save the model again."
+            )
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    if a is b or a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape:
+        return a is b
+    return all(np.array_equal(a.read(*rows), b.read(*rows)) for rows in row_blocks(a))

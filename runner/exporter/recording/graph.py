@@ -1,0 +1,216 @@
+"""Records a model's operations as a method: delegates, with an operator between them wherever state is kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner.exporter.network.network import Network
+from runner.exporter.network.ops import Lookback, Ops
+from runner.exporter.network.parameters import Embedding, Linear, Vector
+from runner.exporter.network.rope import Rope
+from runner.exporter.recording.plan import Plan
+from runner.exporter.recording.xnnpack import Delegate, Value
+from runner.exporter.writing.container import PteWriter
+from runner.exporter.writing.weights import Weights
+from runner.program.file_schemas import SCALAR_TYPES
+from runner.program.writer import Fields, serialize_graph
+
+
+@dataclass(eq=False)
+class Traced:
+    """A result. One that a delegate computes gets a tensor only when something outside that delegate needs it."""
+
+    tensor: int | None = None
+    source: tuple[Delegate, Value] | None = None
+    per_token: bool = True
+
+
+class Recorder(Ops[Traced]):
+    """What the methods share. They differ in where positions come from, and in who keeps the state."""
+
+    inputs: list[int]
+    position_tensor: int  # fp32 [1, tokens, 1, 1]
+
+    def __init__(self, name: str, model: Network, weights: Weights, container: PteWriter, chunk: int) -> None:
+        self.plan, self.model, self.weights, self.container = Plan(name), model, weights, container
+        self.chunk, self.tokens = chunk, self.plan.tensor([1, chunk], "LONG")
+        self._delegates: list[Delegate] = []
+        self._open = Delegate(self.plan, container)
+        self._states_left = len(model.state())
+        self._narrowed: dict[int, int] = {}
+        self._looked_up: dict[Embedding, Traced] = {}
+        self._rotations: dict[Rope, list[Traced]] = {}
+
+    # A method needs only those of the next four that its model calls.
+
+    def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None:
+        raise NotImplementedError
+
+    def _convolve(self, x: Traced, taps: np.ndarray) -> Traced:
+        raise NotImplementedError
+
+    def _delta_rule(self, operands: Sequence[Traced]) -> Traced:
+        raise NotImplementedError
+
+    def _wanted_rows(self, tensor: int) -> int:
+        """The tokens that get a result."""
+        return tensor
+
+    def record(self) -> None:
+        """This adds to the constant segment."""
+        x = self._embed()
+        for block in self.model.blocks():
+            x = block.forward(self, x)
+        self._return(self.model.result(self, x))
+
+    def _embed(self) -> Traced:
+        return self.model.embed(self)
+
+    def _return(self, x: Traced) -> None:
+        result = self._inside(x)
+        self._output = self.plan.tensor(result.shape, dynamic=len(result.shape) == 3)
+        self._open.output(result, self._output)
+        self._end_delegate()
+
+    def finish(self, segments: dict[str, int]) -> Fields:
+        """Write the delegates. `segments` has each graph written so far, so that the methods share equal ones."""
+        for delegate in self._delegates:
+            graph = delegate.graph()
+            key = repr(graph)
+            if key not in segments:
+                segments[key] = self.container.segment(self.container.write([serialize_graph(graph)]))
+            self.plan.add_delegate(segments[key])
+        return self.plan.finish(self.inputs, [self._output])
+
+    def op(self, name: str, *inputs: Traced) -> Traced:
+        return self._result(self._open.op(name, *map(self._inside, inputs)))
+
+    def vector(self, vector: Vector) -> Traced:
+        return self._constant(self.weights.vectors[vector])
+
+    def number(self, value: float) -> Traced:
+        return self._constant(np.array([value]))
+
+    def look_up(self, table: Embedding) -> Traced:
+        if table not in self._looked_up:
+            rows = Traced(self._call_embedding(table))
+            self._looked_up[table] = self._hadamard(rows) if self.weights.matrices[table.name].hadamard else rows
+        return self._looked_up[table]
+
+    def positions(self) -> Traced:
+        return Traced(self.position_tensor)
+
+    def rotations(self, rope: Rope) -> list[Traced]:
+        """For this call's tokens. Tables of every position would take memory, and save no time."""
+
+        def call(operator: str, *args: int) -> int:
+            return self.plan.call(
+                f"aten::{operator}.out", *args, self.plan.temporary([1, self.chunk, 1, rope.head_dim])
+            )
+
+        if rope not in self._rotations:
+            angles = call("mul", self.position_tensor, self._tensor(self._constant(rope.rates())))
+            tables = [call("cos", angles), call("sin", angles)]
+            if rope.amplitude != 1:
+                tables = [call("mul", table, self._tensor(self._constant(rope.amplitudes()))) for table in tables]
+            self._rotations[rope] = [Traced(table) for table in tables]
+        return self._rotations[rope]
+
+    def project(self, x: Traced, *matrices: Linear) -> list[Traced]:
+        written = [self.weights.matrices[matrix.name] for matrix in matrices]
+        x = self._hadamard(x) if written[0].hadamard else x
+        results = self._open.project(self._inside(x), written)
+        return [self._result(result) for result in results]
+
+    def mean(self, x: Traced, plus: float = 0.0) -> Traced:
+        # The schema has no mean along the last axis, but a matrix of one row computes it.
+        value = self._inside(x)
+        return self._result(self._open.project(value, [self.weights.averager(value.shape[-1], plus)])[0])
+
+    def reshape(self, x: Traced, axes: int, tail: list[int]) -> Traced:
+        return self._result(self._open.reshape(self._inside(x), axes, tail))
+
+    def rearrange(self, x: Traced, ranges: Sequence[tuple[int, int]]) -> Traced:
+        return self._result(self._open.rearrange(self._inside(x), ranges))
+
+    def regroup(self, x: Traced, axes: list[int], order: list[int], width: int) -> Traced:
+        return self._result(self._open.regroup(self._inside(x), axes, order, width))
+
+    def attend(self, q: Traced, new: Sequence[Traced], lookback: Lookback) -> Traced:
+        query = self._tensor(q)
+        out = self.plan.temporary(self.plan.shape(query))
+        self._attend(query, [self._tensor(each) for each in new], lookback, out)
+        return self._after_state(Traced(out)) if lookback.causal else Traced(out)
+
+    def convolve(self, x: Traced, taps: Vector, first_channel: int = 0) -> Traced:
+        channels = self.plan.shape(self._tensor(x))[-1]
+        weights = self.weights.vectors[taps][:, first_channel : first_channel + channels]
+        return self._after_state(self._convolve(x, weights))
+
+    def delta_rule(self, q: Traced, k: Traced, v: Traced, decay: Traced, beta: Traced) -> Traced:
+        return self._after_state(self._delta_rule([q, k, v, decay, beta]))
+
+    def _after_state(self, result: Traced) -> Traced:
+        """After the last state no token sees another, so `_inside` then takes only the rows that get logits."""
+        if self._states_left == 1:
+            self._tensor(result)
+        self._states_left -= 1
+        return result
+
+    def _hadamard(self, x: Traced) -> Traced:
+        value, matrix = self._inside(x), self.weights.hadamard_matrix()
+        width, size = value.shape[-1], matrix.shape[0]
+        (runs,) = self._open.project(self._open.reshape(value, 1, [width // size, size]), [matrix])
+        return self._result(self._open.reshape(runs, 2, [width]))
+
+    def _result(self, value: Value) -> Traced:
+        return Traced(source=(self._open, value))
+
+    def _constant(self, array: np.ndarray) -> Traced:
+        # A delegate's input, not its constant: the runtime frees those while Multiply still points to them.
+        return Traced(self.plan.constant(self.weights.constants.add(array)), per_token=False)
+
+    def _inside(self, x: Traced) -> Value:
+        """x as a value of the delegate that is being recorded."""
+        if x.source and x.source[0] is self._open:
+            return x.source[1]
+        tensor = self._tensor(x)
+        if x.per_token and not self._states_left:
+            if tensor not in self._narrowed:
+                self._narrowed[tensor] = self._wanted_rows(tensor)
+            tensor = self._narrowed[tensor]
+        return self._open.input(tensor)
+
+    def _tensor(self, x: Traced) -> int:
+        """x as a tensor that the next instruction can read."""
+        if x.tensor is None:
+            assert x.source
+            delegate, value = x.source
+            x.tensor = self.plan.temporary(value.shape)
+            delegate.output(value, x.tensor)
+            if delegate is self._open:
+                self._end_delegate()
+        return x.tensor
+
+    def _end_delegate(self) -> None:
+        self.plan.call_delegate(self._open.args)
+        self._delegates.append(self._open)
+        self._open = Delegate(self.plan, self.container)
+
+    def _call_embedding(self, table: Embedding) -> int:
+        plan, kind = self.plan, self.weights.matrices[table.name].kind
+        rows = [plan.constant(constant) for constant in self.weights.table(table)]
+        if kind == "fp32":
+            return self._call_float_embedding(rows[0], self.tokens)
+        out = plan.temporary([1, self.chunk, table.columns])
+        name, limit = ("embedding_byte", 128) if kind == "q8" else ("embedding_4bit", 8)
+        zero_points_and_range = map(plan.scalar, (None, -limit, limit - 1))
+        dtype = plan.scalar(SCALAR_TYPES["FLOAT"])
+        operator = f"quantized_decomposed::{name}.dtype_out"
+        return plan.call(operator, *rows, *zero_points_and_range, self.tokens, dtype, out)
+
+    def _call_float_embedding(self, rows: int, ids: int) -> int:
+        plan = self.plan
+        out = plan.temporary([1, self.chunk, plan.shape(rows)[1]])
+        return plan.call("aten::embedding.out", rows, ids, *map(plan.scalar, (-1, False, False)), out)

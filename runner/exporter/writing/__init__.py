@@ -1,0 +1,1 @@
+"""Streams the converted weights into the .pte, and notes where each lies."""

@@ -1,0 +1,102 @@
+"""Converts one matrix or table and streams it into the file, for decoders and encoders alike."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.exporter.network.network import Network
+from runner.exporter.network.parameters import Embedding, Linear
+from runner.exporter.quantizing import hadamard
+from runner.exporter.quantizing.feedback import quantize_q4_with_feedback
+from runner.exporter.quantizing.grid import quantize_on_grid
+from runner.exporter.quantizing.quantize import from_bf16, quantize_q4, quantize_q8
+from runner.exporter.quantizing.smoothing import Conditioning
+from runner.exporter.reading.checkpoint import StoredModel
+from runner.exporter.reading.tensors import BLOCK, Tensor, row_blocks
+from runner.exporter.writing.container import PteWriter, Span
+
+MAX_THREADS = 8  # past this the interpreter's lock is the limit
+FEEDBACK_BLOCK = 2**23  # weights; error feedback steps through columns, so it needs many rows at once
+BLOCKS_AHEAD = 32  # bounds the memory that converted blocks take while they wait for the disk
+
+
+class Matrix(NamedTuple):
+    kind: str
+    shape: tuple[int, ...]
+    data: Span
+    scales: Span | None = None
+    bias: Span | None = None
+    hadamard: bool = False  # its input, or a row that is looked up in it, must go through that transform
+
+
+def conversion_pool() -> Executor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
+
+
+class MatrixWriter:
+    def __init__(
+        self, checkpoint: StoredModel[Network], container: PteWriter, pool: Executor, advance: Callable[[int], None]
+    ) -> None:
+        """`advance` is told how many weights each matrix had."""
+        self._checkpoint, self._container, self._pool, self._advance = checkpoint, container, pool, advance
+
+    def write(self, matrix: Linear | Embedding, kind: str, conditioning: Conditioning) -> Matrix:
+        tensor = self._checkpoint.weight(matrix)
+        blocks = row_blocks(tensor, FEEDBACK_BLOCK if kind == "q4" and conditioning.feedback else BLOCK)
+        convert = functools.partial(
+            _convert, tensor, kind, None if matrix.name in self._checkpoint.kept else conditioning
+        )
+        scales: list[np.ndarray] = []
+
+        def chunks() -> Iterator[np.ndarray]:
+            for first in range(0, len(blocks), BLOCKS_AHEAD):
+                for data, block_scales in self._pool.map(convert, blocks[first : first + BLOCKS_AHEAD]):
+                    if block_scales is not None:
+                        if isinstance(matrix, Embedding) and kind == "q4":
+                            data, block_scales = _for_embedding_kernel(data, block_scales)
+                        scales.append(block_scales)
+                    yield data
+
+        data, bias = self._container.write(chunks()), self._checkpoint.bias(matrix)
+        self._advance(math.prod(tensor.shape))
+        return Matrix(
+            kind,
+            tensor.shape,
+            data,
+            self._container.write(scales) if scales else None,
+            None if bias is None else self._container.write([(bias * conditioning.rows).astype(np.float32)]),
+            conditioning.hadamard,
+        )
+
+
+def _for_embedding_kernel(data: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """It wants the even column in the high nibble, and before ExecuTorch 1.4 it takes no bf16 scales.
+
+    fp16 holds a bf16 scale exactly from 2^-17 to 65,280. Below that it is off by less than 2^-25.
+    """
+    return data << 4 | data >> 4, np.minimum(from_bf16(scales), np.finfo(np.float16).max).astype(np.float16)
+
+
+def _convert(
+    tensor: Tensor, kind: str, conditioning: Conditioning | None, block: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The data and the scales of a block of rows. A matrix that is kept has no conditioning."""
+    weight = tensor.read(*block)
+    if kind == "fp32":
+        return weight, None
+    if conditioning is None:
+        return quantize_on_grid(weight, kind)
+    weight *= conditioning.columns
+    weight *= np.broadcast_to(conditioning.rows, tensor.shape[0])[slice(*block), None]
+    if conditioning.hadamard:
+        weight = hadamard.undo(weight)
+    if kind == "q8":
+        return quantize_q8(weight)
+    if conditioning.feedback:
+        return quantize_q4_with_feedback(weight, conditioning.feedback)
+    return quantize_q4(weight, np.broadcast_to(conditioning.importance, tensor.shape[1]))

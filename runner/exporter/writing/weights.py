@@ -1,0 +1,128 @@
+"""Convert a checkpoint's tensors and stream them into the file, layer by layer."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.exporter.network.blocks.attention import Attention
+from runner.exporter.network.blocks.block import Block
+from runner.exporter.network.decoder import EMBEDDING, HEAD
+from runner.exporter.network.parameters import Embedding, Linear, Smoothing, Vector
+from runner.exporter.quantizing import hadamard
+from runner.exporter.quantizing.calibration import Calibration
+from runner.exporter.quantizing.quantize import GROUP
+from runner.exporter.quantizing.smoothing import Conditioning, balance_attention, condition
+from runner.exporter.reading.checkpoint import Checkpoint
+from runner.exporter.recipe import Recipe
+from runner.exporter.recording.plan import Constant
+from runner.exporter.writing.constants import Constants
+from runner.exporter.writing.container import PteWriter
+from runner.exporter.writing.matrices import Matrix, MatrixWriter
+
+
+class Balance(NamedTuple):
+    """What prepares a layer's queries and keys for int8: see `balance_attention`."""
+
+    query_scales: np.ndarray
+    key_means: np.ndarray
+    key_scales: np.ndarray
+
+
+@dataclass
+class Weights:
+    """Where the matrices lie in the file. The constant segment is still open, for what the methods turn out to need."""
+
+    matrices: dict[str, Matrix]  # by name, the tables included
+    vectors: dict[Vector, np.ndarray]  # once smoothed
+    balances: dict[str, Balance]  # by the name of an int8 cache
+    constants: Constants
+
+    def table(self, table: Embedding) -> list[Constant]:
+        """Its rows, and then its scales if it has any."""
+        kind, (rows, columns), data, scales, *_ = self.matrices[table.name]
+        register = self.constants.register
+        if scales is None:
+            return [register(data, (rows, columns))]
+        if kind == "q8":
+            return [register(data, (rows, columns), "CHAR"), register(scales, (rows,))]
+        return [register(data, (rows, columns // 2), "BYTE"), register(scales, (rows, columns // GROUP), "HALF")]
+
+    def averager(self, width: int, eps: float) -> Matrix:
+        """A matrix of one row that gives its input's mean, plus `eps`."""
+        row, bias = (self.constants.write(array) for array in (np.full(width, 1 / width), np.array([eps])))
+        return Matrix("fp32", (1, width), row, bias=bias if eps else None)
+
+    def hadamard_matrix(self) -> Matrix:
+        span = self.constants.write(hadamard.MATRIX)
+        return Matrix("fp32", hadamard.MATRIX.shape, span._replace(digest=hadamard.NAME))
+
+
+class WeightWriter:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        kinds: dict[str, str],
+        container: PteWriter,
+        pool: Executor,
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        self._checkpoint, self._kinds, self._container = checkpoint, kinds, container
+        self._writer = MatrixWriter(checkpoint, container, pool, self._advance)
+        self._recipe, self._vectors, model = recipe, checkpoint.vectors(), checkpoint.model
+        self._matrices: dict[str, Matrix] = {}
+        self._balances: dict[str, Balance] = {}
+        self._progress, self._total = progress, model.count_parameters()
+        written = (matrix for matrix in model.matrices if not (model.tied and matrix.name == HEAD))
+        self._done = self._total - sum(matrix.rows * matrix.columns for matrix in written)
+
+    def write(self, calibration: Calibration | None) -> Weights:
+        """There must be a calibration if the weights or the cache are quantized."""
+        model = self._checkpoint.model
+        for index, layer in enumerate(model.layers):
+            for block in layer:
+                self._write_block(block, index, calibration)
+        if model.has_head:
+            inputs = calibration.head_input() if calibration else {}
+            head = self._smooth([model.head_smoothing], inputs)[model.head]
+            if not model.tied:
+                self._write_matrix(model.head, head)
+
+        # The tables lie in the constant segment. A tied head points into it, at the embedding.
+        constants = Constants(self._container)
+        for table in model.matrices:
+            if isinstance(table, Embedding):
+                self._write_matrix(table, head if model.tied and table == model.embedding else Conditioning())
+        if model.tied:
+            self._matrices[HEAD] = self._matrices[model.embedding.name]
+            self._vectors[model.embedding_scales] /= head.columns
+        return Weights(self._matrices, self._vectors, self._balances, constants)
+
+    def _write_block(self, block: Block, layer: int, calibration: Calibration | None) -> None:
+        if calibration and self._recipe.kv == "q8" and isinstance(block, Attention) and block.key:
+            queries_and_keys = calibration.queries_and_keys(block, self._recipe.context)
+            with np.errstate(all="ignore"):  # running the block refuses activations that overflow
+                self._balances[block.lookback.cache] = Balance(*balance_attention(*queries_and_keys))
+        inputs = calibration.run(block, layer) if calibration else {}
+        for matrix, conditioning in self._smooth(block.smoothing(), inputs).items():
+            self._write_matrix(matrix, conditioning)
+
+    def _smooth(self, smoothings: list[Smoothing], inputs: dict[Linear, np.ndarray]) -> dict[Linear, Conditioning]:
+        if self._kinds[EMBEDDING] == "fp32":
+            return {matrix: Conditioning() for smoothing in smoothings for matrix in smoothing.readers}
+        feedback = [name for name, kind in self._kinds.items() if kind == "q4" and self._recipe.calibrate]
+        conditionings, divisors = condition(self._checkpoint, smoothings, inputs, feedback=feedback)
+        for vector, divisor in divisors.items():
+            self._vectors[vector] /= divisor
+        return conditionings
+
+    def _write_matrix(self, matrix: Linear | Embedding, conditioning: Conditioning) -> None:
+        self._matrices[matrix.name] = self._writer.write(matrix, self._kinds[matrix.name], conditioning)
+
+    def _advance(self, parameters: int) -> None:
+        self._done += parameters
+        if self._progress:
+            self._progress(self._done, self._total)
