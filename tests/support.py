@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 PTE = ROOT / "tests" / "fixtures" / "pte"
+RELEASE_2 = PTE.parent / "release-2"
 
 
 def llama_main(*args, **options):
@@ -23,6 +26,17 @@ def assert_refused(result, *words):
     assert len(result.stderr.splitlines()) == 1, result.stderr
     for word in words:
         assert str(word) in result.stderr, result.stderr
+
+
+def download(repo, *names):
+    """The folder with these files of a public model, in Hugging Face's cache. Skips the test if they cannot be had."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        paths = [hf_hub_download(repo, name) for name in names]
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        pytest.skip(f"{repo} is not in the cache, and cannot be downloaded from the Hub ({type(error).__name__})")
+    return Path(paths[0]).parent
 
 
 def unpack_tokenizer(family, parent):
