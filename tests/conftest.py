@@ -1,5 +1,7 @@
 import io
 import os
+import random
+import signal
 import subprocess
 import sys
 
@@ -13,6 +15,18 @@ from tests.support import SHARED
 def private_cache(tmp_path_factory):
     """No test reads or writes the user's own cache."""
     os.environ["LLAMA_MAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell starts a background job with SIGINT ignored, and every command that a test runs would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(params=range(int(os.environ.get("FUZZ_SEEDS", 1))), ids="fuzz{}".format)
+def rng(request):
+    """A fuzz test's random numbers, the same in every run. `FUZZ_SEEDS=50 pytest -k fuzz` runs each with 50 seeds."""
+    return random.Random(request.param)
 
 
 @pytest.fixture(scope="session")

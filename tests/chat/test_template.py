@@ -117,8 +117,8 @@ def test_the_end_of_turn_is_found(family, tokenizer):
 
 def test_one_bos_at_most(family, tokenizer):
     ids = PromptEncoder(load_template(family), tokenizer, 4096, "").encode([user("Hi")], None, {}).ids
-    if family.name in ("deepseek_v3", "gemma3", "llama3_2", "mistral_nemo"):
-        assert ids[0] == tokenizer.bos_id and ids.count(tokenizer.bos_id) == 1
+    starts_with_one = family.name in ("deepseek_v3", "gemma3", "llama3_2", "mistral_nemo", "smollm2")
+    assert [each == tokenizer.bos_id for each in ids[:2]] == [starts_with_one, False]
 
 
 def test_control_tokens_in_any_text_stay_text(family, tokenizer):

@@ -1,5 +1,6 @@
 """A transformers model with an export's rounded weights, and with XNNPACK's int8 activations."""
 
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,8 @@ from runner.exporter.network.parameters import Embedding
 from runner.exporter.quantizing import hadamard
 from runner.exporter.quantizing.quantize import GROUP, from_bf16
 from runner.exporter.writing.weights import WeightWriter
+from runner.generation.session import Session
+from runner.program import read_program
 from tests.exporter import tiny
 
 
@@ -39,6 +42,19 @@ def export_with_twin(folder, name, **options):
     for module, its_parts in parts.items():
         _replace_forward(model.get_submodule(module), its_parts)
     return path, model
+
+
+def assert_matches_twin(path, twin):
+    """Only an activation that lies within fp32's error of a rounding boundary can differ, and few prompts have one."""
+    prompts = np.reshape(tiny.IDS[:60], (10, 6))
+    with torch.no_grad():
+        expected = twin(torch.tensor(prompts)).logits.numpy()
+    for runtime in ("native", "stock"):
+        with closing(Session(read_program(path), runtime=runtime, kv="fp32", threads=1)) as session:
+            assert runtime == "stock" or session.runtime.delegate_counts()[1] == 0
+            found = np.array([next(session.all_logits(ids)) for ids in prompts.tolist()])
+        errors = np.abs(found - expected).max(axis=(1, 2)) / expected.std()
+        assert np.median(errors) < 1e-4 and errors.max() < 0.25
 
 
 def _restore(data, matrix, is_table):

@@ -10,6 +10,7 @@ from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.generation import Engine, Options, collect
 from runner.program import read_program
 from tests.exporter import families, tiny
+from tests.exporter.rounded import assert_matches_twin, export_with_twin
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -111,15 +112,16 @@ def test_executorchs_own_runner_gives_the_same_greedy_text(case, letters):
     assert "".join(pieces) == oracle.decode(new)
 
 
-@pytest.mark.parametrize("runtime", ["native", "stock"])
 @pytest.mark.parametrize("quant", ["q8", "q4"])
 @pytest.mark.parametrize("case", [name for name in CASES if name not in families.CASES], indirect=True)
-def test_quantized_exports_stay_close(case, quant, runtime):
-    """The deeper models of families.py magnify rounding. test_families.py holds them to the same rounded weights."""
+def test_quantized_exports_differ_by_their_rounding_alone(case, quant, monkeypatch):
+    """test_families.py has the deeper models, which magnify rounding."""
+    monkeypatch.setenv("LLAMA_MAIN_KERNELS", "own")
     folder, model, _ = case
+    path, twin = export_with_twin(folder, quant, quant=quant)
+    assert_matches_twin(path, twin)
     expected = tiny.logits_of(model)
-    error = tiny.run(tiny.export(folder, quant + runtime, quant=quant), runtime=runtime) - expected
-    assert error.std() / expected.std() < tiny.ROUNDING[quant]
+    assert (tiny.run(path) - expected).std() < tiny.ROUNDING[quant] * expected.std()
 
 
 OLD_CONFIGS = {

@@ -23,7 +23,7 @@ from runner.runtime import native
 from runner.sequences import Feed
 from runner.validation.delegates import survey_delegates
 from tests.exporter import families, tiny
-from tests.exporter.rounded import export_with_twin
+from tests.exporter.rounded import assert_matches_twin, export_with_twin
 
 pytestmark = pytest.mark.skipif(bool(native.unavailable()), reason="needs the native host")
 
@@ -67,16 +67,7 @@ def test_two_sequences_in_one_batch_match_transformers(checkpoints, name):
 @pytest.mark.parametrize("options", [{"quant": "q8"}, {"quant": "q4"}, {"quant": "q4", "calibrate": True}], ids=str)
 @pytest.mark.parametrize("name", ["granite4", "ministral3", "lfm2-biases", "qwen3.5-grouped", "gemma4"])
 def test_quantized_exports_match_pytorch_with_the_same_rounded_weights(checkpoints, name, options):
-    """Only an activation that lies within fp32's error of a rounding boundary can differ, and few prompts have one."""
-    path, twin = export_with_twin(checkpoints(name), f"twin{len(options)}{options['quant']}", **options)
-    prompts = [tiny.IDS[start : start + 6] for start in range(0, 60, 6)]
-    expected = np.array([tiny.logits_of(twin, ids) for ids in prompts])
-    for runtime in ("native", "stock"):
-        with open_session(path, runtime) as session:
-            assert runtime == "stock" or session.runtime.delegate_counts()[1] == 0
-            found = np.array([next(session.all_logits(ids)) for ids in prompts])
-        errors = np.abs(found - expected).max(axis=(1, 2)) / expected.std()
-        assert np.median(errors) < 1e-4 and errors.max() < 0.25
+    assert_matches_twin(*export_with_twin(checkpoints(name), f"twin{len(options)}{options['quant']}", **options))
 
 
 # Of each attention layer: 1 or 3 norms, 2 rotations and 1 group. Of each feed-forward block: a norm, a gate, a group.

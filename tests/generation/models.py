@@ -60,6 +60,15 @@ def prompts(name):
     return _HANDMADE[HANDMADE.get(name, ("plain",))[0]]
 
 
+def rounding_error(name, logits):
+    """How far a lossy file's logits may move.
+
+    A logit passes through about 16 roundings in these two-layer models, and independent errors add as a square root.
+    """
+    relative_step = {"bf16": 2**-8, "fp16": 2**-11, "8da4w-emb8": 1 / 255, "quantized-kv": 1 / 255}[name]
+    return 16**0.5 * relative_step * abs(logits).max()
+
+
 def assert_continues(model, prompt, **options):
     expected = prompt["continuation_ids"]
     result = model.generate(prompt["ids"], max_tokens=len(expected), ignore_eos=True, **options)

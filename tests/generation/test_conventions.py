@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tokenizers
 
 import runner
 from tests.generation.models import (
@@ -14,12 +15,11 @@ from tests.generation.models import (
     both_runtimes,
     load,
     prompts,
+    rounding_error,
 )
 from tests.support import PTE
 
-# The relative step of each lossy format. A logit passes through about 16 such roundings in these two-layer models,
-# and independent errors add as a square root.
-ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "8da4w-emb8": 1 / 255, "quantized-kv": 1 / 255}
+ORACLE = tokenizers.Tokenizer.from_file(str(TOKENIZER))
 
 
 @both_runtimes
@@ -29,7 +29,8 @@ def test_greedy_ids_are_the_references(name, runtime):
         assert model.runtime == runtime
         for prompt in prompts(name):
             result = assert_continues(model, prompt)
-            assert result.text == prompt.get("continuation_text", result.text)
+            # Some of these random prompts end in half a character, which then opens the reply.
+            assert result.text.lstrip("\ufffd") == ORACLE.decode(prompt["continuation_ids"]).lstrip("\ufffd")
 
 
 @both_runtimes
@@ -41,7 +42,7 @@ def test_lossy_logits_are_the_recorded_ones_within_rounding(name, runtime):
             expected = recorded[f"prompt{len(prompt['ids'])}"]
             found = [model.logits(prompt["ids"] + stock["continuation_ids"][:step]) for step in range(len(expected))]
             assert found[0].dtype == np.float32
-            assert np.abs(found - expected).max() <= 16**0.5 * ROUNDING[name] * np.abs(expected).max()
+            assert np.abs(found - expected).max() <= rounding_error(name, expected)
 
 
 @both_runtimes

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 import runner
-from tests.generation.models import EXACT, LOSSY, assert_continues, both_runtimes, export_long, load, prompts
+from tests.generation.models import (
+    EXACT,
+    LOSSY,
+    assert_continues,
+    both_runtimes,
+    export_long,
+    load,
+    prompts,
+    rounding_error,
+)
 
 
 @pytest.mark.parametrize("name", EXACT + LOSSY)
@@ -19,7 +28,8 @@ def test_logits_after_any_history_equal_a_fresh_models(name):
             with load(name) as fresh:
                 expected = fresh.logits(ids)
             # A lossy file rounds differently when the same tokens are cut into other calls.
-            np.testing.assert_allclose(model.logits(ids), expected, atol=1 if name in LOSSY else 1e-3)
+            allowed = rounding_error(name, expected) if name in LOSSY else 1e-3
+            np.testing.assert_allclose(model.logits(ids), expected, atol=allowed)
             ids += model.generate(ids, max_tokens=3, ignore_eos=True).token_ids
 
 

@@ -17,10 +17,12 @@ from pathlib import Path
 from runner.cli import main
 from runner.runtime import native
 from tests.runtime.programs import program_size
-from tests.support import PTE
+from tests.support import PTE, RELEASE_2
 
 NAMES = "8da4w-emb8 kv-dynamic kv-portable optimum-custom quantized-kv ring-cache no-kv bf16"
-ORIGINALS = [PTE / f"{name}.pte" for name in NAMES.split()] + sorted((PTE.parent / "release-1").rglob("model.pte"))
+ORIGINALS = [PTE / f"{name}.pte" for name in NAMES.split()]
+ORIGINALS += [PTE.parent / "release-1/export/model.pte"]
+ORIGINALS += [RELEASE_2 / name / "model.pte" for name in ("q4", "window", "recurrent")]
 SECONDS = 60
 
 

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from collections import Counter
 
 from tests.support import ROOT
 
@@ -11,7 +13,9 @@ def python(*args):
 def test_a_damaged_file_runs_or_fails_in_one_line_that_names_it():
     result = python("-m", "tests.runtime.damage", "120")
     assert result.returncode == 0 and "FAULT" not in result.stdout, result.stdout + result.stderr
-    assert "ran:" in result.stdout and "refused:" in result.stdout
+    counts = Counter({outcome: int(times) for outcome, times in re.findall(r"(.+): (\d+)", result.stdout)})
+    # A crash is reported in one line too, so without a bound on them every check of a file could go unnoticed.
+    assert counts["ran"] >= 10 and counts["refused"] >= 80 and counts["crash reported in one line"] <= 2, counts
 
 
 def test_a_native_crash_is_one_line():
