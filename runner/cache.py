@@ -12,23 +12,26 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from runner.errors import InputError
-from runner.sizes import parse_bytes
+from runner import disk
+from runner.errors import ModelError
+from runner.files import read_object
+from runner.sizes import bytes_from_environment
 
 KEY_LENGTH = 32  # hex digits; the name of each of our entries starts with a key
-_KEY, _TEMPORARY = f"[0-9a-f]{{{KEY_LENGTH}}}", r"\.[0-9a-f]+\.tmp"
+_KEY = f"[0-9a-f]{{{KEY_LENGTH}}}"
+_TEMPORARY = r"\.[0-9a-f]+\.tmp"  # ends the name of a file that is being written, or whose writer was killed
 # Each subfolder, and what follows the key in our names there.
 _SECTIONS = {
     "exports": rf"-{_KEY}|\.partial",
-    "names": rf"\.json({_TEMPORARY})?",
-    "packed": rf"-[0-9a-f]{{16}}\.packed|{_TEMPORARY}",
-    "prompts": rf"-[0-9a-f]{{16}}\.prompt|{_TEMPORARY}",
-    "timings": rf"\.json({_TEMPORARY})?",
-    "tokenizers": rf"-\w+-v\d+(\.tokenizer|{_TEMPORARY})",
+    "names": r"\.json",
+    "packed": r"-[0-9a-f]{16}\.packed",
+    "prompts": r"-[0-9a-f]{16}\.prompt",
+    "timings": r"\.json",
+    "tokenizers": r"-\w+-v\d+(\.tokenizer)?",
 }
-_DEFAULT_LIMIT = "20G"
+_DEFAULT_LIMIT = 20 << 30
 _IN_USE_SECONDS = 60  # another process may have been given the entry and not have opened it yet
 
 
@@ -56,10 +59,21 @@ def signature(path: Path) -> list[int]:
 
 def size_limit() -> int:
     """The cap on the whole cache, in bytes."""
-    try:
-        return parse_bytes(os.environ.get("LLAMA_MAIN_CACHE_LIMIT") or _DEFAULT_LIMIT)
-    except ValueError as error:
-        raise InputError(f"LLAMA_MAIN_CACHE_LIMIT: {error}. Correct it or unset it.") from error
+    return bytes_from_environment("LLAMA_MAIN_CACHE_LIMIT") or _DEFAULT_LIMIT
+
+
+def write_record(path: Path, fields: dict[str, Any]) -> None:
+    """A JSON object with a checksum, for `read_record`."""
+    disk.write(path, json.dumps(fields | {"checksum": key_of(fields)}))
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
+    with suppress(OSError, ModelError):
+        fields = read_object(path)
+        if fields.pop("checksum", None) == key_of(fields):
+            return fields
+    return None
 
 
 class Entry(NamedTuple):
@@ -83,7 +97,7 @@ def entries() -> list[Entry]:
     found = []
     for section, ending in _SECTIONS.items():
         for path in (cache_dir() / section).glob("*"):
-            if re.fullmatch(f"{_KEY}({ending})", path.name) and not path.is_symlink():
+            if re.fullmatch(f"{_KEY}(({ending})|({ending})?{_TEMPORARY})", path.name) and not path.is_symlink():
                 with suppress(FileNotFoundError):  # another process removed it meanwhile
                     found.append(Entry(path, _size(path), path.stat().st_mtime))
     return sorted(found, key=lambda entry: entry.last_used)

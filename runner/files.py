@@ -1,14 +1,18 @@
 """Reading the small files that users write and that come with a model: each has a limit, and each fault is named."""
 
+import io
 import json
+import re
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from runner.errors import InputError, ModelError, RunnerError
 
 MAX_BYTES = 64 << 20
 
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _Name = str | PathLike[str]
 
 
@@ -32,6 +36,28 @@ def read_stream(file: BinaryIO, name: str, *, one_line: bool = False) -> str:
     return decode(_within(MAX_BYTES, data, name, InputError), name)
 
 
+def as_lines(file: BinaryIO) -> TextIO:
+    """For `read_lines`. A byte that is not UTF-8 becomes half a surrogate pair, so its line can take the blame."""
+    return io.TextIOWrapper(file, "utf-8", "surrogateescape")
+
+
+def read_lines(file: TextIO, limit: int = MAX_BYTES) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number and without its end. One over `limit` is cut just past it."""
+    for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+        text = line.removesuffix("\n")
+        if len(text) > limit:
+            yield number, text
+            while line and not line.endswith("\n"):
+                line = file.readline(1 << 20)
+        elif (text := text.removeprefix("\ufeff")).strip():  # files that were joined have a byte-order mark each
+            yield number, text
+
+
+def is_text(line: str) -> bool:
+    """False for a line of `read_lines` that was not UTF-8. UTF-16 shows as NULs."""
+    return not _NOT_TEXT.search(line)
+
+
 def decode(data: bytes, name: _Name, encoding: str = "utf-8-sig", kind: type[RunnerError] = InputError) -> str:
     try:
         return data.decode(encoding)
@@ -52,14 +78,22 @@ def parse_object(data: bytes, name: _Name, kind: type[RunnerError] = ModelError)
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        from tokenizer.files import describe_foreign
-
         found = describe_foreign(data) or f"damaged or not valid JSON ({error})"
     else:
         if isinstance(value, dict):
             return value
         found = "not a JSON object"
     raise kind(f"{name} cannot be used: it is {found}. Correct it or get it again.")
+
+
+def describe_foreign(head: bytes) -> str | None:
+    """Name the kind of a file that was given by mistake, from its first 256 bytes, to follow "PATH is ".
+
+    `Tokenizer.from_file` meets the same mistakes and cannot import the runner, so the list is kept there.
+    """
+    from tokenizer import wrong_files  # only on the way to an error
+
+    return wrong_files.identify(head)
 
 
 def _within(limit: int, data: bytes, name: _Name, kind: type[RunnerError]) -> bytes:

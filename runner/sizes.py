@@ -1,15 +1,27 @@
 """Amounts of memory as people write them. A K is 1,024."""
 
+import os
 import re
+
+from runner.errors import InputError
 
 _UNITS = "BKMGT"
 
 
 def parse_bytes(text: str) -> int:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])I?)?B?", text.strip().upper())
-    if not found or not float(found[1]):
+    size = found and int(float(found[1]) * 1024 ** _UNITS.index(found[2] or "B"))
+    if not size:
         raise ValueError(f"{text!r} is not an amount of memory, such as 2G or 1500M")
-    return int(float(found[1]) * 1024 ** _UNITS.index(found[2] or "B"))
+    return size
+
+
+def bytes_from_environment(variable: str) -> int | None:
+    """None if the variable is unset or empty."""
+    try:
+        return parse_bytes(text) if (text := os.environ.get(variable)) else None
+    except ValueError as error:
+        raise InputError(f"{variable}: {error}. Correct it or unset it.") from error
 
 
 def spell_bytes(size: int) -> str:

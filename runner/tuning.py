@@ -9,7 +9,7 @@ from time import perf_counter
 
 import numpy as np
 
-from runner import cache
+from runner import cache, disk
 from runner.errors import RunnerError
 from runner.exporter import export_checkpoint
 from runner.files import read_object
@@ -18,7 +18,6 @@ from runner.program import Program, read_program
 from runner.runtime import native, prefers_native
 from runner.runtime.kernels import time_ratios
 from runner.sequences import Feed
-from runner.sources import disk
 
 _WIDTH, _MLP_WIDTH, _VOCABULARY = 512, 1024, 256
 _CALLS = (32, *[1] * 8)  # tokens: four of prompt for each of reply

@@ -8,10 +8,10 @@ import logging
 from functools import cache
 
 from runner.api.errors import ApiError, refuse
-from runner.cache import tokenizers_dir
 from runner.errors import RunnerError
 from runner.sources import resolve_tokenizer
-from tokenizer import Tokenizer, TokenizerError
+from runner.tokenizing import open_tokenizer
+from tokenizer import Tokenizer
 
 # An openly licensed tokenizer whose ordinary tokens are exactly those of OpenAI's cl100k_base.
 SOURCE = "ibm-granite/granite-4.0-350m"
@@ -52,8 +52,8 @@ def _joined(ids: list[int]) -> str:
 def _tokenizer() -> Tokenizer:
     """It is downloaded when ids first arrive."""
     try:
-        tokenizer = Tokenizer.from_file(resolve_tokenizer(SOURCE), tokenizers_dir())
-    except (RunnerError, TokenizerError) as error:
+        tokenizer = open_tokenizer(resolve_tokenizer(SOURCE))
+    except RunnerError as error:
         problem = str(error)
     else:
         sample = b"\n".join(map(tokenizer.token_bytes, range(0, _ORDINARY, 97)))

@@ -1,15 +1,14 @@
 """The lines of a job's input, read one at a time, and the request that each makes."""
 
-import codecs
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
-from typing import Any, BinaryIO
+from typing import Any, TextIO
 
 from runner.api import EXCHANGES, ApiError, ChatExchange, CompletionExchange, Exchange, ServedModel
 from runner.api.bodies import Json, parse_body
 from runner.errors import InputError
+from runner.files import is_text, read_lines
 
 MAX_LINE_BYTES = 16 << 20
 _ID_KEYS = ("custom_id", "id")
@@ -34,28 +33,19 @@ class InputLine:
         return next((fields[key] for key in _ID_KEYS if fields.get(key) is not None), f"request-{self.place}")
 
 
-def read_lines(file: BinaryIO, name: str) -> Iterator[InputLine]:
-    """Blank lines are passed over, as are the byte-order marks of files that were joined."""
-    places = count(1)
-    for number in count(1):
-        data = rest = file.readline(MAX_LINE_BYTES + 1)
-        if not data:
-            return
-        if number == 1:
-            _require_json_lines(data, name)
-        while rest and not rest.endswith(b"\n"):
-            rest = file.readline(1 << 20)
-        too_long = len(data.rstrip(b"\n")) > MAX_LINE_BYTES
-        if data := data if too_long else data.removeprefix(codecs.BOM_UTF8).strip():
-            yield InputLine(number, next(places), data)
+def read_requests(file: TextIO, name: str) -> Iterator[InputLine]:
+    for place, (number, text) in enumerate(read_lines(file, MAX_LINE_BYTES), 1):
+        if place == 1:
+            _require_json_lines(text.strip(), name)
+        data = text.encode(errors="surrogateescape")
+        yield InputLine(number, place, data if len(data) > MAX_LINE_BYTES else data.strip())
 
 
-def _require_json_lines(first: bytes, name: str) -> None:
+def _require_json_lines(first: str, name: str) -> None:
     """A file of another kind would only give an error for each of its lines."""
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in first[:4]:
+    if not is_text(first[:4]):
         raise InputError(f"{name} is not UTF-8 text. Convert it to UTF-8.")
-    start = first.removeprefix(codecs.BOM_UTF8).strip()
-    if start in (b"[", b"{") or start.startswith(b"[{"):
+    if first in ("[", "{") or first.startswith("[{"):
         raise InputError(f"{name} is one JSON value, not one on each line. Convert it, as `jq -c '.[]'` does a list.")
 
 

@@ -20,7 +20,7 @@ from runner.chat.tools import Toolset, answered_calls, check_tools
 from runner.chat.turn import Cancelled, Turn
 from runner.errors import ContextError, InputError
 from runner.generation import Engine, Options
-from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN
+from runner.tokenizing import MAX_CHARACTERS_PER_TOKEN
 
 _Encode = Callable[[list[Message]], Prompt]
 

@@ -18,7 +18,7 @@ from runner.chat.messages import PICTURE, Message, as_parts
 from runner.chat.reasoning import REASONING_TAGS, THINK
 from runner.chat.template import ChatTemplate
 from runner.errors import ContextError, InputError, ModelError
-from runner.generation.engine import MAX_CHARACTERS_PER_TOKEN, tokenizer_errors
+from runner.tokenizing import MAX_CHARACTERS_PER_TOKEN, tokenizer_errors
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
+from runner import disk
 from runner.chat.messages import TEXT_ONLY, Message, as_parts, check_messages
 from runner.errors import InputError
 from runner.files import read_bytes
-from runner.sources import disk
 
 _MAX_BYTES = 512 << 20
 

@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from runner.cli.inputs import LineSource
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.log import logging_to_stderr
 from runner.cli.options import image_tiles_option, model_options, open_model, parallel_option, sampling_options
 from runner.cli.output import notify
 from runner.cli.progress import line_progress
 from runner.cli.replies import check_raw, model_name, system_option, template_options
-from runner.errors import InputError, RunnerError
+from runner.errors import RunnerError
 
 if TYPE_CHECKING:
     from runner.api import ServedModel
@@ -56,18 +57,13 @@ def command(
     if not flags["raw"]:
         sandbox.start()  # first, so that it starts up beside the imports and the load
     from runner.batch.job import run_lines
-    from runner.batch.lines import read_lines
+    from runner.batch.lines import read_requests
     from runner.batch.results import ResultFile, open_results
 
     settings = _fingerprint(model, sampling | loading | flags)
     with ExitStack() as stack:
-        file = stack.enter_context(_open_input(source, output))
-        name = "The piped input" if source == "-" else source
-        total = _count_lines(file, name)
-        lines = read_lines(file, name)
-        if (first := next(lines, None)) is None:
-            raise InputError(f'{name} is empty. Give one request on each line, such as {{"prompt": "Hello"}}.')
-        lines = chain([first], lines)
+        requests = stack.enter_context(closing(LineSource(source, output)))
+        lines, total = requests.read(read_requests, 'one request on each line, such as {"prompt": "Hello"}')
         piped = nullcontext(ResultFile(sys.stdout.buffer, "The output", can_resume=False))
         results = stack.enter_context(piped if output == "-" else open_results(Path(output)))
         tally = _Tally(total)
@@ -107,29 +103,6 @@ def _fingerprint(model: str, flags: dict[str, Any]) -> str:
     given = {name: value for name, value in flags.items() if name not in _SPEED_ONLY and value not in (None, [])}
     named = os.path.realpath(model) if os.path.exists(model) else model
     return hashlib.sha256(json.dumps([named, sorted(given.items())]).encode()).hexdigest()
-
-
-def _open_input(source: str, output: str) -> Any:
-    if source == "-":
-        return nullcontext(sys.stdin.buffer)
-    try:
-        if os.path.isfile(output) and os.path.samefile(source, output):
-            raise InputError(f"{output} is the input too. Choose another name for the results.")
-        return open(source, "rb")
-    except OSError as error:
-        raise InputError(f"{source} cannot be read: {error.strerror}. Check the path.") from None
-
-
-def _count_lines(file: BinaryIO, name: str) -> int | None:
-    """None for a pipe, which can be read only once."""
-    from runner.batch.lines import read_lines
-
-    if not file.seekable():
-        return None
-    start = file.tell()
-    total = sum(1 for _ in read_lines(file, name))
-    file.seek(start)
-    return total
 
 
 class _Tally:

@@ -1,19 +1,19 @@
 """`llama-main embed`: a file of texts to a file of vectors."""
 
-import io
 import os
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from itertools import chain
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO
 
 import click
 
-from runner.cli.inputs import argument_text
+from runner import disk
+from runner.cli.inputs import LineSource, argument_text
 from runner.cli.options import embedder_options, open_embedding_model
 from runner.cli.output import notify
 from runner.cli.progress import line_progress
@@ -21,7 +21,6 @@ from runner.embedding import Embedder, Style
 from runner.embedding.inputs import FORMATS, TextLine, read_texts
 from runner.embedding.outputs import Block, write_json_lines, write_npy
 from runner.errors import InputError
-from runner.sources import disk
 
 
 @click.command("embed")
@@ -49,14 +48,17 @@ def command(model: str, source: str, output: str, loading: dict[str, Any], **fla
     \b
       llama-main embed sentence-transformers/all-MiniLM-L6-v2 notes.txt -o notes.npy
     """
-    name, is_array = "The piped input" if source == "-" else source, output.lower().endswith(".npy")
+    if source == "-" and sys.stdin.isatty():
+        raise click.UsageError("There are no texts. Name a file of them, or pipe them in.")
+    is_array = output.lower().endswith(".npy")
     with ExitStack() as stack:
-        file = stack.enter_context(_open_input(source))
-        target = stack.enter_context(_open_output(output, file, flags["overwrite"]))
-        lines, total = _checked_lines(file, name, flags["kind"], flags["field"])
+        texts = stack.enter_context(closing(LineSource(source, output)))
+        target = stack.enter_context(_open_output(output, flags["overwrite"]))
+        parse = partial(read_texts, kind=flags["kind"], field=flags["field"])
+        lines, total = texts.read(parse, "one text on each line")
         embedder = stack.enter_context(closing(open_embedding_model(model, loading)))
         style = embedder.style(*(flags[key] for key in ("prompt", "prompt_name", "dimensions", "normalize")))
-        job = _Job(embedder, style, name, truncate=not flags["no_truncate"])
+        job = _Job(embedder, style, texts.name, truncate=not flags["no_truncate"])
         with line_progress(total) as advance:
             (write_npy if is_array else write_json_lines)(target, job.blocks(lines, advance))
     notify(*job.notices(is_array))
@@ -94,42 +96,13 @@ class _Job:
         yield f"Embedded {self._texts:,} text{'s' * (self._texts > 1)} in {time.monotonic() - self._started:,.1f} s."
 
 
-def _checked_lines(file: TextIO, name: str, kind: str | None, field: str) -> tuple[Iterator[TextLine], int | None]:
-    """The lines and, unless they are piped, their number. Counting them finds a bad one before any work is done."""
-    total = None
-    if file.seekable():
-        start = file.tell()
-        total = sum(1 for _ in read_texts(file, name, kind, field))
-        file.seek(start)
-    lines = read_texts(file, name, kind, field)
-    if (first := next(lines, None)) is None:
-        raise InputError(f"{name} is empty. Give one text on each line.")
-    return chain([first], lines), total
-
-
-def _open_input(source: str) -> TextIO:
-    if source == "-" and sys.stdin.isatty():
-        raise click.UsageError("There are no texts. Name a file of them, or pipe them in.")
-    try:
-        data = sys.stdin.buffer if source == "-" else open(source, "rb")  # noqa: SIM115
-    except OSError as error:
-        raise InputError(f"{source} cannot be read: {error.strerror}. Give a file of texts, or pipe them in.") from None
-    return io.TextIOWrapper(data, "utf-8", "surrogateescape")
-
-
 @contextmanager
-def _open_output(output: str, source: TextIO, overwrite: bool) -> Iterator[BinaryIO]:
+def _open_output(output: str, overwrite: bool) -> Iterator[BinaryIO]:
     if output == "-":
         yield sys.stdout.buffer
         return
     if not os.path.basename(output):
         raise InputError(f"The output {output!r} names no file. Give a name that ends in .jsonl or .npy.")
-    if (
-        os.path.isfile(output)
-        and os.path.isfile(name := getattr(source, "name", ""))
-        and os.path.samefile(name, output)
-    ):
-        raise InputError(f"{output} is the input too. Choose another name for the vectors.")
     if os.path.isfile(output) and not overwrite:
         raise InputError(f"{output} exists. Choose another name, or pass --overwrite.")
     try:

@@ -7,12 +7,12 @@ from itertools import cycle
 
 import click
 
-from runner.cache import tokenizers_dir
 from runner.cli.inputs import argument_text, piped_text
 from runner.cli.output import takes_colour, visible, write
 from runner.errors import InputError, ModelError
 from runner.sources import resolve_tokenizer
-from tokenizer import Tokenizer, TokenizerError
+from runner.tokenizing import open_tokenizer, tokenizer_errors
+from tokenizer import Tokenizer
 
 _COLOURS = ("cyan", "yellow", "green", "magenta")
 
@@ -40,16 +40,13 @@ def command(
     """
     if count and (decode or as_json):
         raise click.UsageError("--count does not go with --decode or --json.")
-    try:
-        tokenizer = Tokenizer.from_file(resolve_tokenizer(source, revision), tokenizers_dir())
-        text = _text(words)
+    tokenizer, text = open_tokenizer(resolve_tokenizer(source, revision)), _text(words)
+    with tokenizer_errors(ModelError):
         if decode:
             ids = _parse_ids(text, tokenizer)
             text = tokenizer.decode(ids, skip_special_tokens=no_special)
         else:
             ids = tokenizer.encode(text, add_special_tokens=not no_special)
-    except TokenizerError as error:
-        raise ModelError(str(error)) from error
     if as_json:
         pieces = list(map(tokenizer.id_to_token, ids))
         write(json.dumps({"ids": ids, "pieces": pieces, "count": len(ids), "text": text}, ensure_ascii=False) + "\n")

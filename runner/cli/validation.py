@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from runner import disk
 from runner.cli.inputs import argument_text
 from runner.cli.options import split_paths
 from runner.cli.output import write
@@ -15,7 +16,6 @@ from runner.device.runs import reports
 from runner.device.runs.cases import Case, make_cases, read_cases
 from runner.device.runs.targets import Target
 from runner.device.runs.validate import RunSettings, Validation
-from runner.sources import disk
 
 _DAY_SECONDS = 86_400
 _FILE = click.Path(dir_okay=False, path_type=Path)

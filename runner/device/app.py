@@ -24,6 +24,7 @@ from runner.validation.subject import RunnerPrompt, Subject
 from tokenizer.collector import collector_paused
 from tokenizer.fields import parse_json
 from tokenizer.files import read_whole
+from tokenizer.wrong_files import opening_text
 
 
 @dataclass(frozen=True)
@@ -92,5 +93,5 @@ def _default_tokenizer(subject: Subject, release: Release | None, progress: Prog
 def _needs_of_file(file: Path) -> list[Need]:
     """The readers of the other formats are the same in every release."""
     data = read_whole(file)
-    spec = parse_json(data) if data.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{" else {}
+    spec = parse_json(data) if opening_text(data).startswith("{") else {}
     return tokenizer_needs(spec, EVERYDAY_CHARACTERS) if "model" in spec else []

@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.cache import tokenizers_dir
 from runner.embedding.decoder import HeadlessDecoder
 from runner.embedding.pooling import pool, unit_length
 from runner.errors import ContextError, InputError, ModelError
 from runner.generation.context import checked_context, checked_count
-from runner.generation.engine import tokenizer_errors
 from runner.program import Program
 from runner.program.format import ENCODER_METADATA, embeds, require_job
 from runner.program.pipeline import Pipeline
 from runner.runtime.encoder import Encoder
+from runner.tokenizing import open_tokenizer, tokenizer_errors
 from tokenizer import Tokenizer
 
 # Texts are tokenized and run in groups of about so many tokens, which bounds the memory. A group's last call is seldom
@@ -56,11 +55,9 @@ class Embedder:
     ) -> None:
         require_job("embed", embeds(program), program.path)
         self.program, self.pipeline = program, Pipeline.read(program)
+        self.tokenizer = open_tokenizer(tokenizer)
         with tokenizer_errors(ModelError):
-            if not isinstance(tokenizer, Tokenizer):
-                tokenizer = Tokenizer.from_file(tokenizer, cache_dir=tokenizers_dir())
-            self.tokenizer = tokenizer
-            self._opening, self._closing = markers(tokenizer)
+            self._opening, self._closing = markers(self.tokenizer)
         wanted = checked_context(context) or self.pipeline.longest
         self._layers = layers = _open_layers(program, self.pipeline, runtime, threads)
         self._lock, self._closed = threading.Lock(), False

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.errors import ModelError
+from runner.files import describe_foreign
 from runner.program import file_schemas
 from runner.program.flatbuffer import Schema, Table, parsing
 
@@ -59,12 +60,10 @@ def _map(path: Path, magic: bytes) -> mmap.mmap:
 
 
 def _what_instead(head: bytes, magic: bytes) -> str:
-    from tokenizer.files import describe_foreign
-
     if len(head) < 8 or head[4:8] == magic:
         return f"is {'incomplete' if head else 'empty, so incomplete'}. Download or export it again."
     found = _KINDS.get(head[4:8]) or describe_foreign(head)
-    if found is None and head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+    if found is None and head.decode("utf-8-sig", "replace").lstrip().startswith("{"):
         found = "JSON, perhaps a tokenizer"
     what = f"is {found}, not" if found else "is not"
     return f"{what} {_KINDS[magic]}. Check the path, fetch the real file, or make one with `llama-main export`."

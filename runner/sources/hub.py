@@ -13,8 +13,8 @@ from typing import Any
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from tqdm import tqdm
 
+from runner import disk
 from runner.errors import ModelError, RunnerError
-from runner.sources import disk
 from runner.sources.layout import Progress
 
 _TIMEOUT_SECONDS = 15

@@ -1,16 +1,12 @@
 """The list of an export's files with their hashes: how we know that they are whole, and that they are ours."""
 
 import hashlib
-import json
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from runner.cache import key_of, signature
-from runner.errors import ModelError
-from runner.files import read_object
-from runner.sources import disk
+from runner.cache import read_record, signature, write_record
 from tokenizer.configs import EXPORT_MANIFEST
 
 
@@ -33,15 +29,12 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
         """None if it is missing or damaged."""
-        with suppress(OSError, ModelError, KeyError, TypeError):
-            fields = read_object(folder / EXPORT_MANIFEST)
-            if fields.pop("checksum") == key_of(fields):
-                return cls(**fields)
+        with suppress(TypeError):
+            return cls(**read_record(folder / EXPORT_MANIFEST) or {})
         return None
 
     def write(self, folder: Path) -> None:
-        fields = asdict(self)
-        disk.write(folder / EXPORT_MANIFEST, json.dumps(fields | {"checksum": key_of(fields)}))
+        write_record(folder / EXPORT_MANIFEST, asdict(self))
 
     def vouches_for(self, folder: Path, name: str) -> bool:
         """Whether the file is as we wrote it. It is read only if it has been touched since."""

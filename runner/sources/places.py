@@ -1,6 +1,5 @@
 """The two places that a model can be, a folder and a Hub repository, behind one interface."""
 
-import json
 import os
 import re
 from collections.abc import Collection
@@ -11,8 +10,6 @@ from pathlib import Path
 from runner import cache
 from runner.cache import key_of, signature
 from runner.errors import InputError, ModelError
-from runner.files import read_object
-from runner.sources import disk
 from runner.sources.layout import CONFIG, MODULES, TEMPLATES, Progress
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(/(?P<file>.+))?", re.ASCII)
@@ -58,7 +55,7 @@ class Repository:
     files: list[str]
     progress: Progress | None = None
     complete: bool = True  # False when the Hub was out of reach, and `files` are only those downloaded before
-    _saved: object = field(default=None, repr=False)
+    _saved: object = field(default=None, repr=False)  # the record that the cache holds, to write it only on a change
 
     @property
     def name(self) -> str:
@@ -84,15 +81,10 @@ class Repository:
 
     @classmethod
     def _recall(cls, repo: str, revision: str, progress: Progress | None) -> "Repository | None":
-        try:
-            record = read_object(_record_path(repo, revision))
-            if record.pop("checksum") != key_of(record):
-                return None
-            return cls(
-                repo, revision, record["commit"], Path(record["folder"]), record["files"], progress, _saved=record
-            )
-        except (OSError, ModelError, KeyError):
-            return None
+        match cache.read_record(_record_path(repo, revision)):
+            case {"commit": commit, "folder": folder, "files": files} as record:
+                return cls(repo, revision, commit, Path(folder), files, progress, _saved=record)
+        return None
 
     def fetch(self, names: Collection[str]) -> None:
         """Make sure that all these files are in `folder`, which this may move."""
@@ -110,7 +102,7 @@ class Repository:
         record = {"name": self.name, "commit": self.commit, "folder": str(self.folder), "files": self.files}
         if self.complete and record != self._saved:
             with suppress(OSError):
-                disk.write(_record_path(self.repo, self.revision), json.dumps(record | {"checksum": key_of(record)}))
+                cache.write_record(_record_path(self.repo, self.revision), record)
 
 
 Place = Folder | Repository

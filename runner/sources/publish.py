@@ -6,11 +6,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from runner import cache
+from runner import cache, disk
 from runner.errors import InputError, ModelError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
-from runner.sources import disk
 from runner.sources.checkpoint import CheckpointSource, Name
 from runner.sources.layout import CONFIG, Progress, tokenizer_files
 from runner.sources.manifest import Manifest

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from runner.errors import ModelError
+from runner.files import describe_foreign
 from runner.program.format import Job
 from runner.sources import layout
 from runner.sources.checkpoint import CheckpointSource, Name, Recipe, holds_checkpoint, not_an_adapter
 from runner.sources.layout import ModelFiles, Progress
 from runner.sources.places import Folder, Place, existing_path, open_repository
 from runner.sources.store import cached_export
-from tokenizer.files import describe_foreign
 
 _LISTED_PROGRAMS = 30
 

@@ -8,13 +8,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from runner import cache
+from runner import cache, disk
 from runner.cache import key_of, signature
 from runner.errors import ModelError
 from runner.exporter import FORMAT_VERSION
 from runner.program import read_program
 from runner.program.format import NOTES_METADATA, Job, require_job
-from runner.sources import disk
 from runner.sources.checkpoint import CheckpointSource, Recipe
 from runner.sources.layout import ModelFiles, Progress
 from runner.sources.manifest import Manifest

@@ -1,5 +1,6 @@
 """The user's own data, to calibrate on or to score: plain text, or chats in the shapes that trainers read."""
 
+import io
 import json
 import random
 import re
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple
 
 from runner.chat.messages import Message, check_messages, plain_data
 from runner.errors import InputError
-from runner.files import read_text
-from runner.generation.engine import tokenizer_errors
+from runner.files import read_lines, read_text
+from runner.tokenizing import tokenizer_errors
 from runner.validation.subject import ChatTokenizer
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -132,11 +133,10 @@ def _records(name: str, text: str) -> Iterator[tuple[str, Any]]:
             whole = _parse(text, lines=True)
         yield from ((f"item {n}", each) for n, each in enumerate(whole if isinstance(whole, list) else [whole], 1))
         return
-    for number, line in enumerate(text.split("\n"), 1):  # not splitlines(): a JSON string may hold U+2028
-        if line := line.removeprefix("\ufeff").strip():  # files that were joined have a mark each
-            with _blaming(name, f"line {number}"):
-                record = _parse(line)
-            yield f"line {number}", record
+    for number, line in read_lines(io.StringIO(text)):
+        with _blaming(name, f"line {number}"):
+            record = _parse(line.strip())
+        yield f"line {number}", record
 
 
 def _parse(text: str, lines: bool = False) -> Any:

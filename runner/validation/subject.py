@@ -6,16 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from runner.cache import tokenizers_dir
 from runner.chat.messages import check_messages
 from runner.chat.template import ChatTemplate, load_template
 from runner.errors import ContextError, InputError, ModelError
 from runner.generation import Session
-from runner.generation.engine import tokenizer_errors
 from runner.program import Program, read_program
 from runner.sequences.convention import Convention, declared_stop_ids, recognise
 from runner.sources import Progress, resolve, resolve_tokenizer
-from tokenizer import Tokenizer
+from runner.tokenizing import open_tokenizer, tokenizer_errors
 
 SAMPLE_QUESTION = "What is the capital of France?"
 # With no template to ask, these are likelier to end an answer than the other stop tokens.
@@ -28,8 +26,7 @@ class ChatTokenizer:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with tokenizer_errors(ModelError):
-            self.tokenizer = Tokenizer.from_file(path, cache_dir=tokenizers_dir())
+        self.tokenizer = open_tokenizer(path)
         self.file = Path(self.tokenizer.path)
         self.folder = self.file.parent
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
+from runner import disk
 from runner.runtime import default_threads, peak_products, read_bandwidth
-from runner.sources import ModelFiles, disk, resolve
+from runner.sources import ModelFiles, resolve
 from runner.validation.bench import Machine
 
 from ._chart import chart

@@ -1,6 +1,5 @@
 """Recognises a tokenizer file by its content, and reads it into a `Definition`."""
 
-import codecs
 import re
 
 from tokenizer.collector import collector_paused
@@ -10,6 +9,7 @@ from tokenizer.fields import Fields, parse_json
 from tokenizer.files import VOCABULARY
 from tokenizer.formats import llama2c, sentencepiece, side_files, tiktoken, tokenizer_json, vocab_and_merges
 from tokenizer.source import Source
+from tokenizer.wrong_files import opening_text
 
 _EXPECTED = "Give a tokenizer.json, or a tiktoken, SentencePiece, Tekken or llama2.c tokenizer."
 
@@ -30,10 +30,11 @@ def _read_file(data: bytes) -> Definition:
         return llama2c.read(data)
     if sentencepiece.recognises(data):
         return sentencepiece.read(data)
-    if re.match(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]", data):
+    start = opening_text(data)
+    if start.startswith(("{", "[")):
         return _read_json(Fields(parse_json(data)))
-    if re.match(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+=*[ \t]+[0-9]+\s", data):
-        return tiktoken.read_tiktoken(data.removeprefix(codecs.BOM_UTF8))
+    if re.match(r"[A-Za-z0-9+/]+=*[ \t]+[0-9]+\s", start):
+        return tiktoken.read_tiktoken(data)
     raise TokenizerError(f"this is not a tokenizer in any known format. {_EXPECTED}")
 
 

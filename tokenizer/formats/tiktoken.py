@@ -29,9 +29,9 @@ _TEKKEN_SPECIAL = (
 _MAX_SPECIAL = 100_000
 
 
-def read_tiktoken(text: bytes) -> Definition:
+def read_tiktoken(data: bytes) -> Definition:
     ranked: dict[int, bytes] = {}
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), 1):
         if line.strip():
             try:
                 encoded, rank = line.split()

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import ModelError
-from tokenizer.files import describe_foreign
+from runner.files import describe_foreign
 
 MAX_PICKLE_BYTES = 16 << 20
 _SAVE_AGAIN = "Save the model as safetensors with save_pretrained."

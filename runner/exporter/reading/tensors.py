@@ -16,8 +16,7 @@ from runner.exporter import WEIGHT_FILES
 from runner.exporter.quantizing.quantize import from_bf16
 from runner.exporter.reading.pickles import read_pickled_header
 from runner.exporter.settings import Settings
-from runner.files import parse_object, read_object
-from tokenizer.files import describe_foreign
+from runner.files import describe_foreign, parse_object, read_object
 
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 DTYPES = {

@@ -5,19 +5,24 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A reader sees the old file or the whole new one, which keeps the old one's permissions."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """Write under a temporary name, then rename: a reader sees the old file or the whole new one.
+
+    The new file keeps the old one's permissions. A `private` one, and a folder made for it, are the owner's alone.
+    """
+    path.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with temporary.open("xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(path, temporary)  # before there is anything in it to read
+        with open(temporary, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+            if not private:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, temporary)  # before there is anything in it to read
             yield file
         temporary.replace(path)
     finally:
@@ -30,17 +35,19 @@ def output_file(path: Path) -> AbstractContextManager[BinaryIO]:
 
 
 def write(path: Path, text: str) -> None:
+    """`replacing` for a text."""
     with replacing(path) as file:
         file.write(text.encode())
 
 
 def write_output(path: Path, text: str) -> None:
+    """`output_file` for a text."""
     with output_file(path) as file:
         file.write(text.encode())
 
 
 def is_out_of_space(error: BaseException) -> bool:
-    # By the system's words, because compiled libraries, such as the Hub's downloader, do not pass on its number.
+    # Compiled libraries, such as the Hub's downloader, pass on the system's message but not its errno.
     return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 

@@ -1,0 +1,28 @@
+"""The runner's use of the `tokenizer` package, which knows nothing of the runner's cache or errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+
+from runner.cache import tokenizers_dir
+from runner.errors import ModelError, RunnerError
+from tokenizer import Tokenizer, TokenizerError
+
+MAX_CHARACTERS_PER_TOKEN = 128  # a text with more for each position of the context is refused without being encoded
+
+
+def open_tokenizer(source: Tokenizer | str | PathLike[str]) -> Tokenizer:
+    """A file or a folder is read through the cache. A tokenizer that is already open passes through."""
+    if isinstance(source, Tokenizer):
+        return source
+    with tokenizer_errors(ModelError):
+        return Tokenizer.from_file(source, tokenizers_dir())
+
+
+@contextmanager
+def tokenizer_errors(kind: type[RunnerError]) -> Iterator[None]:
+    """Raise the tokenizer's errors as `kind`: `ModelError` for its files, `InputError` for a text."""
+    try:
+        yield
+    except TokenizerError as error:
+        raise kind(str(error)) from error

@@ -1,0 +1,69 @@
+"""The helpers that every command reads and writes its files with."""
+
+import io
+import stat
+
+import pytest
+
+from runner import cache, disk
+from runner.errors import InputError
+from runner.files import as_lines, is_text, read_lines
+from runner.sizes import bytes_from_environment
+
+
+def lines_of(data, limit=100):
+    return list(read_lines(as_lines(io.BytesIO(data)), limit))
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_lines_as_people_save_and_join_them(mark, end):
+    data = end.join([mark + b" one", b"", mark + b" \t", mark + "tw\u2028o".encode()])
+    assert lines_of(data) == lines_of(data + end) == [(1, " one"), (4, "tw\u2028o")]
+
+
+def test_a_long_line_is_cut_and_the_next_keeps_its_number():
+    assert lines_of(b"abc\n" + b" " * 10 + b"x\nabcd\nz", 3) == [(1, "abc"), (2, "    "), (3, "abcd"), (4, "z")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16", "utf-16-be"])
+def test_another_encoding_is_noticed(encoding):
+    [(_, line)] = lines_of("café".encode(encoding))
+    assert is_text(line) == (encoding == "utf-8")
+
+
+def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
+    disk.write(tmp_path / "file", "old")
+    with pytest.raises(KeyboardInterrupt), disk.replacing(tmp_path / "file") as file:
+        file.write(b"new")
+        raise KeyboardInterrupt
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+
+
+def test_a_private_file_is_the_owners_alone(tmp_path):
+    path = tmp_path / "folder" / "file"
+    with disk.replacing(path, private=True):
+        assert [stat.S_IMODE(each.stat().st_mode) for each in (path.parent, *path.parent.iterdir())] == [0o700, 0o600]
+
+
+def test_the_cache_lists_what_a_killed_writer_would_leave(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_MAIN_CACHE", str(tmp_path))
+    key = cache.key_of("a")
+    with disk.replacing(tmp_path / "prompts" / f"{key}-{'0' * 16}.prompt"):
+        (tmp_path / "prompts" / key).touch()  # not named as ours are
+        assert [entry.path.suffix for entry in cache.entries()] == [".tmp"]
+
+
+def test_a_record_that_was_changed_is_not_read(tmp_path):
+    path = tmp_path / "record.json"
+    cache.write_record(path, {"commit": "abc"})
+    assert cache.read_record(path) == {"commit": "abc"}
+    path.write_text(path.read_text().replace("abc", "abd", 1))
+    assert cache.read_record(path) is None
+
+
+@pytest.mark.parametrize("text", ["0", "0.5", "lots"])
+def test_a_size_of_no_bytes_is_refused(monkeypatch, text):
+    monkeypatch.setenv("SOME_LIMIT", text)
+    with pytest.raises(InputError, match="SOME_LIMIT: .* is not an amount of memory"):
+        bytes_from_environment("SOME_LIMIT")
