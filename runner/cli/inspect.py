@@ -22,7 +22,7 @@ from runner.device.memory import estimate_memory
 from runner.device.pictures import picture_steps
 from runner.device.settings import android_settings
 from runner.errors import InputError
-from runner.program import xnnpack
+from runner.program.file_schemas import XNNPACK_BACKEND
 from runner.program.format import embeds
 from runner.sizes import spell_bytes
 from runner.validation.delegates import DelegateSurvey
@@ -115,7 +115,7 @@ def _rows(report: dict[str, Any]) -> _Rows:
     else:
         yield "convention", report["problem"]
     yield "methods", "\n".join(_signature(name, method) for name, method in report["methods"].items()) or "none"
-    elsewhere = " (not for this CPU)" if set(report["delegates"]) - {xnnpack.BACKEND} else ""
+    elsewhere = " (not for this CPU)" if set(report["delegates"]) - {XNNPACK_BACKEND} else ""
     survey = f"\n{DelegateSurvey(**report['own_delegates'])}" if report["own_delegates"] else ""
     yield "delegates", (", ".join(report["delegates"]) or "none") + elsewhere + survey
     yield "operators", _operators(report["operators"])

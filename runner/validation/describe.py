@@ -8,7 +8,8 @@ from typing import Any
 
 from runner.errors import ModelError
 from runner.installation import is_full
-from runner.program import Method, Program, TensorSpec, xnnpack
+from runner.program import Method, Program, TensorSpec
+from runner.program.file_schemas import XNNPACK_BACKEND
 from runner.program.format import PIPELINE_METADATA, VISION_METHOD, embeds, takes_pictures
 from runner.program.pipeline import Pipeline
 from runner.runtime import native
@@ -64,7 +65,7 @@ def describe(subject: Subject) -> dict[str, Any]:
         "methods": {name: _method(method) for name, method in program.methods.items()},
         "delegates": backends,
         "own_delegates": survey_delegates(program, generating_methods(subject)),
-        "runs_here": problem is None and set(backends) <= {xnnpack.BACKEND} and all(operators.values()),
+        "runs_here": problem is None and set(backends) <= {XNNPACK_BACKEND} and all(operators.values()),
         "operators": operators,
         "quantization": quantization(subject),
         "stop_ids": _stop_ids(subject),
