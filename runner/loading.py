@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, cast
 from runner.errors import InputError, ModelError
 from runner.exporter import DEFAULT_CONTEXT
 from runner.generation import Engine
-from runner.generation.context import checked_context
 from runner.program import read_program
-from runner.program.format import Job, embeds, require_job
+from runner.program.format import Job, checked_context, embeds, require_job
 from runner.runtime import check_choice, prefers_native
 from runner.sources import ModelFiles, Progress, resolve, resolve_tokenizer
 from runner.tuning import settle_kernels
@@ -33,13 +32,12 @@ def find_model(
 ) -> ModelFiles:
     """The files that `open_engine` loads, downloaded and exported if need be."""
     check_choice(runtime)
-    context, runtime = checked_context(context), "native" if prefers_native(runtime) else "stock"
     return resolve(
         name_or_path,
         revision=revision,
         quant=quant,
-        context=context,
-        runtime=runtime,
+        context=None if context is None else checked_context(context),
+        runtime="native" if prefers_native(runtime) else "stock",
         job=job,
         base=base,
         progress=progress,

@@ -1,7 +1,9 @@
-"""Amounts of memory as people write them. A K is 1,024."""
+"""Counts, and amounts of memory as people write them. A K is 1,024."""
 
 import os
 import re
+import reprlib
+from numbers import Integral
 
 from runner.errors import InputError
 
@@ -28,3 +30,9 @@ def spell_bytes(size: int) -> str:
     if size >= 1 << 30:
         return f"{size / (1 << 30):,.2f} GiB"
     return f"{size / (1 << 20):,.1f} MiB" if size >= 1 << 20 else f"{size / 1024:,.1f} KiB"
+
+
+def checked_count(name: str, value: object, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
+        raise InputError(f"{name} is {reprlib.repr(value)}, but must be a whole number from {lowest} to {highest:,}.")
+    return int(value)

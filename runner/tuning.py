@@ -2,12 +2,9 @@
 
 import json
 import math
-import struct
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from time import perf_counter
-
-import numpy as np
 
 from runner import cache, disk
 from runner.errors import RunnerError
@@ -19,7 +16,15 @@ from runner.runtime import native, prefers_native
 from runner.runtime.kernels import time_ratios
 from runner.sequences import Feed
 
-_WIDTH, _MLP_WIDTH, _VOCABULARY = 512, 1024, 256
+_TRIAL_MODEL = {
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "num_attention_heads": 8,
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "vocab_size": 256,
+    "tie_word_embeddings": True,
+}
 _CALLS = (32, *[1] * 8)  # tokens: four of prompt for each of reply
 _ROUNDS = 4
 _WARM_UP_SECONDS = 0.01  # outlasts the spinning of the other side's threads
@@ -58,6 +63,7 @@ def _measure_ratio(threads: int | None) -> float:
 
 
 def _open(program: Program, own: bool, threads: int | None) -> Session:
+    """A made-up ratio chooses the side, for as long as the model takes to load."""
     time_ratios[native.instruction_set()] = 0 if own else math.inf
     try:
         return Session(program, runtime="native", threads=threads)
@@ -76,18 +82,7 @@ def _seconds(session: Session) -> float:
 
 
 def _write_checkpoint(folder: Path) -> None:
-    """One Llama layer with random weights."""
-    sizes = {"hidden_size": _WIDTH, "intermediate_size": _MLP_WIDTH, "vocab_size": _VOCABULARY}
-    config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 8, "tie_word_embeddings": True}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
-    shapes = {"embed_tokens": (_VOCABULARY, _WIDTH), "norm": (_WIDTH,), "layers.0.mlp.down_proj": (_WIDTH, _MLP_WIDTH)}
-    shapes |= {f"layers.0.mlp.{name}_proj": (_MLP_WIDTH, _WIDTH) for name in ("gate", "up")}
-    shapes |= {f"layers.0.self_attn.{name}_proj": (_WIDTH, _WIDTH) for name in "qkvo"}
-    shapes |= {f"layers.0.{name}_layernorm": (_WIDTH,) for name in ("input", "post_attention")}
-    generator, header, data = np.random.default_rng(0), {}, bytearray()
-    for name, shape in shapes.items():
-        start = len(data)
-        data += ((generator.random(shape, np.float32) - 0.5) / 8).tobytes()
-        header[f"model.{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, len(data)]}
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    from runner.exporter.random_weights import write_random_weights
+
+    (folder / "config.json").write_text(json.dumps(_TRIAL_MODEL))
+    write_random_weights(folder)

@@ -47,6 +47,18 @@ def test_imports_run_down_the_layers():
     assert upward == []
 
 
+def test_the_exporters_packages_import_one_way():
+    order = ["recording", "writing", "quantizing", "reading", "families", "network"]
+    upward = [
+        (str(path), ".".join(parts))
+        for path in SOURCES
+        if path.parts[1] == "exporter" and path.parts[2] in order
+        for parts in imports(path)
+        if parts[:2] == ["runner", "exporter"] and parts[2] in order[: order.index(path.parts[2])]
+    ]
+    assert upward == []
+
+
 def test_no_modules_import_each_other_in_a_circle():
     """Imports inside a function or under TYPE_CHECKING count too."""
     modules = {".".join(path.with_suffix("").parts).removesuffix(".__init__"): path for path in SOURCES}
@@ -54,7 +66,7 @@ def test_no_modules_import_each_other_in_a_circle():
     for module, path in modules.items():
         # `from a import b` names the module a.b if there is one, and otherwise something inside a.
         named = (".".join(parts if ".".join(parts) in modules else parts[:-1]) for parts in imports(path))
-        graph[module] = (set(named) & set(modules)) - {"runner.exporter"}
+        graph[module] = set(named) & set(modules)
     assert "runner.errors" in graph["runner.files"]
     graphlib.TopologicalSorter(graph).prepare()  # its error lists a circle
 

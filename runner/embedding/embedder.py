@@ -11,11 +11,11 @@ import numpy as np
 from runner.embedding.decoder import HeadlessDecoder
 from runner.embedding.pooling import pool, unit_length
 from runner.errors import ContextError, InputError, ModelError
-from runner.generation.context import checked_context, checked_count
 from runner.program import Program
-from runner.program.format import ENCODER_METADATA, embeds, require_job
+from runner.program.format import ENCODER_METADATA, checked_context, embeds, require_job
 from runner.program.pipeline import Pipeline
 from runner.runtime.encoder import Encoder
+from runner.sizes import checked_count
 from runner.tokenizing import open_tokenizer, tokenizer_errors
 from tokenizer import Tokenizer
 
@@ -58,7 +58,7 @@ class Embedder:
         self.tokenizer = open_tokenizer(tokenizer)
         with tokenizer_errors(ModelError):
             self._opening, self._closing = markers(self.tokenizer)
-        wanted = checked_context(context) or self.pipeline.longest
+        wanted = self.pipeline.longest if context is None else checked_context(context)
         self._layers = layers = _open_layers(program, self.pipeline, runtime, threads)
         self._lock, self._closed = threading.Lock(), False
         self.runtime, self.dimensions = layers.runtime, self.pipeline.dimensions

@@ -1,35 +1,38 @@
-"""A Hugging Face checkpoint to an ExecuTorch .pte, written directly: no tracing and no torch."""
+"""A Hugging Face checkpoint to an ExecuTorch .pte, written directly: no tracing and no torch.
 
-from collections.abc import Callable, Sequence
+export.py has the steps in order. They use these packages, each of which imports only those above it:
+
+    network/     what a model computes, as layers of blocks
+    families/    from a config.json to such a network
+    reading/     from a checkpoint's files to the network's tensors
+    quantizing/  from float tensors to 4 or 8 bits
+    writing/     streams those into the file
+    recording/   turns the network's operations into the file's methods
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.exporter.file_names import ADAPTER_FILES, MODULES, WEIGHT_FILES
+from runner.exporter.progress import ReportProgress
 from runner.exporter.recipe import CACHE_TYPES, DEFAULT_CONTEXT, QUANTS, CalibrationData, Recipe
 from runner.files import read_object
 from runner.program.format import FORMAT_VERSION
 
 __all__ = [
+    "ADAPTER_FILES",
     "CACHE_TYPES",
     "DEFAULT_CONTEXT",
     "FORMAT_VERSION",
-    "QUANTS",
-    "Recipe",
     "MODULES",
+    "QUANTS",
+    "WEIGHT_FILES",
+    "Recipe",
     "check_config",
     "export_checkpoint",
     "is_embedding_model",
 ]
-
-MODULES = "modules.json"  # of sentence-transformers
-
-# The files that hold the weights, or list their shards. The first that a folder has is the one.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 # A run from the cache imports this module but exports nothing, so the functions import the rest.
 
@@ -43,8 +46,7 @@ def is_embedding_model(folders: Sequence[Path], config: dict[str, Any]) -> bool:
 
 def check_config(config: dict[str, Any], name: str, context: int = DEFAULT_CONTEXT) -> None:
     """Raise ModelError if a checkpoint with this config.json cannot be exported. `name` is for the message."""
-    from runner.exporter.export import fit_context
-    from runner.exporter.families.architectures import read_architecture, text_settings
+    from runner.exporter.families.architectures import fit_context, read_architecture, text_settings
 
     fit_context(read_architecture(text_settings(config, name)), context, name)
 
@@ -60,7 +62,7 @@ def export_checkpoint(
     calibration_data: CalibrationData | None = None,
     kv: str = Recipe.kv,
     source: str = "",
-    progress: Callable[[int, int], None] | None = None,
+    progress: ReportProgress | None = None,
 ) -> Path:
     """Write model.pte and the tokenizer's files into a new or empty folder, and return the .pte's path.
 

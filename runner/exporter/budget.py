@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.errors import ModelError
-from runner.exporter.export import fit_context
-from runner.exporter.families.architectures import read_architecture, text_settings
+from runner.exporter.families.architectures import fit_context, read_architecture, text_settings
 from runner.exporter.memory import CacheChoice, Footprint
 from runner.exporter.quantizing.precision import choose_kinds, choose_quant
 from runner.exporter.recipe import Recipe
@@ -40,7 +39,7 @@ class Budget:
         elif fits := smallest.what_fits(self.limit):
             way_out = f"With --quant q4, these fit: {fits}."
         else:
-            way_out = f"Use a smaller model: this one needs about {spell_bytes(smallest.least())} at the least."
+            way_out = f"Use a smaller model: this one needs about {spell_bytes(smallest.smallest_peak())} at the least."
         wanted = CacheChoice(context or min(CHUNK, model.rope.max_context), self.kv or "q8")
         raise ModelError(
             f"{name} needs about {spell_bytes(asked.peak(wanted))} in ExecuTorch's runner with --quant {quant} "

@@ -40,7 +40,7 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
 
     generation = Settings({}, GENERATION)
     for path in _first_found(folders, (GENERATION,)):
-        generation = Settings(read_object(path), str(path))
+        generation = Settings.read(path)
     declared = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
     implied = [*sorted(tokenizer.stop_ids), *_turn_ends(tokenizer, out_dir)] if tokenizer else []
     stop_ids = list(dict.fromkeys(declared + implied))

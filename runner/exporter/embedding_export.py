@@ -4,19 +4,20 @@ import json
 import re
 import reprlib
 import shutil
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from runner.cache import tokenizers_dir
 from runner.errors import InputError, ModelError
-from runner.exporter import MODULES
 from runner.exporter.encoder_export import write_text_encoder
-from runner.exporter.export import PROGRAM, fit_context, new_program, origin_metadata, write_decoder
-from runner.exporter.families.architectures import FAMILIES, read_architecture, text_settings
-from runner.exporter.families.bert import MODEL_TYPES, describe_bert, open_bert
+from runner.exporter.export import PROGRAM, new_program, origin_metadata, write_decoder
+from runner.exporter.families.architectures import FAMILIES, fit_context, read_architecture, text_settings
+from runner.exporter.families.bert import MODEL_TYPES, describe_bert
+from runner.exporter.file_names import MODULES
+from runner.exporter.progress import ReportProgress
 from runner.exporter.reading.checkpoint import open_checkpoint
+from runner.exporter.reading.encoders import open_bert
 from runner.exporter.reading.sentence_transformers import SentenceSettings, read_settings
 from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
 from runner.exporter.settings import Settings
@@ -33,9 +34,9 @@ _NO_MODULES = f"This model has no {MODULES} to say how it pools, so its vectors 
 def plan_embedding(
     config: dict[str, Any], folder: Path, name: str, recipe: Recipe
 ) -> tuple[Pipeline, SentenceSettings]:
-    """This refuses all that it can, and needs no weights. `folder` has the files of sentence-transformers.
+    """Refuses what cannot be exported, before any weights are needed.
 
-    A context that was chosen takes the place of the model's own longest text.
+    `folder` has the files of sentence-transformers. A context that the user chose replaces the model's longest text.
     """
     width, positions = _width_and_positions(Settings(config, name), recipe)
     settings = read_settings(folder, name)
@@ -71,9 +72,9 @@ def _width_and_positions(config: Settings, recipe: Recipe) -> tuple[int, int]:
 
 
 def export_embedding(
-    folders: list[Path], out_dir: Path, recipe: Recipe, source: str, progress: Callable[[int, int], None] | None
+    folders: list[Path], out_dir: Path, recipe: Recipe, source: str, progress: ReportProgress | None
 ) -> Path:
-    """`export` for an embedding model."""
+    """`export_language_model` for an embedding model."""
     home = next((folder for folder in folders if (folder / MODULES).is_file()), folders[0])
     config, name = read_object(folders[-1] / "config.json"), source or str(home)
     pipeline, settings = plan_embedding(config, home, name, recipe)

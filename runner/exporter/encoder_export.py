@@ -8,12 +8,12 @@ from typing import Any
 from runner.exporter.network.encoder import TextEncoder
 from runner.exporter.network.network import Network
 from runner.exporter.network.parameters import Embedding, Linear
+from runner.exporter.progress import ReportProgress, counter
 from runner.exporter.quantizing.encoder_smoothing import StoredEncoder, condition_encoder
 from runner.exporter.quantizing.smoothing import Conditioning
 from runner.exporter.reading.checkpoint import StoredModel
 from runner.exporter.recording.encoder_methods import record_encoder
-from runner.exporter.recording.graph import Recorder
-from runner.exporter.recording.plan import metadata_plan
+from runner.exporter.recording.graph import Recorder, finish_program
 from runner.exporter.writing.constants import Constants
 from runner.exporter.writing.container import PteWriter
 from runner.exporter.writing.matrices import Matrix, MatrixWriter, conversion_pool
@@ -28,33 +28,22 @@ def write_text_encoder(
     quant: str,
     tokenizer: Tokenizer | None,
     metadata: dict[str, Any],
-    progress: Callable[[int, int], None] | None = None,
+    progress: ReportProgress | None = None,
 ) -> None:
     """`quant` is q8 or fp32. Each entry of `metadata` becomes a method that returns it."""
-    model, done = stored.model, 0
-    total = sum(matrix.rows * matrix.columns for matrix in model.matrices)
+    model = stored.model
+    advance = counter(progress, sum(matrix.rows * matrix.columns for matrix in model.matrices))
     metadata = metadata | {
         ENCODER_METADATA: [model.width, model.longest, model.vocab_size],
         "get_max_seq_len": model.longest,
         "get_vocab_size": model.vocab_size,
     }
-
-    def advance(parameters: int) -> None:
-        nonlocal done
-        done += parameters
-        if progress:
-            progress(done, total)
-
     with path.open("xb") as file, conversion_pool() as pool:
         container = PteWriter(file, program_bytes(model) + 512 * len(metadata) + len(repr(metadata).encode()))
         writer = EncoderWriter(stored, quant, container, pool, advance)
         writer.write_matrices(tokenizer)
         constants = Constants(container)
-        methods = writer.record(constants)
-        constant_segment, segments = constants.close(), dict[str, int]()
-        plans = [method.finish(segments) for method in methods]
-        plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
-        container.finish(plans, constant_segment, constants.offsets)
+        finish_program(container, writer.record(constants), constants, metadata)
 
 
 def program_bytes(model: Network) -> int:

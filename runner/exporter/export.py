@@ -1,6 +1,6 @@
 """The steps of an export, in order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,37 +11,34 @@ import numpy as np
 from runner.errors import ModelError
 from runner.exporter.companions import copy_companions
 from runner.exporter.encoder_export import program_bytes
+from runner.exporter.families.architectures import fit_context
 from runner.exporter.memory import Footprint
 from runner.exporter.network.decoder import Architecture
+from runner.exporter.progress import ReportProgress
 from runner.exporter.quantizing.calibration import Calibration, long_sample, short_sample
 from runner.exporter.quantizing.grid import Grids
 from runner.exporter.quantizing.precision import choose_kinds, choose_quant
 from runner.exporter.reading.checkpoint import Checkpoint, open_checkpoint
-from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
+from runner.exporter.recipe import Recipe
+from runner.exporter.recording.graph import finish_program
 from runner.exporter.recording.methods import CHUNK, record_methods
-from runner.exporter.recording.plan import metadata_plan
 from runner.exporter.recording.stock_cache import cache_slots
 from runner.exporter.vision import read_processor, write_tower
 from runner.exporter.writing.container import PteWriter
 from runner.exporter.writing.matrices import conversion_pool
 from runner.exporter.writing.weights import WeightWriter
-from runner.program.format import NOTES_METADATA, RING_METADATA, LayerState
+from runner.program.format import (
+    KV_METADATA,
+    NOTES_METADATA,
+    QUANT_METADATA,
+    RING_METADATA,
+    SOURCE_METADATA,
+    LayerState,
+)
 from tokenizer import Tokenizer, TokenizerError
 
 PROGRAM = "model.pte"
 MEASURING_SHARE = 0.3  # of a calibrated export's time
-ReportProgress = Callable[[int, int], None]
-
-
-def fit_context(model: Architecture, context: int, name: str) -> int:
-    """The default context shrinks to what the model was trained on; any other that is too long is refused."""
-    limit = model.rope.max_context
-    if context > limit and context != DEFAULT_CONTEXT:
-        raise ModelError(
-            f"{name}: a context of {context:,} is past {model.rope.limit_setting} ({limit:,}). "
-            f"Use --context {limit} or less."
-        )
-    return min(context, limit)
 
 
 def export_language_model(
@@ -71,7 +68,7 @@ def new_program(out_dir: Path) -> Iterator[Path]:
 
 def origin_metadata(source: str, quant: str) -> dict[str, Any]:
     name = source.encode(errors="surrogateescape")[:1024].decode(errors="ignore")
-    return {"get_llama_main_source": name, "get_llama_main_quant": quant}
+    return {SOURCE_METADATA: name, QUANT_METADATA: quant}
 
 
 def write_decoder(
@@ -83,6 +80,7 @@ def write_decoder(
     progress: ReportProgress | None,
     more_metadata: dict[str, str] | None = None,
 ) -> None:
+    """Quantize and write a decoder to `path`, with its tokenizer's files beside it."""
     grids = Grids(checkpoint, {}) if recipe.quant == "fp32" else Grids.of(checkpoint)
     quant = choose_quant(checkpoint.model, recipe, grids.quant)
     tokenizer, stop_ids = copy_companions(folders, checkpoint.config, path.parent)
@@ -96,44 +94,56 @@ def write_decoder(
     else:
         raise ModelError(f"{folders[0]} has no tokenizer to read the calibration text with. Add its tokenizer.json.")
     checkpoint, kinds = grids.keep(quant, choose_kinds(checkpoint.model, quant, costs))
-    model, context, chunk = checkpoint.model, recipe.context, min(CHUNK, recipe.context)
-    footprint = Footprint.of(model, kinds)
-    windows = (layer.window for layer in footprint.declaration.layers if isinstance(layer, LayerState))
-    shortest_cache = min((cache_slots(window, context, chunk) for window in windows), default=context)
+    model = checkpoint.model
     calibration = None if (quant, recipe.kv) == ("fp32", "fp32") else Calibration(checkpoint, sample)
+
     metadata = {
-        "get_max_seq_len": chunk,
-        "get_max_context_len": context,
-        "get_bos_id": _bos_ids(checkpoint, tokenizer),
-        "get_eos_ids": stop_ids,
-        "get_vocab_size": model.vocab_size,
-        "get_n_layers": len(model.layers),
-        "use_kv_cache": True,
-        "use_sdpa_with_kv_cache": True,
-        "enable_dynamic_shape": True,
-        **footprint.declaration.metadata(),
-        **footprint.metadata(),
-        RING_METADATA: [shortest_cache] if shortest_cache < context else [],
-        "get_llama_main_kv": recipe.kv,
+        **_stock_metadata(model, recipe.context, _bos_ids(checkpoint, tokenizer), stop_ids),
+        **_state_metadata(Footprint.of(model, kinds), recipe),
         **origin_metadata(source, quant + "-calibrated" * recipe.calibrate),
         **(more_metadata or {}),
         NOTES_METADATA: [*checkpoint.notes, *grids.report(checkpoint.kept)],
     }
     if model.tower:
         metadata |= read_processor(folders, checkpoint.config, model.tower, tokenizer).metadata()
+
     with path.open("xb") as file, conversion_pool() as pool:
         container = PteWriter(file, _program_bytes(model, recipe) + 64 * len(stop_ids) + len(repr(more_metadata)))
         tower = None
         if model.tower:
             tower, progress = write_tower(checkpoint, quant, container, pool, progress)
-        writer = WeightWriter(checkpoint, recipe, kinds, container, pool, progress)
-        weights = writer.write(calibration)
-        methods = record_methods(model, weights, container, context)
+        weights = WeightWriter(checkpoint, recipe, kinds, container, pool, progress).write(calibration)
+        methods = record_methods(model, weights, container, recipe.context)
         methods += tower.record(weights.constants) if tower else []
-        constant_segment, segments = weights.constants.close(), dict[str, int]()
-        plans = [method.finish(segments) for method in methods]
-        plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
-        container.finish(plans, constant_segment, weights.constants.offsets)
+        finish_program(container, methods, weights.constants, metadata)
+
+
+def _stock_metadata(model: Architecture, context: int, bos_ids: list[int], stop_ids: list[int]) -> dict[str, Any]:
+    """What ExecuTorch's own runner asks a file."""
+    return {
+        "get_max_seq_len": min(CHUNK, context),
+        "get_max_context_len": context,
+        "get_bos_id": bos_ids,
+        "get_eos_ids": stop_ids,
+        "get_vocab_size": model.vocab_size,
+        "get_n_layers": len(model.layers),
+        "use_kv_cache": True,
+        "use_sdpa_with_kv_cache": True,
+        "enable_dynamic_shape": True,
+    }
+
+
+def _state_metadata(footprint: Footprint, recipe: Recipe) -> dict[str, Any]:
+    """What each layer remembers, and how the stock methods keep that."""
+    context = recipe.context
+    windows = (layer.window for layer in footprint.declaration.layers if isinstance(layer, LayerState))
+    shortest_cache = min((cache_slots(window, context, min(CHUNK, context)) for window in windows), default=context)
+    return {
+        **footprint.declaration.metadata(),
+        **footprint.metadata(),
+        RING_METADATA: [shortest_cache] if shortest_cache < context else [],
+        KV_METADATA: recipe.kv,
+    }
 
 
 def _measure_costs(

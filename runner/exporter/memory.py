@@ -8,14 +8,15 @@ from typing import NamedTuple
 from runner.exporter.network.decoder import HEAD, Architecture
 from runner.exporter.network.encoder import VisionEncoder
 from runner.exporter.network.parameters import Embedding, Linear
+from runner.exporter.number_formats import GROUP
 from runner.exporter.quantizing.precision import tower_quant
-from runner.exporter.quantizing.quantize import GROUP
 from runner.exporter.recipe import CACHE_TYPES
 from runner.exporter.recording.methods import CHUNK, LONGEST_PIECE
 from runner.exporter.recording.stock_cache import cache_slots
 from runner.program import Program
 from runner.program.flatbuffer import parsing
 from runner.program.format import (
+    FOOTPRINT_METADATA,
     MAX_CONTEXT,
     ConvolutionState,
     Declaration,
@@ -31,7 +32,6 @@ RUNTIME_BYTES = 16 << 20
 TOKENIZER_BYTES = 400  # for each token of the vocabulary
 _PIECE_ROWS, _PATCH_ROWS = 8, 7  # values as wide as the stream that are planned at once
 _BYTES_PER_WEIGHT = {"q4": 1 / 2 + 2 / GROUP, "q8": 1, "fp32": 4}
-_METADATA = "get_llama_main_footprint"
 
 
 class CacheChoice(NamedTuple):
@@ -73,16 +73,16 @@ class Footprint:
     def read(cls, program: Program) -> "Footprint | None":
         """None for a file that does not store it."""
         declaration = read_declaration(program)
-        if declaration is None or _METADATA not in program.metadata:
+        if declaration is None or FOOTPRINT_METADATA not in program.metadata:
             return None
         with parsing(program.path):
-            weights, loading = program.metadata[_METADATA]
+            weights, loading = program.metadata[FOOTPRINT_METADATA]
             if type(weights) is not int or type(loading) is not int:
-                raise ValueError(_METADATA)
+                raise ValueError(FOOTPRINT_METADATA)
         return cls(declaration, weights, loading)
 
     def metadata(self) -> dict[str, list[int]]:
-        return {_METADATA: [self.weights, self.loading]}
+        return {FOOTPRINT_METADATA: [self.weights, self.loading]}
 
     def cache(self, choice: CacheChoice) -> int:
         return cache_bytes(self.declaration.layers, choice)
@@ -110,7 +110,7 @@ class Footprint:
         choices = [fp32] if fp32 and q8 and fp32.context == q8.context else [q8, fp32]
         return " or ".join(f"{each} (about {spell_bytes(self.peak(each))})" for each in choices if each) or None
 
-    def least(self) -> int:
+    def smallest_peak(self) -> int:
         """With the smallest cache that `longest` considers."""
         return self.peak(CacheChoice(min(CHUNK, self.declaration.longest_context), "q8"))
 

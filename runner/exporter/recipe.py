@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 
 from runner.errors import InputError
 from runner.installation import require_full
-from runner.program.format import MAX_CONTEXT
+from runner.program.format import checked_context
 
 DEFAULT_CONTEXT = 2048
 QUANTS = ("q4", "q8", "fp32")
@@ -44,12 +43,10 @@ class Recipe:
         return cls(quant, context, calibrate, cls.kv if kv is None else kv, data)
 
     def __post_init__(self) -> None:
-        quant, context = self.quant, self.context
+        quant = self.quant
         if quant not in (None, *QUANTS):
             raise InputError(f"quant is {quant!r}, but must be one of {', '.join(QUANTS)}.")
-        if not isinstance(context, Integral) or not 2 <= int(context) <= MAX_CONTEXT:
-            raise InputError(f"context is {context!r}, but must be a whole number of tokens from 2 to {MAX_CONTEXT:,}.")
-        object.__setattr__(self, "context", int(context))  # it may be numpy's
+        object.__setattr__(self, "context", checked_context(self.context))  # as an int: it may be numpy's
         object.__setattr__(self, "calibrate", self.calibrate or self.calibration_data is not None)
         if self.calibrate and quant not in (None, "q4"):
             raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")

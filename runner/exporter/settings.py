@@ -1,9 +1,11 @@
 """Typed reading of a checkpoint's JSON files, so that a bad value is refused by name."""
 
 import reprlib
+from pathlib import Path
 from typing import Any
 
 from runner.errors import ModelError
+from runner.files import read_object
 
 MAX_COUNT = 2**31 - 1
 
@@ -14,11 +16,15 @@ def is_number(value: Any) -> bool:
 
 
 class Settings:
-    """A JSON object and the name to blame. Where a method takes a default, null counts as absent."""
+    """A JSON object and the name that errors give it. Where a method takes a default, null counts as absent."""
 
     def __init__(self, values: dict[str, Any], name: str) -> None:
         self.values = values
         self.name = name
+
+    @classmethod
+    def read(cls, path: Path, *, missing_ok: bool = False) -> "Settings":
+        return cls(read_object(path, missing_ok=missing_ok), str(path))
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -31,10 +37,10 @@ class Settings:
     def unsupported(self, key: str, way_out: str = "Use a checkpoint without it.") -> ModelError:
         return ModelError(f"{self.name}: {key} = {reprlib.repr(self.values[key])} is not supported. {way_out}")
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_COUNT) -> int:
+    def count(self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = MAX_COUNT) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not least <= value <= most:
-            raise self.invalid(key, f"a whole number from {least} to {most:,}")
+        if type(value) is not int or not minimum <= value <= maximum:
+            raise self.invalid(key, f"a whole number from {minimum} to {maximum:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -1,26 +1,20 @@
 """What a model that takes pictures adds to its export: the tower, and the settings of the checkpoint's processor."""
 
-from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from runner.errors import ModelError
 from runner.exporter.encoder_export import EncoderWriter
-from runner.exporter.families.siglip import TOWER_PREFIXES, describe_tower
 from runner.exporter.network.encoder import COLOURS, VisionEncoder
+from runner.exporter.progress import ReportProgress, counter
 from runner.exporter.quantizing.precision import tower_quant
-from runner.exporter.reading.checkpoint import Checkpoint, StoredModel, check_tensors
-from runner.exporter.reading.tensors import Tensor
+from runner.exporter.reading.checkpoint import Checkpoint
+from runner.exporter.reading.encoders import open_tower
 from runner.exporter.settings import Settings
 from runner.exporter.writing.container import PteWriter
-from runner.files import read_object
 from runner.images.processor import LONGEST_EDGE, Processor
 from tokenizer import Tokenizer
 
-_Progress = Callable[[int, int], None] | None
 # What transformers assumes for a key that the processor's files leave out.
 _DEFAULT_TILE, _DEFAULT_EDGE, _LANCZOS = 364, 1456, 1
 _MARKERS = {
@@ -30,48 +24,13 @@ _MARKERS = {
 }
 
 
-def open_tower(checkpoint: Checkpoint) -> StoredModel[VisionEncoder]:
-    model = checkpoint.model.tower
-    assert model
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(TOWER_PREFIXES)}
-    kernel = f"{model.patches.name}.weight"
-    expected = describe_tower(checkpoint.config, multiple=1).stored() | {
-        kernel: (model.width, COLOURS, *[model.patch_size] * 2)
-    }
-    check_tensors(Path(checkpoint.config.name).parent, tensors, expected)
-    padded: dict[str, Tensor] = {name: _Padded(tensors[name], shape) for name, shape in model.stored().items()}
-    return StoredModel(checkpoint.config, model, padded)
-
-
-@dataclass(frozen=True)
-class _Padded:
-    """A tensor with zeros added to fill `shape`. A convolution's kernel becomes a matrix first."""
-
-    stored: Tensor
-    shape: tuple[int, ...]
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        rows = self.stored.read(*(min(each, self.stored.shape[0]) for each in (start, stop)))
-        if rows.ndim > 2:
-            rows = rows.reshape(len(rows), -1)
-        wanted = stop - start, *self.shape[1:]
-        return np.pad(rows, [(0, size - found) for size, found in zip(wanted, rows.shape, strict=True)])
-
-
 def write_tower(
-    checkpoint: Checkpoint, quant: str, container: PteWriter, pool: Executor, progress: _Progress
-) -> tuple[EncoderWriter, _Progress]:
+    checkpoint: Checkpoint, quant: str, container: PteWriter, pool: Executor, progress: ReportProgress | None
+) -> tuple[EncoderWriter, ReportProgress | None]:
     """Write its matrices. Also returns the decoder's `progress`, which goes on from the tower's."""
-    stored, done = open_tower(checkpoint), 0
+    stored = open_tower(checkpoint)
     total = stored.model.count_parameters() + checkpoint.model.count_parameters()
-
-    def advance(parameters: int) -> None:
-        nonlocal done
-        done += parameters
-        if progress:
-            progress(done, total)
-
-    writer = EncoderWriter(stored, tower_quant(quant), container, pool, advance)
+    writer = EncoderWriter(stored, tower_quant(quant), container, pool, counter(progress, total))
     writer.write_matrices()
     return writer, progress and (lambda written, its_total: progress(total - its_total + written, total))
 
@@ -94,7 +53,7 @@ def read_processor(
         tower.tokens,
         min(_edge(images, "size", _DEFAULT_EDGE), LONGEST_EDGE),
         images.flag("do_image_splitting", True),
-        images.count("resample", _LANCZOS, least=0, most=5),
+        images.count("resample", _LANCZOS, minimum=0, maximum=5),
         images.number("rescale_factor", 1 / 255) if images.flag("do_rescale", True) else 1.0,
         _for_each_colour(images, "image_mean", 0) if normalises else [0.0] * COLOURS,
         _for_each_colour(images, "image_std", 1e-6) if normalises else [1.0] * COLOURS,
@@ -108,7 +67,9 @@ def read_processor(
 def _processor_files(folders: list[Path]) -> tuple[Settings, Settings]:
     """The processor's settings, and those for pictures. Newer checkpoints keep both in one file."""
     for folder in folders:
-        whole, images = (_settings(folder / f"{name}_config.json") for name in ("processor", "preprocessor"))
+        whole, images = (
+            Settings.read(folder / f"{name}_config.json", missing_ok=True) for name in ("processor", "preprocessor")
+        )
         images = whole.section("image_processor") if whole.get("image_processor") else images
         if images.values:
             return whole, images
@@ -118,24 +79,20 @@ def _processor_files(folders: list[Path]) -> tuple[Settings, Settings]:
     )
 
 
-def _settings(path: Path) -> Settings:
-    return Settings(read_object(path, missing_ok=True), str(path))
-
-
 def _edge(images: Settings, key: str, default: int) -> int:
     return images.section(key).count("longest_edge") if images.get(key) else default
 
 
-def _for_each_colour(images: Settings, key: str, least: float) -> list[float]:
+def _for_each_colour(images: Settings, key: str, minimum: float) -> list[float]:
     value = images.get(key, 0.5)
     values = value if isinstance(value, list) else [value] * COLOURS
-    if len(values) != COLOURS or not all(type(each) in (int, float) and least <= each < 1e6 for each in values):
-        raise images.invalid(key, f"three numbers of {least:g} or more")
+    if len(values) != COLOURS or not all(type(each) in (int, float) and minimum <= each < 1e6 for each in values):
+        raise images.invalid(key, f"three numbers of {minimum:g} or more")
     return list(map(float, values))
 
 
 def _marker_tokens(folders: list[Path]) -> list[str]:
     """SmolVLM2's tokenizer may give them other names."""
-    files = (_settings(folder / "tokenizer_config.json") for folder in folders)
+    files = (Settings.read(folder / "tokenizer_config.json", missing_ok=True) for folder in folders)
     named = next((each.values for each in files if each.values), {})
     return [named[key] if isinstance(named.get(key), str) else default for key, default in _MARKERS.items()]

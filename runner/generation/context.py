@@ -1,13 +1,10 @@
 """How many tokens a loaded model holds, and how much memory its sequences may take."""
 
 import os
-import reprlib
 from bisect import bisect_right
-from numbers import Integral
 from typing import NamedTuple
 
 from runner.errors import InputError
-from runner.program.format import MAX_CONTEXT
 from runner.runtime.machine import memory_bytes
 from runner.sequences import Stepper
 from runner.sequences.convention import Convention
@@ -20,16 +17,6 @@ class Context(NamedTuple):
     tokens: int  # of prompt and reply together
     advice: str  # how to get more
     notice: str | None = None  # why it is less than was wanted
-
-
-def checked_count(name: str, value: object, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
-        raise InputError(f"{name} is {reprlib.repr(value)}, but must be a whole number from {lowest} to {highest:,}.")
-    return int(value)
-
-
-def checked_context(context: object) -> int | None:
-    return None if context is None else checked_count("context", context, 2, MAX_CONTEXT)
 
 
 def memory_budget(weight_bytes: int) -> int:

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.generation.context import checked_context, checked_count, choose_context, memory_budget
+from runner.generation.context import choose_context, memory_budget
 from runner.generation.memory import StateMemory
 from runner.generation.scheduler import Scheduler
 from runner.generation.task import PlacedTiles, Reading
 from runner.program import Program
+from runner.program.format import checked_context
 from runner.runtime import refuse_other_backends
 from runner.sequences import open_stepper
 from runner.sequences.convention import recognise
 from runner.sequences.paged import PagedStepper
 from runner.sequences.saved import SavedPrompts
+from runner.sizes import checked_count
 
 DEFAULT_PARALLEL, MAX_PARALLEL = 8, 64
 
@@ -41,7 +43,7 @@ class Session:
 
         `save_prompts_as` keeps long prompts on disk, and is the model's name in the list of the cache.
         """
-        context = checked_context(context)
+        context = None if context is None else checked_context(context)
         parallel = DEFAULT_PARALLEL if parallel is None else checked_count("parallel", parallel, 1, MAX_PARALLEL)
         refuse_other_backends(program)
         self.program, self.threads = program, threads

@@ -9,19 +9,31 @@ from typing import Literal
 from runner.errors import ModelError
 from runner.program.flatbuffer import parsing
 from runner.program.program import Program
+from runner.sizes import checked_count
 
 Job = Literal["generate", "embed"]
 
 FORMAT_VERSION = 2
-BATCH_METHOD = "forward_batch"
-ENCODER_METADATA = "get_llama_main_encoder"  # a text encoder's width, longest text and vocabulary
-PIPELINE_METADATA = "get_llama_main_embedding"  # an embedding model has it: see pipeline.py
-MAX_ENCODER_TOKENS = 2**14  # of one text, or patches of one tile
+BATCH_METHOD = "forward_batch"  # for our host: the rows of several sequences in one call
+ALL_LOGITS_METHOD = "forward_all"  # `forward` with the logits of every token
 # ExecuTorch's multimodal runner calls these three. In an export that has them, `BATCH_METHOD` takes embeddings too.
 EMBEDDING_METHOD, VISION_METHOD, DECODER_METHOD = "token_embedding", "vision_encoder", "text_decoder"
+
+# Metadata is a method that takes nothing and returns constants.
+FORMAT_METADATA = "get_llama_main_format"
+SOURCE_METADATA = "get_llama_main_source"  # the checkpoint's name
+QUANT_METADATA = "get_llama_main_quant"
+NOTES_METADATA = "get_llama_main_notes"  # sentences for the user, on what the export left out or rounded again
+CONTEXT_METADATA = "get_llama_main_context"  # the context that the model was trained for
+STATE_METADATA = "get_llama_main_state"  # the layers of a `Declaration`, as JSON
+KV_METADATA = "get_llama_main_kv"  # the type of the stock methods' cache
+RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring buffer, if they have one
+FOOTPRINT_METADATA = "get_llama_main_footprint"  # the memory that the stock runner takes: see exporter/memory.py
+ENCODER_METADATA = "get_llama_main_encoder"  # a text encoder's width, longest text and vocabulary
+PIPELINE_METADATA = "get_llama_main_embedding"  # an embedding model has it: see pipeline.py
 IMAGES_METADATA = "get_llama_main_images"  # the settings of the processor: see images/processor.py
-RING_METADATA = "get_llama_main_ring"  # the slots of the stock methods' shortest ring, if they have one
-NOTES_METADATA = "get_llama_main_notes"  # sentences on what became of weights that were already quantized
+
+MAX_ENCODER_TOKENS = 2**14  # of one text, or patches of one tile
 MAX_CONTEXT = 2**20
 KV_TYPES = ("fp32", "fp16", "q8")  # in which a host can keep keys and values
 MAX_TAPS = 16  # of a convolution
@@ -90,15 +102,20 @@ class Declaration:
         names = {kind: name for name, kind in _KINDS.items()}
         entries = [{"kind": names[type(layer)], **asdict(layer)} for layer in self.layers]
         return {
-            "get_llama_main_format": FORMAT_VERSION,
-            "get_llama_main_context": min(self.longest_context, MAX_CONTEXT),
-            "get_llama_main_state": json.dumps(entries, separators=(",", ":")),
+            FORMAT_METADATA: FORMAT_VERSION,
+            CONTEXT_METADATA: min(self.longest_context, MAX_CONTEXT),
+            STATE_METADATA: json.dumps(entries, separators=(",", ":")),
         }
+
+
+def checked_context(context: object) -> int:
+    """A context that the user gave, for an export or for a run."""
+    return checked_count("context", context, 2, MAX_CONTEXT)
 
 
 def format_version(program: Program) -> int | None:
     """None for another exporter's file. A format that this release does not know is refused."""
-    found = program.metadata.get("get_llama_main_format")
+    found = program.metadata.get(FORMAT_METADATA)
     if found is None:
         return None
     if len(found) != 1 or type(found[0]) is not int or found[0] < 1:
@@ -139,7 +156,7 @@ def read_declaration(program: Program) -> Declaration | None:
     if (format_version(program) or 1) < 2:
         return None
     with parsing(program.path):
-        [context], [state] = (program.metadata[f"get_llama_main_{name}"] for name in ("context", "state"))
+        [context], [state] = program.metadata[CONTEXT_METADATA], program.metadata[STATE_METADATA]
         try:
             layers = [_KINDS[entry.pop("kind", "attention")](**entry) for entry in json.loads(state)]
         except (TypeError, AttributeError, RecursionError) as error:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from runner.errors import ModelError
 from runner.program import Method, Program, TensorSpec
 from runner.program.format import (
+    ALL_LOGITS_METHOD,
     DECODER_METHOD,
     EMBEDDING_METHOD,
     RING_METADATA,
@@ -222,8 +223,8 @@ def _share_a_cache(program: Program, *names: str) -> bool:
 
 
 def _scoring_call(program: Program, prefill: Call, ours: bool) -> Call | None:
-    if ours and "forward_all" in program.methods:
-        return _read_call(program, "forward_all")
+    if ours and ALL_LOGITS_METHOD in program.methods:
+        return _read_call(program, ALL_LOGITS_METHOD)
     return prefill if prefill.every_row else None
 
 

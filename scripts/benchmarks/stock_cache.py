@@ -1,11 +1,8 @@
 """What the cache of an export costs in ExecuTorch's own runner: memory, fidelity and speed. Linux only."""
 
-import dataclasses
 import json
-import math
 import shutil
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
@@ -19,11 +16,9 @@ import numpy as np
 
 from runner.device.folder import DEVICE_FOLDER, TOKENIZER_FILE, write_device_folder
 from runner.exporter import CACHE_TYPES, QUANTS, export_checkpoint
-from runner.exporter.families.architectures import read_architecture, text_settings
 from runner.exporter.memory import CacheChoice, Footprint
-from runner.exporter.network.decoder import HEAD
-from runner.exporter.quantizing.quantize import to_bf16
-from runner.files import read_object, read_text
+from runner.exporter.random_weights import write_random_weights
+from runner.files import read_text
 from runner.images.processor import Processor
 from runner.program import read_program
 from runner.program.format import takes_pictures
@@ -117,27 +112,8 @@ def _with_weights(folder: Path) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(folder, Path(scratch, folder.name))
-        _write_random_weights(copy)
+        write_random_weights(copy)
         yield copy
-
-
-def _write_random_weights(folder: Path) -> None:
-    config = text_settings(read_object(folder / "config.json"), str(folder))
-    model = read_architecture(config)
-    shapes = dataclasses.replace(model, vocab_size=config.count("vocab_size")).stored()
-    if model.tied:
-        del shapes[f"{HEAD}.weight"]
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    # Of a prime length, so that no two matrices are equal: the runtime would keep one copy.
-    noise = to_bf16(np.random.default_rng(0).standard_normal(4_000_037, np.float32) / 50).tobytes()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for start in range(0, end, len(noise)):
-            file.write(noise[: end - start])
 
 
 def _prose(folder: Path, length: int) -> str:

@@ -4,9 +4,9 @@ import torch
 import transformers
 
 from runner.exporter.encoder_export import EncoderWriter, program_bytes, write_text_encoder
-from runner.exporter.families.bert import open_bert
 from runner.exporter.reading.checkpoint import open_checkpoint
-from runner.exporter.vision import open_tower
+from runner.exporter.reading.encoders import open_bert, open_tower
+from runner.exporter.recording.graph import finish_program
 from runner.exporter.writing.constants import Constants
 from runner.exporter.writing.container import PteWriter
 from runner.exporter.writing.matrices import conversion_pool
@@ -59,9 +59,7 @@ def export_tower(folder, quant, path=None):
         writer = EncoderWriter(stored, quant, container, pool, lambda _: None)
         writer.write_matrices()
         constants = Constants(container)
-        (method,) = writer.record(constants)
-        segment = constants.close()
-        container.finish([method.finish({})], segment, constants.offsets)
+        finish_program(container, writer.record(constants), constants, {})
     return path
 
 

@@ -7,9 +7,8 @@ import pytest
 import transformers
 
 from runner.errors import InputError, ModelError
-from runner.exporter.families.bert import open_bert
 from runner.exporter.reading.checkpoint import open_checkpoint
-from runner.exporter.vision import open_tower
+from runner.exporter.reading.encoders import open_bert, open_tower
 from runner.program import read_program
 from runner.runtime import open_runtime
 from runner.runtime.encoder import Encoder

@@ -86,7 +86,7 @@ def long_llama(tmp_path):
 
 def test_check_offers_what_export_chooses(long_llama, tmp_path, capfd):
     large = runner.export(long_llama, tmp_path / "large", context=100000)
-    limit = Footprint.read(read_program(large)).least() + MIB
+    limit = Footprint.read(read_program(large)).smallest_peak() + MIB
     checks = json.loads(command(capfd, "check", large, "--memory", limit, "--json").stdout)["checks"]
     (verdict,) = (check for check in checks if check["name"] == "memory")
     offers = re.findall(r"--context (\d+) --kv (\w+)", verdict["remedy"])
@@ -97,7 +97,7 @@ def test_check_offers_what_export_chooses(long_llama, tmp_path, capfd):
 
 
 def test_weights_larger_than_the_config_says_are_noticed(long_llama, tmp_path):
-    limit = Footprint.read(read_program(tiny.export(long_llama))).least() + MIB
+    limit = Footprint.read(read_program(tiny.export(long_llama))).smallest_peak() + MIB
     tiny.edit_config(long_llama, vocab_size=8)
     with pytest.raises(ModelError, match="larger than config.json says.*Export with --context"):
         runner.export(long_llama, tmp_path / "small", quant="fp32", memory=limit)

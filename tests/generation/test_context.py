@@ -8,6 +8,8 @@ import pytest
 import runner
 from runner.program import read_program
 from runner.program.caches import private_caches
+from runner.program.container import open_program
+from runner.program.format import FORMAT_METADATA
 from tests.exporter import tiny
 from tests.generation.models import CONVENTIONS, TEXT, TOKENIZER, assert_continues, load, open_model, prompts
 from tests.support import PTE, ROOT, assert_refused, llama_main
@@ -137,10 +139,9 @@ def test_release_1s_export_gets_the_smaller_cache_as_one_sequence():
 
 def with_format(source, target, number):
     """A copy of a .pte with another number in get_llama_main_format."""
-    program = read_program(source)
-    plan = next(plan for plan in program._container.root.tables(1) if plan.string(0) == "get_llama_main_format")
+    plan = next(plan for plan in open_program(source).root["execution_plan"] if plan["name"] == FORMAT_METADATA)
     data = bytearray(source.read_bytes())
-    struct.pack_into("<q", data, plan.tables(2)[0].table(1)._field(0), number)
+    struct.pack_into("<q", data, plan["values"][0]["val"]._position(0), number)
     target.write_bytes(data)
     return target
 

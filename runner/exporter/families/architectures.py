@@ -7,8 +7,9 @@ from typing import Any
 from runner.errors import ModelError
 from runner.exporter.families import gemma, granite, lfm2, llama, qwen, siglip
 from runner.exporter.families.advice import refuse_experts_and_mamba, unknown_family
+from runner.exporter.families.quantization_config import check_quantization
 from runner.exporter.network.decoder import Architecture
-from runner.exporter.reading.quantized import check_quantization
+from runner.exporter.recipe import DEFAULT_CONTEXT
 from runner.exporter.settings import Settings
 
 # What transformers assumes for a key that config.json leaves out. A multimodal Gemma's leaves out most.
@@ -148,3 +149,14 @@ def read_architecture(config: Settings) -> Architecture:
     if config.get("model_type") != "llama":
         raise config.unsupported("model_type", "Use a checkpoint whose text model is a Llama, as SmolVLM's is.")
     return replace(model, tower=siglip.describe_tower(config))
+
+
+def fit_context(model: Architecture, context: int, name: str) -> int:
+    """The default context shrinks to what the model was trained on; any other that is too long is refused."""
+    limit = model.rope.max_context
+    if context > limit and context != DEFAULT_CONTEXT:
+        raise ModelError(
+            f"{name}: a context of {context:,} is past {model.rope.limit_setting} ({limit:,}). "
+            f"Use --context {limit} or less."
+        )
+    return min(context, limit)

@@ -1,16 +1,11 @@
 """BERT, and RoBERTa and XLM-RoBERTa, which differ from it only in where their positions start."""
 
 import operator
-import re
-from pathlib import Path
 
 from runner.exporter.families.encoder_layout import EncoderLayout, Modules
 from runner.exporter.network.encoder import TextEncoder
 from runner.exporter.network.parameters import Embedding, Vector
-from runner.exporter.reading.checkpoint import StoredModel, check_tensors
-from runner.exporter.reading.tensors import Tensor, read_folder, require_floats
 from runner.exporter.settings import Settings
-from runner.files import read_object
 from runner.program.format import MAX_ENCODER_TOKENS
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
@@ -25,7 +20,6 @@ MODULES = Modules(
     "output.dense",
     "output.LayerNorm",
 )
-UNUSED = re.compile(r"(pooler|cls|lm_head)\..*|embeddings\.(position|token_type)_ids")  # training's heads, and buffers
 
 
 def describe_bert(config: Settings) -> TextEncoder:
@@ -35,8 +29,8 @@ def describe_bert(config: Settings) -> TextEncoder:
         if config.get(key):
             raise config.unsupported(key)
     layout = EncoderLayout.read(Settings(DEFAULTS | config.values, config.name))
-    first = 0 if family == "bert" else config.count("pad_token_id", 1, least=0) + 1
-    rows = config.count("max_position_embeddings", 512, least=first + 1, most=first + MAX_ENCODER_TOKENS)
+    first = 0 if family == "bert" else config.count("pad_token_id", 1, minimum=0) + 1
+    rows = config.count("max_position_embeddings", 512, minimum=first + 1, maximum=first + MAX_ENCODER_TOKENS)
 
     def table(name: str, rows: int, used: int | slice) -> Vector:
         return Vector(f"embeddings.{name}_embeddings.weight", (rows, layout.width), convert=operator.itemgetter(used))
@@ -50,20 +44,3 @@ def describe_bert(config: Settings) -> TextEncoder:
         norm=layout.norm("embeddings.LayerNorm"),
         longest=rows - first,
     )
-
-
-def open_bert(folder: Path) -> StoredModel[TextEncoder]:
-    config = Settings(read_object(folder / "config.json"), str(folder / "config.json"))
-    model = describe_bert(config)
-    tensors: dict[str, Tensor] = {}
-    for stored_name, tensor in read_folder(folder).items():
-        if not UNUSED.fullmatch(name := _rename(stored_name)):
-            require_floats(tensor)
-            tensors[name] = tensor
-    check_tensors(folder, tensors, model.stored())
-    return StoredModel(config, model, tensors)
-
-
-def _rename(name: str) -> str:
-    """A checkpoint with a head has a prefix, and the oldest keep TensorFlow's names for a norm's tensors."""
-    return re.sub(r"^(bert|roberta)\.", "", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")

@@ -42,7 +42,7 @@ class EncoderLayout:
         if width % heads:
             raise config.invalid("num_attention_heads", f"a divisor of hidden_size ({width})")
         return cls(
-            config.count("num_hidden_layers", most=MAX_LAYERS),
+            config.count("num_hidden_layers", maximum=MAX_LAYERS),
             width,
             config.count("intermediate_size"),
             heads,

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from runner.exporter.families.llama import MAX_HEAD_DIM, LlamaLayout, prefix
+from runner.exporter.families.rope_scaling import read_rope
 from runner.exporter.network.blocks.attention import Attention
 from runner.exporter.network.blocks.layer_input import LayerInput, Rescale
 from runner.exporter.network.decoder import Architecture
 from runner.exporter.network.network import Layer
 from runner.exporter.network.parameters import Embedding, FusedRows, Linear, Norm, Vector, input_scales, parameters_of
-from runner.exporter.network.rope import read_rope
 from runner.exporter.settings import Settings
 
 
@@ -49,7 +49,7 @@ def gemma3(config: Settings) -> Architecture:
 def gemma4(config: Settings) -> Architecture:
     layout = LlamaLayout.read(config, "hidden_activation", _ropes(config)[0])
     windows = [*layout.windows((index + 1) % 6 != 0 for index in range(layout.count))[:-1], None]
-    first_shared = layout.count - config.count("num_kv_shared_layers", 0, least=0, most=layout.count - 1)
+    first_shared = layout.count - config.count("num_kv_shared_layers", 0, minimum=0, maximum=layout.count - 1)
     attentions: list[Attention] = []
     layers: list[Layer] = []
     unused: set[str] = set()
@@ -79,7 +79,7 @@ def _layout_of_layer(config: Settings, index: int, window: int | None) -> LlamaL
         if changes.keys() - {"head_dim", "num_key_value_heads"}:
             raise config.unsupported("per_layer_config")
     elif not window:
-        changes = {"head_dim": config.count("global_head_dim", 512, most=MAX_HEAD_DIM)}
+        changes = {"head_dim": config.count("global_head_dim", 512, maximum=MAX_HEAD_DIM)}
         if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             changes["num_key_value_heads"] = config.count("num_global_key_value_heads")
     full, sliding = _ropes(config)
@@ -109,7 +109,7 @@ def _sharing(config: Settings, attention: Attention, earlier: list[Attention]) -
 
 def _layer_input(layout: LlamaLayout, index: int) -> list[LayerInput]:
     config, width = layout.config, layout.width
-    size = config.count("hidden_size_per_layer_input", least=0, most=MAX_HEAD_DIM)
+    size = config.count("hidden_size_per_layer_input", minimum=0, maximum=MAX_HEAD_DIM)
     if not size:
         return []
     columns, first, module = layout.count * size, index * size, "model.per_layer_model_projection"

@@ -58,7 +58,7 @@ def _attention(layout: LlamaLayout, index: int) -> Attention:
 
 def _convolution(layout: LlamaLayout, index: int) -> ShortConvolution:
     module, width, bias = prefix(index) + "conv", layout.width, layout.config.flag("conv_bias")
-    taps = layout.config.count("conv_L_cache", least=2, most=MAX_TAPS)
+    taps = layout.config.count("conv_L_cache", minimum=2, maximum=MAX_TAPS)
     input_gate, output_gate, channels = Linear(f"{module}.in_proj", 3 * width, width, bias).split(width, width, width)
     return ShortConvolution(
         norm=layout.norm(prefix(index) + "operator_norm"),

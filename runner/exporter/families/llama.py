@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from runner.exporter.families.rope_scaling import read_rope
 from runner.exporter.network.blocks.attention import Attention
 from runner.exporter.network.blocks.feed_forward import FeedForward
 from runner.exporter.network.decoder import Architecture
 from runner.exporter.network.network import Layer
 from runner.exporter.network.ops import Lookback
 from runner.exporter.network.parameters import Linear, Norm
-from runner.exporter.network.rope import Rope, read_rope
+from runner.exporter.network.rope import Rope
 from runner.exporter.settings import Settings
 
 MAX_LAYERS = 1024
@@ -41,14 +42,14 @@ class LlamaLayout:
     def read(cls, config: Settings, activation_key: str = "hidden_act", rope: Settings | None = None) -> "LlamaLayout":
         width, heads = config.count("hidden_size"), config.count("num_attention_heads")
         kv_heads = config.count("num_key_value_heads", heads)
-        head_dim = config.count("head_dim", width // heads, most=MAX_HEAD_DIM)
+        head_dim = config.count("head_dim", width // heads, maximum=MAX_HEAD_DIM)
         if heads % kv_heads:
             raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
         if head_dim % 2:
             raise config.invalid("head_dim", "even")
         return cls(
             config,
-            config.count("num_hidden_layers", most=MAX_LAYERS),
+            config.count("num_hidden_layers", maximum=MAX_LAYERS),
             width,
             config.count("intermediate_size"),
             heads,

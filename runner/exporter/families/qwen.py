@@ -18,7 +18,7 @@ _LENGTH_EPS = 1e-6  # added to a query's or key's squared length, whatever the c
 
 
 def _attentions(layout: LlamaLayout) -> list[Attention]:
-    first = layout.config.count("max_window_layers", 28, least=0)
+    first = layout.config.count("max_window_layers", 28, minimum=0)
     windows = layout.windows(uses_window(layout.config) and index >= first for index in range(layout.count))
     return [layout.attention(index, window) for index, window in enumerate(windows)]
 
@@ -57,12 +57,12 @@ def _gated_attention(layout: LlamaLayout, index: int) -> Attention:
 
 def _delta_net(layout: LlamaLayout, index: int) -> DeltaNet:
     config, module, width = layout.config, prefix(index) + "linear_attn", layout.width
-    key_heads, heads = (config.count(f"linear_num_{each}_heads", most=MAX_HEADS) for each in ("key", "value"))
-    key_dim, value_dim = (config.count(f"linear_{each}_head_dim", most=MAX_HEAD_DIM) for each in ("key", "value"))
+    key_heads, heads = (config.count(f"linear_num_{each}_heads", maximum=MAX_HEADS) for each in ("key", "value"))
+    key_dim, value_dim = (config.count(f"linear_{each}_head_dim", maximum=MAX_HEAD_DIM) for each in ("key", "value"))
     if heads % key_heads:
         raise config.invalid("linear_num_key_heads", f"a divisor of linear_num_value_heads ({heads})")
     keys, values = key_heads * key_dim, heads * value_dim
-    taps = config.count("linear_conv_kernel_dim", least=2, most=MAX_TAPS)
+    taps = config.count("linear_conv_kernel_dim", minimum=2, maximum=MAX_TAPS)
 
     def unit_length(name: str, scale: float) -> Norm:
         """RMSNorm gives a length of sqrt(key_dim), and takes a mean where this takes a sum."""

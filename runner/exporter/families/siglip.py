@@ -6,7 +6,7 @@ from dataclasses import replace
 from runner.exporter.families.encoder_layout import EncoderLayout, Modules
 from runner.exporter.network.encoder import COLOURS, VisionEncoder
 from runner.exporter.network.parameters import Linear, Vector, input_scales
-from runner.exporter.quantizing.quantize import GROUP
+from runner.exporter.number_formats import GROUP
 from runner.exporter.settings import Settings
 from runner.program.format import MAX_ENCODER_TOKENS
 from runner.program.writer import round_up
@@ -47,9 +47,9 @@ def describe_tower(config: Settings, multiple: int = GROUP) -> VisionEncoder:
     vision = Settings(DEFAULTS | section.values, section.name)
     if vision.count("num_channels", COLOURS) != COLOURS:
         raise vision.unsupported("num_channels")
-    layout, patch = EncoderLayout.read(vision), vision.count("patch_size", least=4, most=MAX_PATCH_SIZE)
+    layout, patch = EncoderLayout.read(vision), vision.count("patch_size", minimum=4, maximum=MAX_PATCH_SIZE)
     layout = replace(layout, mlp_width=round_up(layout.mlp_width, multiple))
-    size = vision.count("image_size", most=patch * math.isqrt(MAX_ENCODER_TOKENS))
+    size = vision.count("image_size", maximum=patch * math.isqrt(MAX_ENCODER_TOKENS))
     merge = config.count("scale_factor", 2)
     if size % (patch * merge):
         raise vision.invalid("image_size", f"a multiple of patch_size times scale_factor ({patch * merge})")

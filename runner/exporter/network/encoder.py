@@ -52,10 +52,6 @@ class VisionEncoder(Network):
         """In the result."""
         return (self.side // self.merge) ** 2
 
-    @property
-    def output_width(self) -> int:
-        return self.connector.rows
-
     def embed(self, ops: Ops[V]) -> V:
         side, size, values = self.side, self.patch_size, COLOURS * self.patch_size**2
         rows = ops.regroup(ops.pixels, [COLOURS, side, size, side, size], [1, 3, 0, 2, 4], values)

@@ -6,19 +6,12 @@ q4: value + 8 in each nibble, the even column low, and a positive bf16 scale for
 
 import numpy as np
 
-GROUP = 32
+from runner.exporter.number_formats import GROUP, from_bf16, to_bf16
+
 TINY = 1e-20  # keeps the scale of an all-zero row or group positive, as XNNPACK demands
 STRETCHES = (-0.4, 0.0, 0.4, 0.8)  # how many steps past the grid's end a group's extreme may lie
 
 Quantized = tuple[np.ndarray, np.ndarray]  # data and scales
-
-
-def from_bf16(bits: np.ndarray) -> np.ndarray:
-    return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
-
-
-def to_bf16(values: np.ndarray) -> np.ndarray:
-    return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
 
 
 def quantize_q8(weight: np.ndarray) -> Quantized:

@@ -11,12 +11,11 @@ import regex
 
 from runner.cache import tokenizers_dir
 from runner.errors import ModelError
-from runner.exporter import ADAPTER_FILES
+from runner.exporter.file_names import ADAPTER_FILES
 from runner.exporter.network.decoder import EMBEDDING, HEAD, Architecture
 from runner.exporter.network.parameters import Embedding
 from runner.exporter.reading.tensors import Tensor, read_all, read_folder, require_floats, row_blocks
 from runner.exporter.settings import Settings
-from runner.files import read_object
 from tokenizer import Tokenizer, TokenizerError
 from tokenizer.files import FILE_NAMES
 
@@ -84,7 +83,7 @@ class Patched:
 class Adapter:
     def __init__(self, folder: Path) -> None:
         path = folder / "adapter_config.json"
-        self._folder, self._config = folder, Settings(read_object(path), str(path))
+        self._folder, self._config = folder, Settings.read(path)
         config = self._config
         for key, way_out in _REFUSED.items():
             if config.get(key):

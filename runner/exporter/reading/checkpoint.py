@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from runner.errors import ModelError
-from runner.exporter import ADAPTER_FILES
 from runner.exporter.families.architectures import read_architecture, text_settings
 from runner.exporter.families.siglip import TOWER_PREFIXES
+from runner.exporter.file_names import ADAPTER_FILES
 from runner.exporter.network.decoder import EMBEDDING, HEAD, Architecture
 from runner.exporter.network.network import Network
 from runner.exporter.network.parameters import Embedding, Linear, Shapes, Vector

@@ -11,42 +11,14 @@ from functools import cached_property
 import numpy as np
 
 from runner.errors import ModelError
-from runner.exporter.quantizing.quantize import GROUP
+from runner.exporter.families.quantization_config import weight_schemes
+from runner.exporter.number_formats import GROUP
 from runner.exporter.reading.tensors import FLOATS, StoredTensor, Tensor, read_all, require_floats
 from runner.exporter.settings import Settings
 
-_ORIGINAL = "Export the fp32, fp16 or bf16 checkpoint that they came from, or give it as an adapter's --base."
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _PART = re.compile(r"(?P<module>.+)\._?weight(_(?P<part>qdata|packed|scale|zero_point|g_idx|shape)(_inv)?)?")
 # For activations and caches, which an export rounds in its own way.
 _UNUSED = re.compile(r".*\.(input|output|activation|_weight_act_quant|[qkv])_(scale|zero_point)")
-
-
-def check_quantization(config: Settings) -> None:
-    """Refuse, from the config alone, the quantized weights that we cannot read."""
-    key = "quantization_config" if config.get("quantization_config") else "quantization"
-    settings = config.section(key) if config.get(key) else None
-    if settings is None or (method := settings.get("quant_method")) in ("torchao", "fp8"):
-        return
-    if method != "compressed-tensors":
-        raise ModelError(
-            f"{config.name}: {key} says that the weights are already quantized{f' by {method!r:.40}' * bool(method)}, "
-            f"and only torchao, compressed-tensors and FP8 are read. {_ORIGINAL}"
-        )
-    if settings.get("format") not in _FORMATS:
-        raise settings.unsupported("format", "Save the model compressed, with int4, int8 or FP8 weights.")
-    if settings.get("transform_config"):
-        raise settings.unsupported("transform_config", "Its rotations need operators that an export lacks.")
-    if (sparsity := settings.section("sparsity_config")).get("format", "dense") != "dense":
-        raise sparsity.unsupported("format", "Save the model with disable_sparse_compression=True.")
-    for weights in _schemes(settings):
-        if weights.get("num_bits", 8) not in (4, 8):
-            raise weights.unsupported("num_bits", f"Weights of 4 and 8 bits are read. {_ORIGINAL}")
-
-
-def _schemes(settings: Settings) -> list[Settings]:
-    groups = settings.section("config_groups")
-    return [groups.section(name).section("weights") for name in groups.values]
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +136,7 @@ def _packing(packed: StoredTensor, shape: StoredTensor) -> tuple[int, int]:
 def _block(shape: tuple[int, int], scales: StoredTensor, config: Settings) -> list[int]:
     """The rows and columns that share a scale. The last block may be cut short, so the config's size comes first."""
     settings = config.section("quantization_config")
-    declared = [settings.get("weight_block_size"), *(each.get("block_structure") for each in _schemes(settings))]
+    declared = [settings.get("weight_block_size"), *(each.get("block_structure") for each in weight_schemes(settings))]
     for block in declared:
         match block:
             case [int(rows), int(columns)] if min(block) > 0 and max(block) < 2**31:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from runner.errors import ModelError
-from runner.exporter import MODULES
+from runner.exporter.file_names import MODULES
 from runner.exporter.settings import Settings
 from runner.files import read_bytes, read_object
 from runner.program.pipeline import POOLINGS, Pipeline

@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from runner.errors import ModelError
-from runner.exporter import WEIGHT_FILES
-from runner.exporter.quantizing.quantize import from_bf16
+from runner.exporter.file_names import WEIGHT_FILES
+from runner.exporter.number_formats import from_bf16
 from runner.exporter.reading.pickles import read_pickled_header
 from runner.exporter.settings import Settings
-from runner.files import describe_foreign, parse_object, read_object
+from runner.files import describe_foreign, parse_object
 
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 DTYPES = {
@@ -132,7 +132,7 @@ def read_folder(folder: Path, names: tuple[str, ...] = WEIGHT_FILES) -> dict[str
     index = folder / next((name for name in names if (folder / name).exists()), names[0])
     if index.suffix != ".json":
         return read_file(index)
-    places = Settings(read_object(index), str(index)).section("weight_map").values
+    places = Settings.read(index).section("weight_map").values
     for shard in places.values():
         # By name, not by resolved path: the Hub's cache is made of links that lead out of the folder.
         if not isinstance(shard, str) or not shard.isprintable() or len(shard) > 255 or Path(shard).name != shard:

@@ -1,7 +1,8 @@
 """Records a model's operations as a method: delegates, with an operator between them wherever state is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from runner.exporter.network.network import Network
 from runner.exporter.network.ops import Lookback, Ops
 from runner.exporter.network.parameters import Embedding, Linear, Vector
 from runner.exporter.network.rope import Rope
-from runner.exporter.recording.plan import Plan
+from runner.exporter.recording.plan import Plan, metadata_plan
 from runner.exporter.recording.xnnpack import Delegate, Value
+from runner.exporter.writing.constants import Constants
 from runner.exporter.writing.container import PteWriter
 from runner.exporter.writing.weights import Weights
 from runner.program.file_schemas import SCALAR_TYPES
@@ -214,3 +216,13 @@ class Recorder(Ops[Traced]):
         plan = self.plan
         out = plan.temporary([1, self.chunk, plan.shape(rows)[1]])
         return plan.call("aten::embedding.out", rows, ids, *map(plan.scalar, (-1, False, False)), out)
+
+
+def finish_program(
+    container: PteWriter, methods: Sequence[Recorder], constants: Constants, metadata: Mapping[str, Any]
+) -> None:
+    """Write the delegates, and then the program. Each entry of `metadata` becomes a method that returns it."""
+    constant_segment, segments = constants.close(), dict[str, int]()
+    plans = [method.finish(segments) for method in methods]
+    plans += [metadata_plan(name, value) for name, value in metadata.items() if value != []]
+    container.finish(plans, constant_segment, constants.offsets)

@@ -12,7 +12,7 @@ from runner.exporter.recording.stock_cache import StockCache
 from runner.exporter.recording.stock_recurrence import StockRecurrence
 from runner.exporter.writing.container import PteWriter
 from runner.exporter.writing.weights import Weights
-from runner.program.format import BATCH_METHOD, DECODER_METHOD, EMBEDDING_METHOD
+from runner.program.format import ALL_LOGITS_METHOD, BATCH_METHOD, DECODER_METHOD, EMBEDDING_METHOD
 
 CHUNK = 256  # the most tokens in one call
 LONGEST_PIECE = 2048  # of text between two tiles: the multimodal runner does not cut a prompt into chunks
@@ -21,7 +21,7 @@ LONGEST_PIECE = 2048  # of text between two tiles: the multimodal runner does no
 def record_methods(model: Architecture, weights: Weights, container: PteWriter, context: int) -> list[Recorder]:
     methods: list[Recorder] = [
         _StockMethod("forward", model, weights, container, context),
-        _StockMethod("forward_all", model, weights, container, context, last_only=False),
+        _StockMethod(ALL_LOGITS_METHOD, model, weights, container, context, last_only=False),
         _BatchMethod(model, weights, container),
     ]
     if model.takes_embeddings:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
+from runner.exporter.writing.constants import Constant
 from runner.exporter.writing.container import OVERREAD
 from runner.program.file_schemas import XNNPACK_BACKEND
 from runner.program.writer import Fields, round_up
@@ -17,14 +18,6 @@ SCALARS = {
     float: ("Double", "double_val"),
     str: ("String", "string_val"),
 }
-
-
-class Constant(NamedTuple):
-    """A tensor in the file's constant segment."""
-
-    buffer: int
-    shape: tuple[int, ...]
-    dtype: str
 
 
 def _planned_bytes(shape: Sequence[int], dtype: str) -> int:

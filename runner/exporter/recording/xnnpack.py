@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.exporter.quantizing.quantize import GROUP
+from runner.exporter.number_formats import GROUP
 from runner.exporter.recording.plan import Plan
 from runner.exporter.writing.container import PteWriter, Span
 from runner.exporter.writing.matrices import Matrix

@@ -1,11 +1,19 @@
 """The constant segment: the one run of the file's bytes that operators, rather than delegates, can read."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from runner.exporter.recording.plan import Constant
 from runner.exporter.writing.container import PteWriter, Span
+
+
+class Constant(NamedTuple):
+    """A tensor in the file's constant segment."""
+
+    buffer: int
+    shape: tuple[int, ...]
+    dtype: str
 
 
 class Constants:

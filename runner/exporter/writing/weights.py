@@ -17,8 +17,7 @@ from runner.exporter.quantizing.quantize import GROUP
 from runner.exporter.quantizing.smoothing import Conditioning, balance_attention, condition
 from runner.exporter.reading.checkpoint import Checkpoint
 from runner.exporter.recipe import Recipe
-from runner.exporter.recording.plan import Constant
-from runner.exporter.writing.constants import Constants
+from runner.exporter.writing.constants import Constant, Constants
 from runner.exporter.writing.container import PteWriter
 from runner.exporter.writing.matrices import Matrix, MatrixWriter
 
