@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import runner
+from runner.inspection.delegates import survey_delegates
 from runner.program import read_program
-from runner.validation.delegates import survey_delegates
 from tests.generation.models import both_runtimes
 from tests.support import RELEASE_2
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
+from runner.bench import Machine, Timing, peak_memory, run_benchmarks, step_bytes
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.options import model_options, open_model
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
 from runner.generation.session import Session
+from runner.inspection.delegates import DelegateSurvey, survey_delegates
 from runner.loading import find_model
 from runner.runtime.native import kernel_choice
-from runner.validation.bench import Machine, Timing, peak_memory, run_tests, step_bytes
-from runner.validation.delegates import DelegateSurvey, survey_delegates
 
 
 class _Counts(click.ParamType):
@@ -59,7 +59,7 @@ def command(
     with closing(open_model(model, loading)) as engine, exit_on_interrupt(), terminal_progress() as progress:
         load_ms = 1000 * (perf_counter() - started)
         prompts, depths = sum(prompt_tokens, []), sum(depth, [])
-        timings = run_tests(
+        timings = run_benchmarks(
             engine, prompts=prompts, new_tokens=new_tokens, depths=depths, rounds=rounds, progress=progress
         )
         weights = step_bytes(engine)

@@ -1,7 +1,7 @@
 """llama-main check"""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,16 @@ from runner.cli.device import device_options
 from runner.cli.options import explain_crashes, file_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
-from runner.device.app import App, wishes_for
+from runner.corpus import read_corpus
+from runner.device.app import App, rewrite_settings
 from runner.device.checks import all_verdicts
-from runner.device.folder import write_device_folder
+from runner.device.tokenizer_folder import write_device_folder
+from runner.inspection.subject import Subject
 from runner.installation import require_full
 from runner.program.format import embeds
 from runner.sizes import parse_bytes
-from runner.validation.check import Checker, Checks, CheckSettings
-from runner.validation.corpus import read_corpus
-from runner.validation.subject import Subject
-from runner.validation.verdicts import Verdict
+from runner.validation.check import Checker, CheckSettings
+from runner.validation.verdicts import Checks, Verdict
 
 _NAME_WIDTH = 19
 _USUAL_CHECKS = 17  # for the progress bar
@@ -43,9 +43,9 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
 
     The exit status is 1 if any check fails.
     """
-    _refuse_conflicts(loading, flags)
+    _refuse_conflicts(loading.pop("runtime"), flags)
     require_full("`llama-main check`")
-    flags["base"] = loading["base"]
+    comparing = CheckSettings(reference=flags["reference"], base=loading["base"], corpus=flags["text"])
     if flags["reference"] not in (None, model):  # MODEL is an export then, and the adapter is the reference
         loading["base"] = None
     with terminal_progress() as progress:
@@ -54,36 +54,29 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     report: dict[str, Any] = {"model": str(subject.program.path), "tokenizer": str(subject.vocabulary.file)}
     if embeds(subject.program):
         explain_crashes(model)
-        return _conclude(_embedding_verdicts(subject, flags), report, as_json)
+        return _conclude(_embedding_verdicts(subject, comparing, flags), report, as_json)
     with terminal_progress() as progress:
         if flags["fix"]:
-            wishes = wishes_for(subject, flags["target"], flags["assume_nfc"])
-            folder = write_device_folder(subject.tokenizer_path, flags["output"], wishes, progress)
+            settings = rewrite_settings(subject, flags["target"], flags["assume_nfc"])
+            folder = write_device_folder(subject.tokenizer_path, flags["output"], settings, progress)
             report["fix"] = {"path": str(folder.path), "changes": folder.changes}
         app = App.of(subject, flags["output"] or flags["device_tokenizer"], flags["target"], progress)
     notify(*folder.lines() if flags["fix"] else ())
     report["device_tokenizer"] = str(app.tokenizer)
     explain_crashes(model)
     with terminal_progress() as progress:
-        desktop = Checker(
-            subject,
-            CheckSettings(reference=flags["reference"], base=flags["base"], corpus=flags["text"], progress=progress),
-        )
+        desktop = Checker(subject, replace(comparing, progress=progress))
         _conclude(all_verdicts(app, desktop, flags["memory"]), report, as_json)
 
 
-def _embedding_verdicts(subject: Subject, flags: dict[str, Any]) -> Checks:
+def _embedding_verdicts(subject: Subject, comparing: CheckSettings, flags: dict[str, Any]) -> Checks:
     from runner.device.embedding import device_verdicts
     from runner.validation.embedding_checks import EmbeddingChecker
 
     if flags["fix"]:
         raise click.UsageError("--fix writes a tokenizer for ExecuTorch's text runner, which cannot embed.")
-    corpus, texts = flags["text"], None
-    if corpus:
-        turns = (message["content"] for example in corpus.examples for message in example.messages)
-        texts = [text for text in (*corpus.text.splitlines(), *turns) if text.strip()]
     with terminal_progress() as progress:
-        yield from EmbeddingChecker(subject).verdicts(flags["reference"], flags["base"], texts, progress)
+        yield from EmbeddingChecker(subject, replace(comparing, progress=progress)).verdicts()
     yield from device_verdicts(App.of(subject, flags["device_tokenizer"], flags["target"]), flags["memory"])
 
 
@@ -112,13 +105,13 @@ def _with_progress(verdicts: Checks) -> Checks:
         yield result
 
 
-def _refuse_conflicts(loading: dict[str, Any], flags: dict[str, Any]) -> None:
+def _refuse_conflicts(runtime: str, flags: dict[str, Any]) -> None:
     conflicts = {
         "--fix and -o DIR go together.": flags["fix"] != bool(flags["output"]),
         "--assume-nfc needs --fix.": flags["assume_nfc"] and not flags["fix"],
         "--fix writes a new tokenizer, so leave --device-tokenizer out.": flags["fix"] and flags["device_tokenizer"],
         "--text needs --reference.": flags["text"] is not None and not flags["reference"],
-        "check runs both runtimes, so leave --runtime out.": loading.pop("runtime") != "auto",
+        "check runs both runtimes, so leave --runtime out.": runtime != "auto",
     }
     for message, applies in conflicts.items():
         if applies:

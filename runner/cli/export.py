@@ -8,7 +8,7 @@ from runner.cli.device import target_option
 from runner.cli.options import BASE_FLAG
 from runner.cli.output import notify, write
 from runner.cli.progress import terminal_progress
-from runner.exporter import CACHE_TYPES, QUANTS, Recipe
+from runner.exporter import CACHE_TYPES, QUANTS
 from runner.sizes import parse_bytes
 
 
@@ -27,21 +27,15 @@ from runner.sizes import parse_bytes
 @click.option("--memory", type=parse_bytes, metavar="SIZE", help="Choose the context and cache that fit, as in 1.5G.")
 @target_option
 @click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
-def command(model: str, output: str, context: int | None, kv: str | None, memory: int | None, **flags: Any) -> None:
+def command(model: str, output: str, **flags: Any) -> None:
     """Write MODEL, a Hugging Face folder or name or a LoRA adapter, as DIR/model.pte, and print that path.
 
     DIR also gets the tokenizer, the chat template and the stop ids. DIR/device/tokenizer.json is the tokenizer to ship
     to a phone, rewritten so that ExecuTorch's C++ tokenizer reads it correctly.
     """
-    from runner.device.export import Order, export_for_app
-    from runner.exporter.budget import Budget
-    from runner.validation.corpus import read_corpus
+    from runner.device.export import export_for_app
 
-    data = None if flags["calibration_data"] is None else read_corpus(flags["calibration_data"]).sequences
-    recipe = Recipe.of(flags["quant"], context, flags["calibrate"], kv, data)
-    budget = None if memory is None else Budget(memory, context, kv)
-    order = Order(recipe, budget, flags["target"], with_tokenizer=True, base=flags["base"])
     with terminal_progress() as progress:
-        program, notices = export_for_app(model, output, order, flags["revision"], progress)
+        program, notices = export_for_app(model, output, progress=progress, with_tokenizer=True, **flags)
     notify(*notices)
     write(f"{program}\n")

@@ -17,17 +17,18 @@ from runner.cli.options import file_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
 from runner.device.app import App
-from runner.device.kotlin import kotlin_string
+from runner.device.guide.kotlin import kotlin_string
+from runner.device.guide.pictures import picture_steps
+from runner.device.guide.settings import android_settings
 from runner.device.memory import estimate_memory
-from runner.device.pictures import picture_steps
-from runner.device.settings import android_settings
 from runner.errors import InputError
+from runner.inspection.delegates import DelegateSurvey
+from runner.inspection.describe import describe
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import SAMPLE_QUESTION
 from runner.program.file_schemas import XNNPACK_BACKEND
 from runner.program.format import embeds
 from runner.sizes import spell_bytes
-from runner.validation.delegates import DelegateSurvey
-from runner.validation.describe import describe
-from runner.validation.subject import SAMPLE_QUESTION, Subject
 
 _LABEL_WIDTH, _TEXT_WIDTH = 14, 100
 _Rows = Iterator[tuple[str, str]]

@@ -64,13 +64,13 @@ def shared_flags(repeats: int) -> Callable[[Callable[..., None]], Callable[..., 
     return lambda command: functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
 
-def validate(open_target: Callable[[], Target], flags: dict[str, Any], **plan: Any) -> None:
+def validate(open_target: Callable[[], Target], flags: dict[str, Any], **settings: Any) -> None:
     """Run what `shared_flags` describe, and report it. The list is checked before the target is touched."""
     cases = _cases(flags)
     target = open_target()
     with terminal_progress() as progress:
         validation = Validation(
-            target, RunSettings(repeats=flags["repeats"], threads=flags["threads"], progress=progress, **plan)
+            target, RunSettings(repeats=flags["repeats"], threads=flags["threads"], progress=progress, **settings)
         )
         outcomes = list(validation.outcomes(cases))
     files = {flags["json_path"]: reports.as_json, flags["junit_path"]: reports.as_junit}

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from runner.device.differences import quoted
 from runner.device.runs.llama_main_output import Output
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import RunnerPrompt
 from runner.validation.agreement import GreedyChoice
-from runner.validation.subject import RunnerPrompt, Subject
 from tokenizer import Tokenizer
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Self
 
 from runner.device.differences import EVERYDAY_CHARACTERS
-from runner.device.folder import DEVICE_FOLDER, TOKENIZER_FILE, Wishes, write_device_folder
 from runner.device.releases import (
     NEWEST,
     SEQ_LEN_WITHOUT_PROMPT,
@@ -15,12 +14,13 @@ from runner.device.releases import (
     model_needs,
     tokenizer_needs,
 )
+from runner.device.tokenizer_folder import DEVICE_FOLDER, TOKENIZER_FILE, RewriteSettings, write_device_folder
 from runner.errors import InputError
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import RunnerPrompt
 from runner.program.format import embeds
 from runner.sequences.convention import declared_ids
 from runner.sources import Progress
-from runner.validation.describe import generating_methods
-from runner.validation.subject import RunnerPrompt, Subject
 from tokenizer.collector import collector_paused
 from tokenizer.fields import parse_json
 from tokenizer.files import read_whole
@@ -70,11 +70,13 @@ class App:
     def needs(self) -> list[Need]:
         """What the oldest release lacks for the model and the tokenizer. The newest must have loaded the tokenizer."""
         several = [Need(SEVERAL_DATA_FILES, "more than one data file")] * (len(self.subject.data_paths) > 1)
-        return [*model_needs(generating_methods(self.subject)), *several, *_needs_of_file(self.tokenizer)]
+        return [*model_needs(self.subject.running_methods), *several, *_needs_of_file(self.tokenizer)]
 
 
-def wishes_for(subject: Subject, release: Release | None, assume_nfc: bool = False) -> Wishes:
-    return Wishes(release=release, needs_eos=not declared_ids(subject.program, "get_eos_ids"), assume_nfc=assume_nfc)
+def rewrite_settings(subject: Subject, release: Release | None, assume_nfc: bool = False) -> RewriteSettings:
+    return RewriteSettings(
+        release=release, needs_eos=not declared_ids(subject.program, "get_eos_ids"), assume_nfc=assume_nfc
+    )
 
 
 def _default_tokenizer(subject: Subject, release: Release | None, progress: Progress | None) -> Path:
@@ -85,7 +87,7 @@ def _default_tokenizer(subject: Subject, release: Release | None, progress: Prog
     if subject.from_checkpoint and subject.tokenizer_path == subject.program.path.parent:
         # The export is in the cache, and stands for what `llama-main export` would write.
         folder = folder.with_name(f"{DEVICE_FOLDER}-{release}") if release else folder
-        return write_device_folder(subject.tokenizer_path, folder, wishes_for(subject, release), progress).file
+        return write_device_folder(subject.tokenizer_path, folder, rewrite_settings(subject, release), progress).file
     return folder / TOKENIZER_FILE if (folder / TOKENIZER_FILE).is_file() else subject.vocabulary.file
 
 

@@ -12,11 +12,12 @@ from runner.device.memory import check_memory
 from runner.device.releases import NEWEST, Need, lacking, oldest_with
 from runner.device.runs.llama_main_output import Output, RunFailure
 from runner.device.runs.targets import run_as_app, run_on_picture
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import SAMPLE_QUESTION, RunnerPrompt
 from runner.sequences.convention import declared_ids
-from runner.validation.check import Checker, Checks
-from runner.validation.desktop_checks import EXPORT_AGAIN, PROSE
-from runner.validation.subject import SAMPLE_QUESTION, RunnerPrompt, Subject
-from runner.validation.verdicts import Verdict
+from runner.validation.check import Checker
+from runner.validation.desktop_checks import PROSE
+from runner.validation.verdicts import EXPORT_AGAIN, Checks, Verdict
 
 if TYPE_CHECKING:
     from runner.validation.picture_sample import PictureSample

@@ -9,11 +9,10 @@ from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.device.memory import check_memory
 from runner.device.releases import model_needs, oldest_with
 from runner.embedding.embedder import markers
+from runner.inspection.subject import Subject
 from runner.program.format import ENCODER_METADATA
 from runner.program.pipeline import Pipeline
-from runner.validation.check import Checks
-from runner.validation.subject import Subject
-from runner.validation.verdicts import Verdict
+from runner.validation.verdicts import Checks, Verdict
 
 _OTHER_TOKENIZER = "Give the app Hugging Face's tokenizers library, which reads this tokenizer.json as it is."
 _POOLINGS = {

@@ -1,41 +1,31 @@
 """Exporting for an app: the model, held to a memory limit, and the tokenizer that goes with it."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
+from runner.corpus import read_corpus
 from runner.device.differences import EVERYDAY_CHARACTERS
-from runner.device.folder import DEVICE_FOLDER, Wishes, rewrite_for, write_device_folder
 from runner.device.memory import check_memory
 from runner.device.releases import Need, Release, lacking, model_needs, oldest_with, parse_release, tokenizer_needs
+from runner.device.tokenizer_folder import DEVICE_FOLDER, RewriteSettings, rewrite_for, write_device_folder
 from runner.errors import InputError, ModelError, RunnerError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import ChatVocabulary
 from runner.program import read_program
 from runner.program.format import NOTES_METADATA, embeds
 from runner.sizes import parse_bytes
 from runner.sources import Progress, resolve_tokenizer
 from runner.sources.publish import publish
 from runner.sources.store import PROGRAM
-from runner.validation.corpus import read_corpus
-from runner.validation.describe import generating_methods
-from runner.validation.subject import ChatTokenizer, Subject
 
-
-@dataclass(frozen=True)
-class Order:
-    """What to export. `release` is the app's ExecuTorch, and `with_tokenizer` asks for the device's tokenizer."""
-
-    recipe: Recipe
-    budget: Budget | None
-    release: Release | None
-    with_tokenizer: bool
-    base: str | os.PathLike[str] | None = None  # for an adapter
+_Path = str | os.PathLike[str]
 
 
 def export(
-    name_or_path: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    name_or_path: _Path,
+    output: _Path,
     *,
     revision: str | None = None,
     quant: str | None = None,
@@ -45,8 +35,8 @@ def export(
     kv: str | None = None,
     memory: int | str | None = None,
     target: str | None = None,
-    calibration_data: str | os.PathLike[str] | None = None,
-    base: str | os.PathLike[str] | None = None,
+    calibration_data: _Path | None = None,
+    base: _Path | None = None,
 ) -> Path:
     """Write a Hugging Face checkpoint or LoRA adapter as `output/model.pte`, with its tokenizer's files.
 
@@ -59,38 +49,60 @@ def export(
     >>> export("HuggingFaceTB/SmolLM2-360M-Instruct", "smol", quant="q4")
     PosixPath('smol/model.pte')
     """
-    budget = None if memory is None else Budget(_limit(memory), context, kv)
-    release = None if target is None else parse_release(target)
-    data = None if calibration_data is None else read_corpus(calibration_data).sequences
-    order = Order(
-        Recipe.of(quant, context, calibrate, kv, data), budget, release, with_tokenizer=release is not None, base=base
+    program, _ = export_for_app(
+        name_or_path,
+        output,
+        revision=revision,
+        quant=quant,
+        context=context,
+        calibrate=calibrate,
+        progress=progress,
+        kv=kv,
+        memory=None if memory is None else _limit(memory),
+        target=None if target is None else parse_release(target),
+        calibration_data=calibration_data,
+        base=base,
+        with_tokenizer=target is not None,
     )
-    return export_for_app(name_or_path, output, order, revision, progress)[0]
+    return program
 
 
 def export_for_app(
-    name_or_path: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    order: Order,
+    name_or_path: _Path,
+    output: _Path,
+    *,
     revision: str | None,
+    quant: str | None,
+    context: int | None,
+    calibrate: bool,
     progress: Progress | None,
+    kv: str | None,
+    memory: int | None,
+    target: Release | None,
+    calibration_data: _Path | None,
+    base: _Path | None,
+    with_tokenizer: bool,
 ) -> tuple[Path, list[str]]:
-    """The .pte's path, and what the user should know of the result."""
+    """`export`, with what the user should know of the result. `with_tokenizer` asks for the device's tokenizer."""
+    data = None if calibration_data is None else read_corpus(calibration_data).sequences
+    recipe = Recipe.of(quant, context, calibrate, kv, data)
+    budget = None if memory is None else Budget(memory, context, kv)
     notices: list[str] = []
 
     def finish(stage: Path) -> None:
-        notices.extend(read_program(stage / PROGRAM).metadata.get(NOTES_METADATA, ()))
-        notices.extend(_confirm_operators(stage, order.release))
-        if order.budget:
-            notices.append(_confirm_fit(stage, order.budget.limit))
-        if embeds(read_program(stage / PROGRAM)):
+        subject = Subject(read_program(stage / PROGRAM), stage)
+        notices.extend(subject.program.metadata.get(NOTES_METADATA, ()))
+        notices.extend(_confirm_operators(subject, target))
+        if memory is not None:
+            notices.append(_confirm_fit(subject, memory))
+        if embeds(subject.program):
             notices.append("This is an embedding model. `llama-main inspect --android` says how an app calls it.")
-        elif order.with_tokenizer:
-            notices.extend(_add_device_folder(stage, order.release, progress))
+        elif with_tokenizer:
+            notices.extend(_add_device_folder(stage, target, progress))
 
-    if order.release:
-        _refuse_before_download(name_or_path, revision, order.release)
-    return publish(name_or_path, output, order.recipe, order.budget, revision, progress, finish, order.base), notices
+    if target:
+        _refuse_before_download(name_or_path, revision, target)
+    return publish(name_or_path, output, recipe, budget, revision, progress, finish, base), notices
 
 
 def _limit(memory: object) -> int:
@@ -100,16 +112,16 @@ def _limit(memory: object) -> int:
         raise InputError(f'memory is {memory!r}, but must be a number of bytes or an amount such as "1.5G".') from None
 
 
-def _confirm_fit(stage: Path, limit: int) -> str:
+def _confirm_fit(subject: Subject, limit: int) -> str:
     """The config settled the cache, but a fine-tune's tensors can be larger than its config says."""
-    verdict = check_memory(Subject(read_program(stage / PROGRAM), stage), limit)
+    verdict = check_memory(subject, limit)
     if verdict.status == "fail":
         raise ModelError(f"The weights are larger than config.json says, and take {verdict.detail}. {verdict.remedy}")
     return f"It takes {verdict.detail}."
 
 
-def _confirm_operators(stage: Path, release: Release | None) -> list[str]:
-    needs = model_needs(generating_methods(Subject(read_program(stage / PROGRAM), stage)))
+def _confirm_operators(subject: Subject, release: Release | None) -> list[str]:
+    needs = model_needs(subject.running_methods)
     if release and (missing := lacking(needs, release)):
         raise ModelError(
             f"ExecuTorch {release} cannot run this model: it lacks {'; '.join(map(str, missing))}. "
@@ -118,18 +130,20 @@ def _confirm_operators(stage: Path, release: Release | None) -> list[str]:
     return [f"The model needs {need}." for need in needs]
 
 
-def _refuse_before_download(name_or_path: str | os.PathLike[str], revision: str | None, release: Release) -> None:
+def _refuse_before_download(name_or_path: _Path, revision: str | None, release: Release) -> None:
     """It is nearly always the tokenizer that stands in the way, and that is a small download."""
     try:
-        result, _ = rewrite_for(ChatTokenizer(resolve_tokenizer(name_or_path, revision)), Wishes(release=release))
-    except RunnerError:  # an adapter may use its base's. The export finds out, and words any error
+        result, _ = rewrite_for(
+            ChatVocabulary(resolve_tokenizer(name_or_path, revision)), RewriteSettings(release=release)
+        )
+    except RunnerError:  # an adapter may use its base's. The export finds out, and reports any error
         return
     _require(tokenizer_needs(result.spec, EVERYDAY_CHARACTERS), release)
 
 
 def _add_device_folder(stage: Path, release: Release | None, progress: Progress | None) -> list[str]:
     try:
-        folder = write_device_folder(stage, stage / DEVICE_FOLDER, Wishes(release=release), progress)
+        folder = write_device_folder(stage, stage / DEVICE_FOLDER, RewriteSettings(release=release), progress)
     except RunnerError as error:
         problem = f"There is no tokenizer for the device: {error}".replace(f"{stage}{os.sep}", "")
         if release:

@@ -4,10 +4,9 @@ from dataclasses import asdict, dataclass
 
 from runner.errors import ModelError
 from runner.exporter.memory import CacheChoice, Footprint, runner_bytes
+from runner.inspection.subject import Subject
 from runner.sequences.convention import declared_ids
 from runner.sizes import spell_bytes
-from runner.validation.describe import generating_methods
-from runner.validation.subject import Subject
 from runner.validation.verdicts import Verdict
 
 
@@ -43,7 +42,7 @@ def estimate_memory(subject: Subject) -> Estimate:
     # A matrix is resident twice while it is packed, and the head is the largest. A tied one is two segments.
     segments = program.segment_sizes()
     weights = max(sum(segments), program.path.stat().st_size) + sum(path.stat().st_size for path in subject.data_paths)
-    planned = sum(sum(method.planned_bytes) for method in generating_methods(subject))
+    planned = sum(sum(method.planned_bytes) for method in subject.running_methods)
     return Estimate(weights, planned, max(segments, default=0) + runner_bytes(_vocab_size(subject)))
 
 

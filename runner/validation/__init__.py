@@ -1,1 +1,1 @@
-"""Finds out whether a model will work, here and under ExecuTorch's C++ runner on a phone."""
+"""The desktop's half of `llama-main check`: whether a model works here, and how close it is to its checkpoint."""

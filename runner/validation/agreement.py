@@ -6,8 +6,8 @@ import numpy as np
 
 from runner.generation import Session
 from runner.generation.task import PlacedTiles
-from runner.validation.describe import is_float32
-from runner.validation.subject import Subject
+from runner.inspection.quantization import is_float32
+from runner.inspection.subject import Subject
 
 # How far two right implementations' logits may be apart, in standard deviations of those logits. In float32 only the
 # order of sums differs; with 8-bit activations or 16-bit floats that order also moves values across rounding steps.

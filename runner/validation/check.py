@@ -1,49 +1,47 @@
 """The desktop's half of `llama-main check`: which checks run, in what order, and which a failure leaves out."""
 
-from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from runner.corpus import Corpus
 from runner.errors import ModelError, RunnerError
 from runner.generation import Session
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import SAMPLE_QUESTION, RunnerPrompt
 from runner.program.format import takes_pictures
 from runner.runtime import refuse_other_backends
 from runner.sources import Progress
 from runner.validation import desktop_checks
 from runner.validation.agreement import GreedyChoice, greedy
-from runner.validation.corpus import Corpus
-from runner.validation.subject import SAMPLE_QUESTION, RunnerPrompt, Subject
-from runner.validation.verdicts import Verdict
+from runner.validation.verdicts import Checks, Verdict, attempt, failure
 
 if TYPE_CHECKING:
     from runner.validation.picture_sample import PictureSample
 
 _ANSWER_TOKENS = 32
-Checks = Iterator[tuple[str, Verdict]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckSettings:
-    reference: str | None = None  # a checkpoint
-    base: str | None = None  # of that, if it is an adapter
-    corpus: Corpus | None = None  # to compare with the reference on
+    reference: str | None = None  # a checkpoint to compare the model with
+    base: str | None = None  # the reference's base model, if it is an adapter
+    corpus: Corpus | None = None  # the text for that comparison
     progress: Progress | None = None
 
 
 class Checker:
     """Once `verdicts` has ended, `answer` is the greedy reply to `prompt`, of at most `budget` tokens."""
 
-    def __init__(self, subject: Subject, request: CheckSettings) -> None:
-        self._subject, self._request = subject, request
+    def __init__(self, subject: Subject, settings: CheckSettings) -> None:
+        self._subject, self._settings = subject, settings
         self.prompt = subject.vocabulary.question(SAMPLE_QUESTION)
         self.answer: list[GreedyChoice] = []  # the desktop's; empty until the model has run here
         self.budget = 0
         self.picture: PictureSample | None = None  # with the desktop's answer, if the model takes pictures
 
     def verdicts(self) -> Checks:
-        """Each check's name and verdict, as it finishes."""
-        subject, request = self._subject, self._request
+        subject, settings = self._subject, self._settings
         runnable = self._runnable()
         yield "model", runnable
         fitting = self._fitting()
@@ -53,23 +51,23 @@ class Checker:
         if {runnable.status, fitting.status} <= {"pass", "warn"}:
             yield from self._on_desktop()
         else:
-            yield "generation", _skip("the model was not run, here or by the C++ runner")
-        if request.reference and self.answer:
-            arguments = request.reference, request.base, request.corpus, request.progress
+            yield "generation", Verdict("skip", "the model was not run, here or by the C++ runner")
+        if settings.reference and self.answer:
+            arguments = settings.reference, settings.base, settings.corpus, settings.progress
             yield "reference", attempt(desktop_checks.reference, subject, *arguments)
 
     def _runnable(self) -> Verdict:
         try:
             refuse_other_backends(self._subject.program)
         except ModelError as error:  # fine for a phone
-            return _skip(_sentences(error)[0])
+            return Verdict("skip", failure(error).detail)
         return attempt(self._convention)
 
     def _fitting(self) -> Verdict:
         try:
             return desktop_checks.vocabulary(self._subject)
         except ModelError:
-            return _skip("the model's signature does not show its vocabulary")
+            return Verdict("skip", "the model's signature does not show its vocabulary")
 
     def _convention(self) -> Verdict:
         found = self._subject.convention
@@ -89,9 +87,12 @@ class Checker:
                 if takes_pictures(subject.program):
                     yield "picture", attempt(self._on_picture, session)
         except RunnerError as error:
-            yield "generation", _failure(error)
+            yield "generation", failure(error)
             return
-        yield "runtimes", attempt(self._on_stock, prompt) if runtime == "native" else _skip(str(notice).rstrip("."))
+        yield (
+            "runtimes",
+            attempt(self._on_stock, prompt) if runtime == "native" else Verdict("skip", str(notice).rstrip(".")),
+        )
 
     def _fitted_prompt(self, context: int) -> RunnerPrompt:
         if len(self.prompt.ids) + 2 > context:  # a tiny context, or a template with a long system prompt
@@ -110,25 +111,3 @@ class Checker:
         with closing(self._subject.open_session("stock")) as session:
             stock = greedy(self._subject, session, prompt.ids, self.budget)
         return desktop_checks.runtimes(self._subject, prompt.ids, self.answer, stock)
-
-
-def attempt(check: Callable[..., Verdict], *arguments: Any) -> Verdict:
-    try:
-        return check(*arguments)
-    except RunnerError as error:
-        return _failure(error)
-
-
-def _failure(error: RunnerError) -> Verdict:
-    cause, remedy = _sentences(error)
-    return Verdict("fail", cause, remedy or desktop_checks.EXPORT_AGAIN)
-
-
-def _sentences(error: RunnerError) -> tuple[str, str]:
-    """Our messages give the cause, then the way out."""
-    cause, _, remedy = str(error).rpartition(". ")
-    return (cause, remedy) if cause else (remedy.rstrip("."), "")
-
-
-def _skip(why: str) -> Verdict:
-    return Verdict("skip", why)

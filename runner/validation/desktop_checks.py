@@ -7,19 +7,17 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from runner.corpus import Corpus
 from runner.generation import Engine, Session
 from runner.generation.engine import is_too_small
+from runner.inspection.subject import Subject
 from runner.program.format import format_version
 from runner.sequences.convention import declared_ids
 from runner.sources import Progress
 from runner.validation.agreement import GreedyChoice, noise_of
-from runner.validation.corpus import Corpus
 from runner.validation.fidelity import measure_fidelity
-from runner.validation.subject import Subject
-from runner.validation.verdicts import Verdict
+from runner.validation.verdicts import EXPORT_AGAIN, OWN_TOKENIZER, Verdict
 
-OWN_TOKENIZER = "Use the tokenizer that the model was exported with (--tokenizer)."
-EXPORT_AGAIN = "Export the model again with `llama-main export`."
 PROSE = (
     "The baker opens her shop early in the morning. She puts the fresh bread in the window, and the first people "
     "come in on their way to work. In the evening she closes the door and walks home."

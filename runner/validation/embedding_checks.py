@@ -9,13 +9,11 @@ import numpy as np
 
 from runner.embedding import Embedder
 from runner.embedding.pooling import unit_length
+from runner.inspection.subject import Subject
 from runner.loading import open_for
-from runner.sources import Progress
-from runner.validation.check import Checks, attempt
-from runner.validation.desktop_checks import EXPORT_AGAIN, OWN_TOKENIZER
+from runner.validation.check import CheckSettings
 from runner.validation.fidelity import SAMPLE
-from runner.validation.subject import Subject
-from runner.validation.verdicts import Verdict
+from runner.validation.verdicts import EXPORT_AGAIN, OWN_TOKENIZER, Checks, Verdict, attempt
 
 # A question, an answer to it, and a text on another matter.
 _TRIPLES = [
@@ -25,19 +23,15 @@ _TRIPLES = [
 ]
 # Cosines. Rounding alone stays above the first, and below the second it is another model.
 _CLOSE, _BROKEN = 0.99, 0.9
-_MOST_TEXTS = 256
+_MAX_TEXTS = 256
 
 
 class EmbeddingChecker:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        sample = SAMPLE.read_text("utf-8")
-        self._texts = [*(text for triple in _TRIPLES for text in triple), sample]
+    def __init__(self, subject: Subject, settings: CheckSettings) -> None:
+        self._subject, self._settings = subject, settings
+        self._texts = [*(text for triple in _TRIPLES for text in triple), SAMPLE.read_text("utf-8")]
 
-    def verdicts(
-        self, reference: str | None, base: str | None, texts: list[str] | None, progress: Progress | None
-    ) -> Checks:
-        """`texts` are compared with the `reference` checkpoint's."""
+    def verdicts(self) -> Checks:
         yield "model", (loading := attempt(self._loading))
         if loading.status == "fail":
             return
@@ -48,8 +42,8 @@ class EmbeddingChecker:
                 yield "runtimes", attempt(self._runtimes)
             else:
                 yield "runtimes", Verdict("skip", "only the stock runtime can run it here")
-            if reference:
-                yield "reference", attempt(self._reference, reference, base, texts, progress)
+            if self._settings.reference:
+                yield "reference", attempt(self._reference, self._settings.reference)
 
     @cached_property
     def _embedder(self) -> Embedder:
@@ -80,18 +74,26 @@ class EmbeddingChecker:
             both = [np.concatenate([*each.vectors(ids, each.style())]) for each in (self._embedder, stock)]
         return _agreement(both[0], both[1], "between the native and the stock runtime", EXPORT_AGAIN)
 
-    def _reference(
-        self, checkpoint: str, base: str | None, texts: list[str] | None, progress: Progress | None
-    ) -> Verdict:
-        texts = (texts or re.split(r"(?<=\.)\s+", self._texts[-1].strip()) + self._texts)[:_MOST_TEXTS]
+    def _texts_to_compare(self) -> list[str]:
+        """The lines and the messages of the user's corpus, or else the sample's sentences and our own texts."""
+        texts = []
+        if corpus := self._settings.corpus:
+            turns = (message["content"] for example in corpus.examples for message in example.messages)
+            texts = [text for text in (*corpus.text.splitlines(), *turns) if text.strip()]
+        return (texts or re.split(r"(?<=\.)\s+", self._texts[-1].strip()) + self._texts)[:_MAX_TEXTS]
+
+    def _reference(self, checkpoint: str) -> Verdict:
+        texts = self._texts_to_compare()
         ours = _embed(self._embedder, texts)
-        settings = {
-            "base": base,
-            "threads": self._subject.threads,
-            "context": self._embedder.context,
-            "progress": progress,
-        }
-        opened = open_for(checkpoint, "embed", quant="fp32", **settings)  # type: ignore[arg-type]
+        opened = open_for(
+            checkpoint,
+            "embed",
+            quant="fp32",
+            base=self._settings.base,
+            threads=self._subject.threads,
+            context=self._embedder.context,
+            progress=self._settings.progress,
+        )
         with closing(cast(Embedder, opened)) as reference:
             theirs = _embed(reference, texts)
         if ours.shape != theirs.shape:

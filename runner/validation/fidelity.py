@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from runner.corpus import Corpus, Passage, read_corpus
 from runner.errors import InputError, ModelError
 from runner.generation import Engine, Session
+from runner.inspection.vocabulary import ChatVocabulary
 from runner.program import read_program
 from runner.sources import Progress, resolve
-from runner.validation.corpus import Corpus, Passage, read_corpus
-from runner.validation.subject import ChatTokenizer
 from tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("fidelity.txt")
@@ -69,7 +69,7 @@ def measure_fidelity(
     """Compare with a checkpoint (a folder or a Hub name), which is exported in fp32 into the cache."""
     corpus, tokenizer, model = corpus or read_corpus(SAMPLE), engine.tokenizer, engine.session
     ids = tokenizer.encode(corpus.text, add_special_tokens=False)
-    replies = _first_replies(corpus, ChatTokenizer(tokenizer.path), model.capacity) if corpus.count_replies() else []
+    replies = _first_replies(corpus, ChatVocabulary(tokenizer.path), model.capacity) if corpus.count_replies() else []
     if not replies and len(ids) < MIN_TOKENS:
         raise InputError(_describe_lack(corpus, len(ids), model.capacity))
     program = read_program(resolve(checkpoint, quant="fp32", base=base, progress=progress).program)
@@ -100,7 +100,7 @@ def measure_fidelity(
     return replace(_sum_up(np.concatenate(scores)), replies=len(changes), changed_most=tuple(changed_most))
 
 
-def _first_replies(corpus: Corpus, vocabulary: ChatTokenizer, capacity: int) -> list[Passage]:
+def _first_replies(corpus: Corpus, vocabulary: ChatVocabulary, capacity: int) -> list[Passage]:
     """Those that begin within the context, until the models have enough to read."""
     replies, tokens = [], 0
     for reply in corpus.replies(vocabulary):

@@ -9,8 +9,9 @@ from PIL import Image, ImageDraw
 from runner.generation import Session
 from runner.images.processor import Processor
 from runner.images.tiles import Tile, place
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import RunnerPrompt
 from runner.validation.agreement import GreedyChoice, greedy
-from runner.validation.subject import RunnerPrompt, Subject
 
 _QUESTION = "Describe the two shapes and their colours."
 _TILES = 3  # two side by side and their overview, which is every kind of marker

@@ -18,9 +18,9 @@ from typing import Any
 
 import click
 
+from runner.bench import peak_memory
 from runner.cache import cache_dir
 from runner.sources import ModelFiles
-from runner.validation.bench import peak_memory
 
 from ._worker import SEQUENCE_PROMPT_TOKENS
 

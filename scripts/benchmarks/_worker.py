@@ -45,8 +45,8 @@ def _random_ids(count: int, seed: object = None) -> list[int]:
 
 class Native:
     def __init__(self, program: str, tokenizer: str, threads: int, context: int | None = None) -> None:
+        from runner import bench
         from runner.generation import Engine
-        from runner.validation import bench
 
         self._bench = bench
         settings = {"context": context} if context else {}

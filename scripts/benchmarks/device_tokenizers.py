@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
-from runner.device.folder import write_device_folder
+from runner.device.tokenizer_folder import write_device_folder
 
 
 @click.command(help=__doc__)

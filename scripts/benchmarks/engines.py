@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 from runner import disk
+from runner.bench import Machine
 from runner.runtime import default_threads, peak_products, read_bandwidth
 from runner.sources import ModelFiles, resolve
-from runner.validation.bench import Machine
 
 from ._chart import chart
 from ._drivers import Baseline, Driver, Hosted, IkLlamaCpp, LlamaCpp, LlamaMain, Stock

@@ -14,7 +14,7 @@ from typing import Any
 import click
 import numpy as np
 
-from runner.device.folder import DEVICE_FOLDER, TOKENIZER_FILE, write_device_folder
+from runner.device.tokenizer_folder import DEVICE_FOLDER, TOKENIZER_FILE, write_device_folder
 from runner.exporter import CACHE_TYPES, QUANTS, export_checkpoint
 from runner.exporter.memory import CacheChoice, Footprint
 from runner.exporter.random_weights import write_random_weights

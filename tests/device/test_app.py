@@ -14,11 +14,11 @@ from runner.chat import load_template
 from runner.device.app import App
 from runner.device.children import child_command
 from runner.device.cpp_tokenizer import DeviceTokenizer
-from runner.device.kotlin import kotlin_string
+from runner.device.guide.kotlin import kotlin_string
+from runner.device.guide.turns import read_turns
 from runner.device.runs.llama_main_output import Output
 from runner.device.runs.targets import run_as_app
-from runner.device.turns import read_turns
-from runner.validation.subject import Subject
+from runner.inspection.subject import Subject
 from tests.exporter import tiny
 from tests.support import PTE, assert_refused, unpack_tokenizer
 from tests.validation.support import MODEL, command, tiny_tokenizer

@@ -14,14 +14,14 @@ from runner.device import children, releases
 from runner.device.answers import compare_answers
 from runner.device.app import App
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
-from runner.device.folder import Wishes, write_device_folder
 from runner.device.releases import NEWEST, RELEASES, V1_0, V1_1, V1_2, V1_3, V1_4, oldest_with, parse_release
 from runner.device.runs.llama_main_output import RunFailure
 from runner.device.runs.targets import run_as_app
+from runner.device.tokenizer_folder import RewriteSettings, write_device_folder
 from runner.errors import InputError, ModelError
+from runner.inspection.subject import Subject
 from runner.program.file_schemas import XNNPACK
 from runner.validation.agreement import greedy
-from runner.validation.subject import Subject
 from tests.exporter import families, tiny
 from tests.support import PTE, assert_refused, unpack_tokenizer
 from tests.validation.support import MODEL, command, patched_model, tiny_tokenizer
@@ -178,7 +178,7 @@ def test_an_eos_is_renamed_only_for_a_release_that_can_follow(use_release, tmp_p
     original = tiny_tokenizer(tmp_path / "original", {"chat_template": None, "eos_token": "<|im_start|>"})
     for release, since in ((V1_1, V1_0), (V1_2, V1_2)):
         use_release(NEWEST)
-        folder = write_device_folder(original, tmp_path / str(release), Wishes(release=release))
+        folder = write_device_folder(original, tmp_path / str(release), RewriteSettings(release=release))
         expected = tokenizers.Tokenizer.from_file(str(original / "tokenizer.json")).encode("a<|im_start|>b").ids
         assert (
             oldest_with(folder.needs) == first_right(use_release, folder.file, ["a<|im_start|>b"], [expected]) == since

@@ -12,7 +12,7 @@ from runner.cache import tokenizers_dir
 from runner.chat import load_template
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.device.differences import compare_tokenizers
-from runner.device.folder import Wishes, write_device_folder
+from runner.device.tokenizer_folder import RewriteSettings, write_device_folder
 from runner.errors import InputError, ModelError
 from tests.support import PTE, unpack_tokenizer
 from tests.validation.support import tiny_tokenizer
@@ -62,7 +62,7 @@ def test_unicode_forms_are_exact(tmp_path, form):
 
 def test_assume_nfc_drops_the_rules(tmp_path):
     original = tiny_tokenizer(tmp_path / "original", normalizer={"type": "NFC"})
-    folder = write_device_folder(original, tmp_path / "fixed", Wishes(assume_nfc=True))
+    folder = write_device_folder(original, tmp_path / "fixed", RewriteSettings(assume_nfc=True))
     assert len(json.loads(folder.file.read_bytes())["normalizer"]["normalizers"]) == 2  # for the rival of its EOS
     assert wrong_on(original, folder.file, ["café 한국어", "e\u0301"]) == ["e\u0301"]
     assert folder.comparison.everyday == []
@@ -118,7 +118,7 @@ def test_real_families(shared, tmp_path, family):
     original = unpack_tokenizer(family, tmp_path)
     file, folder = (
         original / "tokenizer.json",
-        write_device_folder(original, tmp_path / "fixed", Wishes(needs_eos=True)),
+        write_device_folder(original, tmp_path / "fixed", RewriteSettings(needs_eos=True)),
     )
     ours = Tokenizer.from_file(original, cache_dir=tokenizers_dir())
     if shortest is None:
@@ -141,7 +141,9 @@ def test_real_families(shared, tmp_path, family):
 
 @pytest.mark.parametrize(("family", "bos", "eos"), [("llama3_2", 128000, 128009), ("smollm2", None, 2)])
 def test_the_markers_of_families_whose_ids_were_right(shared, tmp_path, family, bos, eos):
-    folder = write_device_folder(unpack_tokenizer(family, tmp_path), tmp_path / "fixed", Wishes(needs_eos=True))
+    folder = write_device_folder(
+        unpack_tokenizer(family, tmp_path), tmp_path / "fixed", RewriteSettings(needs_eos=True)
+    )
     with DeviceTokenizer(folder.file) as device:
         assert device.eos_id == eos and bos in (None, device.bos_id)
     assert folder.comparison.everyday == []
@@ -151,7 +153,7 @@ def test_the_markers_of_families_whose_ids_were_right(shared, tmp_path, family, 
 def test_any_added_token_can_be_the_eos_of_one_file(tmp_path, eos):
     """Among them one with rivals for the name, and one whose name gives no hint."""
     original = tiny_tokenizer(tmp_path / "original", {"chat_template": f"{{{{ messages[-1].content }}}}{eos}"})
-    folder = write_device_folder(original, tmp_path / "fixed", Wishes(needs_eos=True))
+    folder = write_device_folder(original, tmp_path / "fixed", RewriteSettings(needs_eos=True))
     names = ["<|bos|>", "<|eos|>", "<|im_start|>", "<|im_end|>"]
     assert wrong_on(original, folder.file, random_texts([*names, "the", " ", "\n", "é", "<|", "\0"], 200, 6)) == []
     for path in (folder.file, folder.path):

@@ -9,10 +9,10 @@ import transformers
 from runner.errors import InputError, ModelError
 from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.exporter.reading.encoders import open_bert, open_tower
+from runner.inspection.delegates import survey_delegates
 from runner.program import read_program
 from runner.runtime import open_runtime
 from runner.runtime.encoder import Encoder
-from runner.validation.delegates import survey_delegates
 from tests.exporter import encoders, tiny
 
 # More than one call holds. RoBERTa's padding, which is id 1, takes no position.

@@ -17,11 +17,11 @@ from runner.errors import ModelError
 from runner.exporter import check_config
 from runner.exporter.memory import CacheChoice, Footprint
 from runner.generation.session import Session
+from runner.inspection.delegates import survey_delegates
 from runner.program import read_program
 from runner.program.format import LayerState, SharedState, read_declaration
 from runner.runtime import native
 from runner.sequences import Feed
-from runner.validation.delegates import survey_delegates
 from tests.exporter import families, tiny
 from tests.exporter.rounded import assert_matches_twin, export_with_twin
 

@@ -14,9 +14,9 @@ import runner
 from runner.device import checks
 from runner.device.app import App
 from runner.exporter.memory import Footprint
+from runner.inspection.subject import Subject
 from runner.program import read_program
 from runner.validation.picture_sample import PictureSample
-from runner.validation.subject import Subject
 from tests.exporter import tiny
 from tests.images import support
 from tests.support import ROOT

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
+from runner import bench
 from runner.errors import InputError
 from runner.generation import Engine
 from runner.sources import resolve
-from runner.validation import bench
 from tests.support import PTE, assert_refused, llama_main
 
 
@@ -45,11 +45,11 @@ def test_decode_times_single_steps_and_prefills_its_depth_once(engine, calls):
 
 
 def test_default_lengths_shrink_to_the_context_and_chosen_ones_must_fit(engine):
-    timings = bench.run_tests(engine, depths=[0, 120], rounds=1)
+    timings = bench.run_benchmarks(engine, depths=[0, 120], rounds=1)
     assert [(timing.tokens, timing.depth) for timing in timings] == [(8, 0), (127, 0), (126, 0), (7, 120)]
     for options in ({"prompts": [128]}, {"depths": [127]}, {"new_tokens": 8, "depths": [120]}, {"prompts": [10**12]}):
         with pytest.raises(InputError, match="holds 128"):
-            bench.run_tests(engine, **options)
+            bench.run_benchmarks(engine, **options)
 
 
 def test_a_step_reads_each_matrix_once(engine):

@@ -8,9 +8,9 @@ from runner.device import checks as device_checks
 from runner.device.answers import compare_answers
 from runner.device.cpp_tokenizer import DeviceTokenizer
 from runner.device.runs.llama_main_output import Output
+from runner.inspection.subject import Subject
 from runner.validation import desktop_checks
 from runner.validation.agreement import GreedyChoice
-from runner.validation.subject import Subject
 from tests.support import PTE, assert_refused
 from tests.validation.support import MODEL, command, patched_model, tiny_tokenizer
 

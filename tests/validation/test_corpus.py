@@ -8,10 +8,10 @@ import pytest
 import transformers
 
 import runner
+from runner.corpus import read_corpus
 from runner.errors import InputError
+from runner.inspection.vocabulary import ChatVocabulary
 from runner.program import read_program
-from runner.validation.corpus import read_corpus
-from runner.validation.subject import ChatTokenizer
 from tests.support import PTE
 
 TEMPLATE = (
@@ -134,14 +134,14 @@ def test_only_what_a_trainer_learns_from_is_a_reply(checkpoint, tmp_path):
     unlearnt = REPLY | {"content": "Not this"}
     records = [{"prompt": [USER, unlearnt, USER], "completion": [REPLY]}]
     records += [{"messages": [unlearnt, USER, unlearnt | {"weight": 0}, USER, REPLY, USER]}]
-    vocabulary = ChatTokenizer(checkpoint)
+    vocabulary = ChatVocabulary(checkpoint)
     replies = read_corpus(write(tmp_path, lines(records))).replies(vocabulary)
     assert [vocabulary.tokenizer.decode(each.ids[each.first :]) for each in replies] == ["Hi there"] * 2
 
 
 def test_with_no_template_a_completion_follows_its_prompt(tmp_path):
     folder = shutil.copytree(PTE / "hf-llama", tmp_path / "bare", ignore=shutil.ignore_patterns("*_config*", "*.jinja"))
-    vocabulary = ChatTokenizer(folder)
+    vocabulary = ChatVocabulary(folder)
     (reply,) = read_corpus(write(tmp_path, '{"prompt": "One, two,", "completion": " three"}')).replies(vocabulary)
     assert reply.ids == vocabulary.tokenizer.encode("One, two, three")
     assert vocabulary.tokenizer.decode(reply.ids[reply.first :]) == " three"

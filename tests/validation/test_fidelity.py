@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
+from runner.corpus import Corpus, Example, read_corpus
 from runner.errors import InputError, ModelError
 from runner.generation import Engine
-from runner.validation.corpus import Corpus, Example, read_corpus
 from runner.validation.fidelity import SAMPLE, cut_windows, measure_fidelity
 from tests.exporter import tiny
 from tests.support import assert_refused

@@ -12,9 +12,9 @@ from runner.device.runs.adb import Adb, DeviceError, seconds_for
 from runner.device.runs.llama_main_output import Output, RunFailure, read_output
 from runner.device.runs.targets import Paths, llama_main_flags, too_slow
 from runner.errors import InputError
+from runner.inspection.vocabulary import RunnerPrompt
 from runner.sizes import spell_bytes
 from runner.sources.manifest import sha256
-from runner.validation.subject import RunnerPrompt
 
 DEFAULT_FOLDER = "/data/local/tmp/llama-main"
 _ABIS = {3: "x86", 40: "armeabi-v7a", 62: "x86_64", 183: "arm64-v8a", 243: "riscv64"}  # by ELF machine number

@@ -13,7 +13,8 @@ from runner.device.app import App
 from runner.device.children import child_command
 from runner.device.runs.llama_main_output import Output, RunFailure, read_output, split_runs
 from runner.errors import InputError
-from runner.validation.subject import RunnerPrompt, Subject
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import RunnerPrompt
 
 if TYPE_CHECKING:
     from runner.validation.picture_sample import PictureSample

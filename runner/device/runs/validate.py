@@ -15,10 +15,11 @@ from runner.device.runs.cases import Case
 from runner.device.runs.llama_main_output import Output
 from runner.device.runs.targets import Target
 from runner.errors import ModelError, RunnerError
+from runner.inspection.subject import Subject
+from runner.inspection.vocabulary import RunnerPrompt
 from runner.sizes import spell_bytes
 from runner.sources import Progress
 from runner.validation.agreement import greedy
-from runner.validation.subject import RunnerPrompt, Subject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +58,9 @@ class Outcome:
 class Validation:
     """After `outcomes` ends, `lost` is the error that cut it short, if one did. Cases not reached are errors too."""
 
-    def __init__(self, target: Target, plan: RunSettings) -> None:
-        self._target, self._plan = target, plan
-        self._app: tuple[object, App] | None = None
+    def __init__(self, target: Target, settings: RunSettings) -> None:
+        self._target, self._settings = target, settings
+        self._app: tuple[object, App] | None = None  # the last case's, after the files that it named
         self._has_run = False
         self.lost: DeviceError | None = None
 
@@ -82,7 +83,7 @@ class Validation:
         subject, vocabulary = app.subject, app.subject.vocabulary
         prompt = vocabulary.raw_prompt(case.prompt) if case.prompt else vocabulary.chat_prompt(case.messages or [])
         budget = _budget(subject, prompt, case.max_tokens)
-        outputs = [self._run_once(app, prompt, budget) for _ in range(self._plan.repeats)]
+        outputs = [self._run_once(app, prompt, budget) for _ in range(self._settings.repeats)]
         first = outputs[0]
         outcome.text = first.text.decode(errors="replace").rstrip("\n")
         outcome.prompt_tokens, outcome.new_tokens = first.prompt_tokens, first.new_tokens
@@ -94,22 +95,22 @@ class Validation:
         outcome.failures += _unmet(case, first.text.decode(errors="replace"), outcome)
         if any(output.text != first.text for output in outputs):
             outcome.failures.append("its greedy text differs from one run to the next")
-        if self._plan.compare:
+        if self._settings.compare:
             _compare(subject, prompt, budget, first, outcome)
 
     def _run_once(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
         if self._has_run:
-            sleep(self._plan.cooldown)
+            sleep(self._settings.cooldown)
         self._has_run = True
         return self._target.run(app, prompt, max_tokens)
 
     def _find(self, case: Case) -> App:
-        settings: dict[str, Any] = {"tokenizer": case.tokenizer, "data_paths": case.data_paths, "method": case.method}
-        if self._app is None or self._app[0] != (case.model, settings):
-            progress = self._plan.progress
-            subject = Subject.find(case.model, threads=self._plan.threads, progress=progress, **settings)
+        files: dict[str, Any] = {"tokenizer": case.tokenizer, "data_paths": case.data_paths, "method": case.method}
+        if self._app is None or self._app[0] != (case.model, files):
+            progress = self._settings.progress
+            subject = Subject.find(case.model, threads=self._settings.threads, progress=progress, **files)
             app = App.of(subject, progress=progress) if self._target.is_device else App(subject, subject.tokenizer_path)
-            self._app = (case.model, settings), app
+            self._app = (case.model, files), app
         return self._app[1]
 
 

@@ -65,7 +65,7 @@ def time_first_token(engine: Engine, tokens: int) -> float:
     return _generate(engine, tokens, 1, reuse_prefix=False).prefill_ms
 
 
-def run_tests(
+def run_benchmarks(
     engine: Engine,
     *,
     prompts: Sequence[int] = (),

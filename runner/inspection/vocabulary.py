@@ -1,18 +1,14 @@
-"""The model under test: its files, its tokenizer and its prompts."""
+"""A model's tokenizer and chat template, and the prompts that they make for another runner."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from runner.chat.messages import check_messages
 from runner.chat.template import ChatTemplate, load_template
-from runner.errors import ContextError, InputError, ModelError
-from runner.generation import Session
-from runner.program import Program, read_program
-from runner.sequences.convention import Convention, declared_stop_ids, recognise
-from runner.sources import Progress, resolve, resolve_tokenizer
+from runner.errors import InputError, ModelError
 from runner.tokenizing import open_tokenizer, tokenizer_errors
 
 SAMPLE_QUESTION = "What is the capital of France?"
@@ -21,7 +17,16 @@ _TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|return|>", "<|end|
 _REPLY = "A reply of the assistant"
 
 
-class ChatTokenizer:
+@dataclass(frozen=True)
+class RunnerPrompt:
+    """Text and a BOS count, as ExecuTorch's C++ runner takes them, and the ids that they should come to."""
+
+    text: str
+    num_bos: int
+    ids: list[int]
+
+
+class ChatVocabulary:
     """A tokenizer with the chat template beside it. `path` is its file or folder."""
 
     def __init__(self, path: Path) -> None:
@@ -71,13 +76,13 @@ class ChatTokenizer:
     def spell(self, token_id: int) -> str:
         return f"{token_id} {self.name_of(token_id) or ''}".rstrip(" ")
 
-    def raw_prompt(self, text: str) -> "RunnerPrompt":
+    def raw_prompt(self, text: str) -> RunnerPrompt:
         with tokenizer_errors(InputError):
             ids = self.tokenizer.encode(text, False)
         bos = [] if ids[: len(self.added_bos)] == self.added_bos else self.added_bos
         return RunnerPrompt(text, len(bos), bos + ids)
 
-    def chat_prompt(self, messages: Sequence[Any], arguments: Mapping[str, Any] | None = None) -> "RunnerPrompt":
+    def chat_prompt(self, messages: Sequence[Any], arguments: Mapping[str, Any] | None = None) -> RunnerPrompt:
         """The template gets `arguments`. It writes any BOS, so the runner must add none."""
         if self.template is None:
             raise ModelError(f"{self.folder} has no chat template. Give a raw prompt instead of messages.")
@@ -93,78 +98,6 @@ class ChatTokenizer:
             raise ModelError(f"{self.folder} has no chat template that shows a picture. Put the model's own there.")
         return rendered
 
-    def question(self, text: str) -> "RunnerPrompt":
+    def question(self, text: str) -> RunnerPrompt:
         """One user turn, or the bare text for a model with no template."""
         return self.chat_prompt([{"role": "user", "content": text}]) if self.template else self.raw_prompt(text)
-
-
-@dataclass(frozen=True)
-class RunnerPrompt:
-    """Text and a BOS count, as a llama_main takes them, and the ids that they should come to."""
-
-    text: str
-    num_bos: int
-    ids: list[int]
-
-
-@dataclass
-class Subject:
-    program: Program
-    tokenizer_path: Path
-    data_paths: tuple[Path, ...] = ()
-    method: str | None = None
-    threads: int | None = None
-    notices: tuple[str, ...] = ()  # for the user, once
-    from_checkpoint: bool = False  # the program is an export in the cache
-
-    @classmethod
-    def find(
-        cls,
-        model: str,
-        *,
-        tokenizer: str | None = None,
-        data_paths: Sequence[str] = (),
-        method: str | None = None,
-        threads: int | None = None,
-        progress: Progress | None = None,
-        **source: Any,
-    ) -> Self:
-        """`source` is `resolve`'s revision, quant and context. Nothing is loaded."""
-        files = resolve(model, progress=progress, **source)
-        tokenizer_path = resolve_tokenizer(tokenizer) if tokenizer else files.folder
-        data = tuple(map(Path, data_paths)) or files.data_paths
-        if missing := [path for path in data if not path.is_file()]:
-            raise ModelError(f"{missing[0]} does not exist or is not a file. Give the path of a .ptd file.")
-        return cls(
-            read_program(files.program), tokenizer_path, data, method, threads, files.notices, files.from_checkpoint
-        )
-
-    @cached_property
-    def vocabulary(self) -> ChatTokenizer:
-        return ChatTokenizer(self.tokenizer_path)
-
-    @cached_property
-    def convention(self) -> Convention:
-        return recognise(self.program, self.method)
-
-    @property
-    def declared_stop_ids(self) -> list[int]:
-        return declared_stop_ids(self.program)
-
-    @property
-    def stop_ids(self) -> set[int]:
-        """Every token that ends an answer on the desktop."""
-        known = {*self.declared_stop_ids, *self.vocabulary.tokenizer.stop_ids, self.vocabulary.answer_end_id}
-        return {token for token in known if token is not None}
-
-    def room_after(self, prompt: RunnerPrompt) -> int:
-        """The most tokens that can follow a prompt. One that leaves no room is refused."""
-        tokens, context = len(prompt.ids), self.convention.context
-        if tokens >= context:
-            raise ContextError(f"The prompt has {tokens:,} tokens but this model holds {context:,}. Shorten it.")
-        return context - tokens
-
-    def open_session(self, runtime: str = "auto") -> Session:
-        return Session(
-            self.program, method=self.method, data_paths=self.data_paths, runtime=runtime, threads=self.threads
-        )

@@ -1,37 +1,22 @@
 """What `llama-main inspect` reports, for a .pte of any backend, with no weights loaded."""
 
 import math
-from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from runner.errors import ModelError
+from runner.inspection.delegates import survey_delegates
+from runner.inspection.quantization import quantization
+from runner.inspection.subject import Subject
 from runner.installation import is_full
 from runner.program import Method, Program, TensorSpec
 from runner.program.file_schemas import XNNPACK_BACKEND
-from runner.program.format import PIPELINE_METADATA, VISION_METHOD, embeds, takes_pictures
+from runner.program.format import PIPELINE_METADATA, embeds
 from runner.program.pipeline import Pipeline
 from runner.runtime import native
 from runner.sequences.convention import Convention
-from runner.validation.delegates import survey_delegates
-from runner.validation.subject import Subject
 
-_WEIGHT_TYPES = {
-    "qbint4": "4-bit in groups",
-    "qcint4": "4-bit per channel",
-    "qcint8": "8-bit per channel",
-    "qint8": "8-bit per tensor",
-}
-_QUANTIZED_OPERATORS = {
-    "quantized_decomposed::embedding_byte": "8-bit embeddings",
-    "quantized_decomposed::embedding_4bit": "4-bit embeddings",
-    "quantized_decomposed::embedding_2bit": "2-bit embeddings",
-    "quantized_decomposed::quantize_per_token": "8-bit KV cache",
-    "llama::custom_quantized_sdpa": "8-bit KV cache",
-    "llama::quantized_moe_ffn": "quantized experts",
-    "torchao::": "torchao low-bit kernels",
-}
 # A metadata method that only this exporter writes. The first match wins.
 _EXPORTERS = {
     "get_llama_main_format": "llama-main",
@@ -64,45 +49,13 @@ def describe(subject: Subject) -> dict[str, Any]:
         "problem": problem,
         "methods": {name: _method(method) for name, method in program.methods.items()},
         "delegates": backends,
-        "own_delegates": survey_delegates(program, generating_methods(subject)),
+        "own_delegates": survey_delegates(program, subject.running_methods),
         "runs_here": problem is None and set(backends) <= {XNNPACK_BACKEND} and all(operators.values()),
         "operators": operators,
         "quantization": quantization(subject),
         "stop_ids": _stop_ids(subject),
         "metadata": {name: list(map(_json_safe, values)) for name, values in program.metadata.items()},
     }
-
-
-def quantization(subject: Subject) -> list[str]:
-    """Only XNNPACK's delegates and the operator list show it: other backends keep theirs in opaque blobs."""
-    methods = generating_methods(subject)
-    counts = sum((method.delegate_weights() for method in methods), Counter())
-    total = counts.total()
-    found = [
-        f"{_WEIGHT_TYPES.get(kind, kind)} ({count / total:.0%} of delegated weights)"
-        for kind, count in counts.most_common()
-        if count > total / 200
-    ]
-    operators = {operator for method in methods for operator in method.operators}
-    seen = (what for start, what in _QUANTIZED_OPERATORS.items() if any(name.startswith(start) for name in operators))
-    return found + list(dict.fromkeys(seen))
-
-
-def is_float32(subject: Subject) -> bool:
-    methods = generating_methods(subject)
-    narrow = any(spec and spec.dtype != "float32" for method in methods for spec in method.outputs)
-    return not narrow and all(each.startswith("fp32") for each in quantization(subject))
-
-
-def generating_methods(subject: Subject) -> list[Method]:
-    methods = subject.program.methods
-    if embeds(subject.program) and "forward" in methods:
-        return [methods["forward"]]
-    with suppress(ModelError):
-        calls = (subject.convention.prefill, subject.convention.step)
-        names = {name for call in calls for name in (call.method, call.embedder) if name}
-        return [methods[name] for name in names | ({VISION_METHOD} if takes_pictures(subject.program) else set())]
-    return list(methods.values())
 
 
 def _generation(convention: Convention) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What `llama-main inspect --android` reports."""
+"""The arguments that an app gives LlmModule, proved with the C++ tokenizer before they are reported."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,13 +7,13 @@ from runner.chat.messages import Message
 from runner.device import checks
 from runner.device.app import App
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
-from runner.device.kotlin import conversation_class
-from runner.device.pictures import picture_settings, with_picture_class
+from runner.device.guide.kotlin import conversation_class
+from runner.device.guide.pictures import picture_settings, with_picture_class
+from runner.device.guide.turns import Turns, read_turns
 from runner.device.releases import NEWEST, NUM_BOS, Need, oldest_with
-from runner.device.turns import Turns, read_turns
 from runner.errors import InputError, ModelError
+from runner.inspection.vocabulary import RunnerPrompt
 from runner.program.format import takes_pictures
-from runner.validation.subject import RunnerPrompt
 
 
 def android_settings(app: App, messages: Sequence[Message], arguments: Mapping[str, Any]) -> dict[str, Any]:

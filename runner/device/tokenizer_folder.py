@@ -18,8 +18,8 @@ from runner.device.rewrite import Rewritten, as_tokenizer_json, rewrite
 from runner.device.rewrite.added_tokens import EOS_WORDS, holds_word
 from runner.errors import InputError, ModelError
 from runner.files import read_object
+from runner.inspection.vocabulary import SAMPLE_QUESTION, ChatVocabulary
 from runner.sources import Progress
-from runner.validation.subject import SAMPLE_QUESTION, ChatTokenizer
 from tokenizer.collector import collector_paused
 
 DEVICE_FOLDER, TOKENIZER_FILE = "device", "tokenizer.json"  # where `llama-main export` puts it
@@ -29,7 +29,7 @@ _LABEL = "Writing the device's tokenizer"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class RewriteSettings:
     """`release` is the app's, if it is known. `needs_eos` is for a model with no stop ids of its own."""
 
     release: Release | None = None
@@ -63,14 +63,14 @@ class DeviceFolder:
 
 @collector_paused()  # a large tokenizer is a million small lists, which every collection would walk
 def write_device_folder(
-    tokenizer: Path, output: Path, wishes: Wishes | None = None, progress: Progress | None = None
+    tokenizer: Path, output: Path, settings: RewriteSettings | None = None, progress: Progress | None = None
 ) -> DeviceFolder:
     """`tokenizer` is a file or a folder, and is never changed. Nothing is written unless the result loads."""
-    wishes, advance = wishes or Wishes(), progress or (lambda label, done, total: None)
+    settings, advance = settings or RewriteSettings(), progress or (lambda label, done, total: None)
     advance(_LABEL, 0, 4)
-    vocabulary = ChatTokenizer(tokenizer)
-    result, markers = rewrite_for(vocabulary, wishes)
-    files = _files(vocabulary, result, markers, wishes)
+    vocabulary = ChatVocabulary(tokenizer)
+    result, markers = rewrite_for(vocabulary, settings)
+    files = _files(vocabulary, result, markers, settings)
     _refuse_to_overwrite(vocabulary, output, list(files))
     advance(_LABEL, 1, 4)
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -91,21 +91,21 @@ def write_device_folder(
 
 
 @collector_paused()
-def rewrite_for(vocabulary: ChatTokenizer, wishes: Wishes) -> tuple[Rewritten, dict[str, str | None]]:
+def rewrite_for(vocabulary: ChatVocabulary, settings: RewriteSettings) -> tuple[Rewritten, dict[str, str | None]]:
     """The rewritten tokenizer, and the original names of its `bos_token` and `eos_token`."""
     tokenizer = vocabulary.tokenizer
     spec = as_tokenizer_json(tokenizer)
     names = {token["id"]: token["content"] for token in spec["added_tokens"]}
     bos, eos = names.get(tokenizer.bos_id), names.get(vocabulary.answer_end_id)
-    may_rename = wishes.release is None or wishes.release >= UNKNOWN_TOKEN
+    may_rename = settings.release is None or settings.release >= UNKNOWN_TOKEN
     # Renaming an EOS breaks the oldest releases. The runner reads it only if the model has no stop ids, so where
     # those releases may be meant, another of the model's end markers will do if its name needs no change.
-    spares_oldest = not may_rename or (wishes.release is None and not wishes.needs_eos)
+    spares_oldest = not may_rename or (settings.release is None and not settings.needs_eos)
     if spares_oldest and not holds_word(eos, EOS_WORDS):
         markers = (names.get(token) for token in sorted({*tokenizer.stop_ids, *_texts_ends(names)}))
         eos = next((name for name in markers if holds_word(name, EOS_WORDS)), eos)
     try:
-        result = rewrite(spec, bos, eos, assume_nfc=wishes.assume_nfc, may_rename=may_rename)
+        result = rewrite(spec, bos, eos, assume_nfc=settings.assume_nfc, may_rename=may_rename)
     except ModelError as error:
         raise ModelError(f"{vocabulary.file} cannot be rewritten. {error}") from None
     return result, {"bos_token": bos, "eos_token": eos}
@@ -123,7 +123,7 @@ def _texts_ends(names: dict[int, str]) -> list[int]:
     return [token for token, name in names.items() if name in ("<|end_of_text|>", "<|endoftext|>")]
 
 
-def _describe_markers(vocabulary: ChatTokenizer, device: DeviceTokenizer) -> str:
+def _describe_markers(vocabulary: ChatVocabulary, device: DeviceTokenizer) -> str:
     def name(token: int) -> str | None:
         return vocabulary.tokenizer.id_to_token(token)
 
@@ -132,7 +132,7 @@ def _describe_markers(vocabulary: ChatTokenizer, device: DeviceTokenizer) -> str
     return f"BOS is {bos} and EOS is {name(device.eos_id) if is_marker else 'not known'}"
 
 
-def _refuse_to_overwrite(vocabulary: ChatTokenizer, output: Path, names: list[str]) -> None:
+def _refuse_to_overwrite(vocabulary: ChatVocabulary, output: Path, names: list[str]) -> None:
     if output.exists() and not output.is_dir():
         raise InputError(f"{output} is a file. Give a new or empty folder.")
     if output.exists() and output.samefile(vocabulary.folder):
@@ -143,7 +143,7 @@ def _refuse_to_overwrite(vocabulary: ChatTokenizer, output: Path, names: list[st
 
 
 def _files(
-    vocabulary: ChatTokenizer, result: Rewritten, markers: dict[str, str | None], wishes: Wishes
+    vocabulary: ChatVocabulary, result: Rewritten, markers: dict[str, str | None], settings: RewriteSettings
 ) -> dict[str, Any]:
     staying = {token["content"] for token in result.spec["added_tokens"]}
     renamed = {role: name and result.renamed.get(name, name) for role, name in markers.items()}
@@ -152,14 +152,14 @@ def _files(
     generation = read_object(vocabulary.folder / "generation_config.json", missing_ok=True)
     # The config comes first: once it is in place, a run that was killed can be repeated.
     return {
-        _CONFIG: _config(vocabulary, result, on_device) | {ASSUMES_NFC: wishes.assume_nfc},
+        _CONFIG: _config(vocabulary, result, on_device) | {ASSUMES_NFC: settings.assume_nfc},
         "special_tokens_map.json": {role: name for role, name in on_device.items() if name},
         "generation_config.json": generation | {"eos_token_id": stops},
         TOKENIZER_FILE: result.spec,
     }
 
 
-def _config(vocabulary: ChatTokenizer, result: Rewritten, on_device: dict[str, str | None]) -> dict[str, Any]:
+def _config(vocabulary: ChatVocabulary, result: Rewritten, on_device: dict[str, str | None]) -> dict[str, Any]:
     config = read_object(vocabulary.folder / _CONFIG, missing_ok=True) | on_device | {_OURS: True}
     config["added_tokens_decoder"] = {
         token["id"]: {key: value for key, value in token.items() if key != "id"}

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from string import Template
 
-from runner.device.turns import REASONING_END, Turns
+from runner.device.guide.turns import REASONING_END, Turns
 
 _LONGEST_LITERAL = 10_000  # characters; a class file holds 65,535 bytes of one constant, at up to six a character
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "$": "\\$", "\n": "\\n", "\r": "\\r", "\t": "\\t"}

@@ -3,10 +3,10 @@
 from string import Template
 from typing import Any
 
-from runner.device.kotlin import kotlin_string
-from runner.device.turns import Turns
+from runner.device.guide.kotlin import kotlin_string
+from runner.device.guide.turns import Turns
 from runner.images.processor import Processor
-from runner.validation.subject import Subject
+from runner.inspection.subject import Subject
 
 _MARK = "\U0010fe00"
 _STEPS = {

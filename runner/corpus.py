@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from runner.chat.messages import Message, check_messages, plain_data
 from runner.errors import InputError
 from runner.files import read_lines, read_text
+from runner.inspection.vocabulary import ChatVocabulary
 from runner.tokenizing import tokenizer_errors
-from runner.validation.subject import ChatTokenizer
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -66,7 +66,7 @@ class Corpus:
 
         They come in a fixed random order, since a reader may stop early and a file is often sorted by topic.
         """
-        vocabulary = ChatTokenizer(folder)
+        vocabulary = ChatVocabulary(folder)
         for example in random.Random(0).sample(self.examples, len(self.examples)):
             with _blaming(self.name, example.place):
                 yield (
@@ -78,7 +78,7 @@ class Corpus:
     def count_replies(self) -> int:
         return sum(len(example.replies) for example in self.examples)
 
-    def replies(self, vocabulary: ChatTokenizer) -> Iterator[Passage]:
+    def replies(self, vocabulary: ChatVocabulary) -> Iterator[Passage]:
         """Each turn of the assistant, up to the token that ends it, after the prompt that a chat would give for it."""
         ends = {*vocabulary.tokenizer.stop_ids, vocabulary.answer_end_id}
         for example in self.examples:
@@ -114,7 +114,9 @@ def _blaming(name: str, place: str) -> Iterator[None]:
         raise InputError(f"{name}{', ' * bool(place)}{place}: {error}") from error
 
 
-def _encode(vocabulary: ChatTokenizer, example: Example, messages: list[Message], prompting: bool = False) -> list[int]:
+def _encode(
+    vocabulary: ChatVocabulary, example: Example, messages: list[Message], prompting: bool = False
+) -> list[int]:
     if vocabulary.template is None:
         if (example.first_reply, len(example.messages)) != (1, 2):
             raise InputError("the model has no chat template for this chat. Give plain text, or prompt and completion.")
