@@ -22,6 +22,7 @@ _Path = str | PathLike[str]
 
 def find_model(
     name_or_path: _Path,
+    *,
     revision: str | None,
     quant: str | None,
     context: int | None,
@@ -30,7 +31,7 @@ def find_model(
     job: Job | None = "generate",
     base: _Path | None = None,
 ) -> ModelFiles:
-    """The files that `open_engine` loads, downloaded and exported if need be."""
+    """The files that `open_for` loads, downloaded and exported if need be."""
     check_choice(runtime)
     return resolve(
         name_or_path,
@@ -69,7 +70,16 @@ def open_for(
 
     `settings` are those of `Engine.open`.
     """
-    files = find_model(name_or_path, revision, quant, context, runtime, progress, job, base)
+    files = find_model(
+        name_or_path,
+        revision=revision,
+        quant=quant,
+        context=context,
+        runtime=runtime,
+        progress=progress,
+        job=job,
+        base=base,
+    )
     program = read_program(files.program)
     require_job(job, embeds(program), name_or_path)
     if not isinstance(tokenizer, Tokenizer):

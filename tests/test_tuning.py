@@ -24,8 +24,8 @@ def clock(monkeypatch):
 
     def scripted(session):
         real(session)
-        trials.append(session.runtime.exact_rows)
-        return seconds["own" if session.runtime.exact_rows else "xnnpack"]
+        trials.append(session.runtime.batch_invariant)
+        return seconds["own" if session.runtime.batch_invariant else "xnnpack"]
 
     monkeypatch.setattr(tuning, "_seconds", scripted)
     return seconds, trials

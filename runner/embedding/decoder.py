@@ -48,7 +48,7 @@ class HeadlessDecoder:
                 done, room = done + len(part), room - len(part)
                 is_last = done == len(ids)
                 call.append((Feed(state, part, int(is_last) if self._last_only else len(part)), is_last))
-                if not room or len(call) == (_MOST_TEXTS if stepper.many else 1):
+                if not room or len(call) == (_MOST_TEXTS if stepper.multi_sequence else 1):
                     yield call
                     call, room = [], stepper.chunk
         if call:

@@ -4,9 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-from runner.cache import tokenizers_dir
 from runner.exporter.settings import Settings
 from runner.files import read_object
+from runner.tokenizing import open_tokenizer
 from tokenizer import Tokenizer
 from tokenizer.configs import EXPORTED_TYPE
 from tokenizer.files import FILE_NAMES, MERGES, VOCABULARY
@@ -36,7 +36,7 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
     tokenizer = None
     if files and files[0].name in FILE_NAMES:  # read where it came from, if it can be, so that errors name that place
         is_mixed = len({file.parent for file in files}) > 1
-        tokenizer = Tokenizer.from_file(out_dir if is_mixed else files[0], tokenizers_dir())
+        tokenizer = open_tokenizer(out_dir if is_mixed else files[0])
 
     generation = Settings({}, GENERATION)
     for path in _first_found(folders, (GENERATION,)):

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.cache import tokenizers_dir
 from runner.errors import InputError, ModelError
 from runner.exporter.encoder_export import write_text_encoder
 from runner.exporter.export import PROGRAM, new_program, origin_metadata, write_decoder
@@ -24,7 +23,7 @@ from runner.exporter.settings import Settings
 from runner.files import read_object
 from runner.program.format import MAX_CONTEXT, NOTES_METADATA
 from runner.program.pipeline import Pipeline
-from tokenizer import Tokenizer
+from runner.tokenizing import open_tokenizer
 from tokenizer.source import SIDE_FILES
 
 _TOKENIZER = "tokenizer.json"
@@ -90,7 +89,7 @@ def export_embedding(
         if is_encoder:
             notes = {NOTES_METADATA: [] if (home / MODULES).is_file() else [_NO_MODULES]}
             metadata = origin_metadata(source, quant) | pipeline.metadata() | notes
-            tokenizer = Tokenizer.from_file(original, tokenizers_dir())
+            tokenizer = open_tokenizer(original)
             for file in filter(Path.is_file, (home / each for each in SIDE_FILES)):
                 shutil.copyfile(file, out_dir / file.name)
             write_text_encoder(open_bert(home), path, quant, tokenizer, metadata, progress)

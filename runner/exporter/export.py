@@ -35,7 +35,8 @@ from runner.program.format import (
     SOURCE_METADATA,
     LayerState,
 )
-from tokenizer import Tokenizer, TokenizerError
+from runner.tokenizing import tokenizer_errors
+from tokenizer import Tokenizer
 
 PROGRAM = "model.pte"
 MEASURING_SHARE = 0.3  # of a calibrated export's time
@@ -59,10 +60,8 @@ def new_program(out_dir: Path) -> Iterator[Path]:
     if any(out_dir.iterdir()):
         raise ModelError(f"{out_dir} is not empty. Export to a new folder.")
     partial = out_dir / f"{PROGRAM}.partial"
-    try:
+    with tokenizer_errors(ModelError):
         yield partial
-    except TokenizerError as error:
-        raise ModelError(str(error)) from error
     partial.replace(out_dir / PROGRAM)
 
 

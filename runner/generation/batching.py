@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from runner.generation.task import Task
 
-# Prompt tokens in a step that a reply waits for. Fewer would read the weights too often, and more would stall it.
+# The prompt tokens of a step that also has a reply's token. Fewer would read the weights too often, and more would
+# stall the reply.
 SMALL_CHUNK = 32
-_PATIENCE = 4  # steps in which shorter prompts may pass the oldest
-_SHORTEST_TURN = 0.25  # seconds that the other tasks get between two tiles
+_MAX_SKIPS = 4  # steps in a row in which shorter prompts may go before the oldest
+_MIN_SECONDS_BETWEEN_TILES = 0.25  # of steps, if other tasks are running
 
 
 class Part(NamedTuple):
@@ -23,20 +24,22 @@ class Batcher:
     def __init__(self, chunk: int) -> None:
         self._chunk = chunk
         self._prompt_rows = chunk  # in a step that no reply waits for
-        self._passed = 0  # how many steps in a row the oldest prompt has been left out of
+        self._skips = 0  # how many steps in a row the oldest prompt has been left out of
         self._tiles = 0  # encoded so far; the tasks that wait for one take turns
-        self._owed = 0.0  # seconds of steps that come before the next tile
+        self._seconds_until_tile = 0.0  # of steps
 
     def choose_encoding(self, waiting: Sequence[Task], others: bool) -> Task | None:
-        """Of the tasks that wait for a tile, the one whose tile is encoded now. None if a step of `others` is due."""
-        if others and self._owed > 0:
+        """Of the tasks that wait for a tile, whose to encode now. None if there are `others`, and it is their turn."""
+        if others and self._seconds_until_tile > 0:
             return None
         self._tiles += 1
         return waiting[self._tiles % len(waiting)]
 
     def spent(self, seconds: float, on_tile: bool) -> None:
-        """A tile cannot share a step, and takes as long as a hundred. So tiles and steps get half of the time each."""
-        self._owed = max(seconds, _SHORTEST_TURN) if on_tile else self._owed - seconds
+        """A tile is encoded alone, and takes as long as a hundred steps. So tiles and steps each get half the time."""
+        self._seconds_until_tile = (
+            max(seconds, _MIN_SECONDS_BETWEEN_TILES) if on_tile else self._seconds_until_tile - seconds
+        )
 
     def plan(self, tasks: Sequence[Task]) -> list[Part]:
         """`tasks` are in order of arrival, and no more than fit in a step."""
@@ -58,14 +61,14 @@ class Batcher:
         self._prompt_rows = SMALL_CHUNK
 
     def _plan_prompts(self, prompts: list[Task], room: int) -> list[Part]:
-        """The shortest first. A prompt that would be cut has the step to itself, and so delays no first token."""
+        """The shortest first. One that does not fit whole is not added to others, whose first tokens it would delay."""
         oldest, parts = prompts[0], list[Part]()
-        overdue = oldest if self._passed >= _PATIENCE else None
+        overdue = oldest if self._skips >= _MAX_SKIPS else None
         for task in sorted(prompts, key=lambda task: 0 if task is overdue else task.pending):
-            if room == 0 or (parts and task.readable > room):
+            if room == 0 or (parts and task.runnable_tokens > room):
                 break
-            parts.append(Part(task, min(task.readable, room), []))
+            parts.append(Part(task, min(task.runnable_tokens, room), []))
             room -= parts[-1].size
-        self._passed = 0 if any(part.task is oldest for part in parts) else self._passed + 1
+        self._skips = 0 if any(part.task is oldest for part in parts) else self._skips + 1
         self._prompt_rows = min(2 * self._prompt_rows, self._chunk)
         return parts

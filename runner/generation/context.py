@@ -1,6 +1,5 @@
 """How many tokens a loaded model holds, and how much memory its sequences may take."""
 
-import os
 from bisect import bisect_right
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from runner.errors import InputError
 from runner.runtime.machine import memory_bytes
 from runner.sequences import Stepper
 from runner.sequences.convention import Convention
-from runner.sizes import parse_bytes, spell_bytes
+from runner.sizes import bytes_from_environment, spell_bytes
 
 _BUDGET_VARIABLE = "LLAMA_MAIN_KV_MEMORY"
 
@@ -21,11 +20,8 @@ class Context(NamedTuple):
 
 def memory_budget(weight_bytes: int) -> int:
     """For the keys and values of all sequences. A quarter of the machine is left to other programs."""
-    try:
-        if given := os.environ.get(_BUDGET_VARIABLE):
-            return parse_bytes(given)
-    except ValueError as error:
-        raise InputError(f"{_BUDGET_VARIABLE}: {error}. Correct it or unset it.") from error
+    if given := bytes_from_environment(_BUDGET_VARIABLE):
+        return given
     memory = min(memory_bytes(), 2**60)
     return int(max(0.75 * memory - weight_bytes, memory / 16))
 
@@ -48,7 +44,7 @@ def choose_context(stepper: Stepper, convention: Convention, wanted: int, budget
         )
     if tokens < longest:
         return Context(tokens, f"For more, pass a longer --context, up to {fitting:,}.")
-    if stepper.many:
+    if stepper.multi_sequence:
         advice = "That is all that it was trained for, so --context cannot raise it."
     else:
         advice = convention.context_reason or "For more, export it with a longer --context."

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.errors import ModelError
-from runner.generation.odds import LONGEST_GUESS, Odds, row_cost, token_cost
+from runner.generation.acceptance import LONGEST_GUESS, AcceptanceRates, row_cost, token_cost
 from runner.generation.sampling import log_sum_exp
 from runner.generation.session import Session
 from runner.sequences import Feed, Stepper, common_length
 from tokenizer import Tokenizer
 
 # The draft reads the start and the end of a long sequence. Reading it all would cost more than a reply could win back.
-_START_TOKENS, _END_TOKENS, _MOST_TOKENS = 4, 192, 768
+_START_TOKENS, _END_TOKENS, _MAX_TOKENS = 4, 192, 768
 _CONFIDENCES = (0.3, 0.5, 0.7, 0.9)  # the draft's own probability for a token sorts it into one of five kinds
 _PRIORS = (0.25, 0.45, 0.6, 0.8, 0.95)
 _STEP_OVERHEAD = 1.25  # a small model's step takes this much longer for each byte of weights
 _LOSS_ALLOWED = 0.02  # of a reply's time may go to finding out that guessing does not pay
-_MOST_CREDIT = 2.0  # tokens' worth of time; past gains beyond this do not excuse new losses
+_MAX_CREDIT = 2.0  # tokens' worth of time; past gains beyond this do not excuse new losses
 
 
 class DraftModel(NamedTuple):
@@ -52,26 +52,26 @@ def _obstacle(draft: Session, model: Session, size_ratio: float) -> str | None:
     needs = "a quantized llama-main export without recurrent layers, on our own kernels (LLAMA_MAIN_KERNELS=own)"
     if not model.stepper.can_speculate:
         return f"guesses are only checked exactly by {needs}. Leave --draft out"
-    if not (draft.stepper.can_speculate and draft.stepper.many):
+    if not (draft.stepper.can_speculate and draft.stepper.multi_sequence):
         return f"a draft must be {needs}. Give its checkpoint's name"
     return "it is no smaller. Choose a model of a tenth the size or so" if size_ratio >= 1 else None
 
 
 class Drafter:
-    """Guesses for one reply. It keeps an account of the time that this has won and lost, and rests while in debt."""
+    """Guesses for one reply. It counts the time that guessing saves and costs, and pauses while it is behind."""
 
     def __init__(self, model: DraftModel) -> None:
         self._model, self._state = model, model.stepper.new_state()
         self._skipped = 0  # tokens after the start that the draft does not read
-        self._odds, self._overall = Odds(_PRIORS), Odds([0.7])
+        self._rates, self._overall = AcceptanceRates(_PRIORS), AcceptanceRates([0.7])
         self._expected: deque[tuple[int, int]] = deque()  # each guessed token, with its kind
-        self._credit = 0.0  # in tokens
+        self._credit = 0.0  # time saved less time spent, in tokens
 
     def observe(self, token: int) -> None:
-        self._credit = min(self._credit + _LOSS_ALLOWED, _MOST_CREDIT)
+        self._credit = min(self._credit + _LOSS_ALLOWED, _MAX_CREDIT)
         if self._expected:
             guessed, kind = self._expected.popleft()
-            self._odds.observe(kind, guessed == token)
+            self._rates.observe(kind, guessed == token)
             self._overall.observe(0, guessed == token)
             if guessed == token:
                 self._credit += 1
@@ -79,7 +79,7 @@ class Drafter:
                 self._expected.clear()
 
     def guess(self, ids: list[int], limit: int, replies: int) -> list[int]:
-        """It goes on while one more token is likely to win back the draft's step and the model's row."""
+        """It adds tokens while the next is likely to save more time than drafting and checking it cost."""
         self._expected.clear()
         step, row = token_cost(self._model.step_cost, replies), row_cost(replies)
         if self._credit < 0 or limit < 1 or step + row >= 1:
@@ -87,8 +87,8 @@ class Drafter:
         unread, chance = self._catch_up(ids), 1.0
         while len(self._expected) < min(limit, LONGEST_GUESS):
             token, kind = self._next(unread)
-            self._credit -= step * (1 + row_cost(1) / 2 * (len(unread) - 1))  # a prompt's token is half a row
-            unread, chance = [token], chance * self._odds.chance(kind)
+            self._credit -= step * (1 + row_cost(1) / 2 * (len(unread) - 1))  # each further token is half a row
+            unread, chance = [token], chance * self._rates.chance(kind)
             if chance <= row:
                 break
             self._expected.append((token, kind))
@@ -99,7 +99,7 @@ class Drafter:
 
     def _catch_up(self, ids: list[int]) -> list[int]:
         """Takes back wrong guesses, and returns what the draft has yet to read."""
-        longest = min(_MOST_TOKENS, self._model.stepper.longest_context - LONGEST_GUESS)
+        longest = min(_MAX_TOKENS, self._model.stepper.longest_context - LONGEST_GUESS)
         read = len(ids) - self._skipped
         if read > longest or read - len(self._state.tokens) > _START_TOKENS + _END_TOKENS:
             self._skipped = max(0, len(ids) - _START_TOKENS - min(_END_TOKENS, longest // 2))

@@ -1,8 +1,7 @@
 """A model with its tokenizer: checks what goes in, and hands it to the scheduler."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from numbers import Integral
@@ -12,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from runner.cache import tokenizers_dir
-from runner.errors import ContextError, InputError, ModelError, RunnerError
+from runner.errors import ContextError, InputError, ModelError
 from runner.generation.draft import DraftModel
 from runner.generation.options import Options, merge_options, read_defaults
 from runner.generation.reply import Reply
@@ -27,23 +25,12 @@ from runner.program import Program, read_program
 from runner.program.format import takes_pictures
 from runner.runtime import default_threads
 from runner.sequences.convention import declared_ids, declared_stop_ids
-from tokenizer import Tokenizer, TokenizerError
+from runner.tokenizing import MAX_CHARACTERS_PER_TOKEN, open_tokenizer, tokenizer_errors
+from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from runner.generation.constraints import ConstraintCompiler
     from runner.images.tiles import Tile, TileCache
-
-# Real text averages about four. A prompt past this many characters a position is refused without being encoded.
-MAX_CHARACTERS_PER_TOKEN = 128
-
-
-@contextmanager
-def tokenizer_errors(kind: type[RunnerError]) -> Iterator[None]:
-    """The tokenizer knows nothing of the runner, so its errors are translated on the way out."""
-    try:
-        yield
-    except TokenizerError as error:
-        raise kind(str(error)) from error
 
 
 def is_too_small(tokenizer: Tokenizer, vocab_size: int) -> bool:
@@ -84,10 +71,7 @@ class Engine:
         program = program if isinstance(program, Program) else read_program(program)
         session = Session(program, **settings)
         try:
-            if not isinstance(tokenizer, Tokenizer):
-                with tokenizer_errors(ModelError):
-                    tokenizer = Tokenizer.from_file(tokenizer or program.path.parent, cache_dir=tokenizers_dir())
-            return cls(tokenizer, session)
+            return cls(open_tokenizer(tokenizer or program.path.parent), session)
         except BaseException:
             session.close()
             raise
@@ -137,8 +121,8 @@ class Engine:
             raise self._too_long(f"{len(prompt):,} characters")
         with tokenizer_errors(InputError):
             ids = self.tokenizer.encode(prompt, add_special_tokens)
-        doubled = add_special_tokens and len(ids) > 1 and [ids[0]] == [ids[1]] == self.tokenizer.encode("")[:1]
-        return ids[1:] if doubled else ids
+        has_two_bos = add_special_tokens and len(ids) > 1 and [ids[0]] == [ids[1]] == self.tokenizer.encode("")[:1]
+        return ids[1:] if has_two_bos else ids
 
     def stream(
         self,

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from runner.sequences import State, common_length
 
 _MAX_STATES = 64  # every new prompt is compared with each
-# A chat template may spell the end of a prompt otherwise in the next turn, as when it drops the reasoning.
+# A chat template may write the end of a prompt differently in the next turn, as when it drops the reasoning.
 _UNSETTLED_TOKENS = 16
 _SNAPSHOT_INTERVAL = 256
-_WORTH_A_SNAPSHOT = 32  # tokens
+_WORTH_A_SNAPSHOT = 32  # tokens that it would save
 
 
 class PrefixCache:
@@ -19,7 +19,7 @@ class PrefixCache:
         return len(self._states)
 
     def add(self, state: State) -> None:
-        """A state that can serve every prompt that another could takes that one's place."""
+        """Of two states of which one can serve every prompt that the other can, only that one is kept."""
         better = next((other for other in self._states if _covers(other, state)), state)
         self._states = [other for other in self._states if other.tokens and not _covers(better, other)]
         self._states = [*self._states[1 - _MAX_STATES :], better]
@@ -37,16 +37,17 @@ class PrefixCache:
         state.truncate(length)
         return state
 
-    def return_points(self, ids: list[int], held: int, others: Iterable[list[int]]) -> list[int]:
-        """Where later prompts are likely to part from this one, of which a state holds `held` tokens already.
+    def snapshot_points(self, ids: list[int], computed: int, others: Iterable[list[int]]) -> list[int]:
+        """Where to snapshot recurrent state: where later prompts are likely to diverge from this one.
 
-        That is just before its end, where it parts from the cached sequences and `others`, or else anywhere.
+        That is just before its end, where it diverges from the cached sequences and `others`, and at regular intervals.
+        The first `computed` tokens have been read already.
         """
-        end = max(len(ids) - _UNSETTLED_TOKENS, held)
+        end = max(len(ids) - _UNSETTLED_TOKENS, computed)
         known = (*(state.tokens for state in self._states), *others)
         shared = max((length for each in known if (length := common_length(each, ids)) < end), default=0)
         points = (shared, *range(_SNAPSHOT_INTERVAL, end, _SNAPSHOT_INTERVAL))
-        return [point for point in points if held + _WORTH_A_SNAPSHOT <= point] + [end]
+        return [point for point in points if computed + _WORTH_A_SNAPSHOT <= point] + [end]
 
     def drop_oldest(self) -> None:
         del self._states[0]

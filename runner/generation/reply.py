@@ -44,11 +44,14 @@ class Reply(Task[Piece]):
         self._end = min(session.context, len(prompt_ids) + (options.max_tokens or session.context))
         self._vocab_size = min(tokenizer.vocab_size, session.vocab_size)
         self._sampler = Sampler(options, prompt_ids, self._vocab_size)
-        self._takes_best = self._sampler.is_argmax and constraint is None
+        self._is_greedy = self._sampler.is_argmax and constraint is None
         self._speculator = Speculator(draft) if options.speculate and session.stepper.can_speculate else None
         self._decoder = tokenizer.stream_decoder(prompt_ids, skip_special_tokens=not keep_special)
         self._stop_strings = stop_strings
-        self._unspelt = {} if keep_special else {token: text for text, token in tokenizer.special_tokens.items()}
+        # Special tokens add no text, but a stop string may name one.
+        self._hidden_specials = (
+            {} if keep_special else {token: text for text, token in tokenizer.special_tokens.items()}
+        )
         self._drafted = self._accepted = 0
         self._prefill_s: float | None = None
         self._sampling_s = 0.0
@@ -58,12 +61,12 @@ class Reply(Task[Piece]):
             self._emit("", None, None, "cancelled")
 
     def guess(self, limit: int, replies: int) -> list[int]:
-        if not (self._speculator and self.answered):
+        if not (self._speculator and self.prefilled):
             return []
         return self._speculator.guess(self._text_ids, min(limit, self._end - len(self.ids) - 1), replies)
 
     def take(self, logits: np.ndarray, guess: list[int]) -> None:
-        """Every token is chosen from exact logits. A guess only means that the next row is already there."""
+        """Every token is chosen from the model's own logits. A right guess only makes the next row usable too."""
         self._drafted += len(guess)
         for row, guessed in enumerate([*guess, None]):
             started = perf_counter()
@@ -89,7 +92,7 @@ class Reply(Task[Piece]):
     def _choose(self, logits: np.ndarray) -> tuple[int, Logprob | None]:
         started = perf_counter()
         token = best = best_token(logits)
-        if not self._takes_best or best >= self._vocab_size:
+        if not self._is_greedy or best >= self._vocab_size:
             token = self._sampler.choose(logits, self._constraint.allowed() if self._constraint else None)
         alternatives = self._options.logprobs
         logprob = None if alternatives is None else logprob_of(logits, best, token, alternatives, self._vocab_size)
@@ -100,11 +103,11 @@ class Reply(Task[Piece]):
         """The text that the token lets out, and the reason to finish if there is one."""
         self.ids.append(token)
         self._text_ids.append(token)
-        self.wanted += 1
+        self.next_logits_at += 1
         if token in self._stop_ids:
             return "", "stop"
         complete = self._constraint is not None and self._constraint.advance(token)
-        text = self._stop_strings.push(self._decoder.push(token), self._unspelt.get(token))
+        text = self._stop_strings.push(self._decoder.push(token), self._hidden_specials.get(token))
         if complete or self._stop_strings.found:
             return text, "stop"
         return text, "length" if len(self.ids) == self._end else None

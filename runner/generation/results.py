@@ -71,8 +71,7 @@ class Result:
 
 
 class Relay(Iterator[_Item]):
-    """What a generator makes of a stream that is already open. Unlike the generator, it closes that stream even if it
-    was never read."""
+    """A generator over an open stream. Closing it closes that stream, which a generator that never started cannot."""
 
     def __init__(self, source: Any, items: Generator[_Item, None, None]) -> None:
         self._source, self._items = source, items

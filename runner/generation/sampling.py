@@ -29,6 +29,7 @@ class Sampler:
         self._penalizes = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
         self._samples = options.temperature >= _GREEDY_BELOW and options.top_k != 1
         self.is_argmax = not (self._samples or self._penalizes or options.logit_bias)
+        # For the penalties: `_seen` has each distinct token so far, and `_slots` gives a token's index in it.
         seen = {token: at for at, token in enumerate(prompt_ids) if token < vocab_size} if self._penalizes else {}
         self._slots = {token: slot for slot, token in enumerate(seen)}
         self._seen = np.array(list(self._slots), np.intp)

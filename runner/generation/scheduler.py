@@ -39,7 +39,7 @@ class Stream(Iterator[Output]):
             raise
 
     def close(self) -> None:
-        # No lock is taken, because the collector may call this anywhere. The next step frees the task's state.
+        # No lock is taken, because the garbage collector may call this anywhere. The next step frees the task's state.
         self._task.done, self._task.error = True, None
         self._task.outputs.clear()
 
@@ -86,7 +86,7 @@ class Scheduler:
                         self._wait_for_step(task)
                         continue
                     self._stepping = thread
-                if not (self._closed or task.outputs or task.done):  # as they may be since they were last looked at
+                if not (self._closed or task.outputs or task.done):  # another thread may have changed these
                     self._step()
             finally:
                 if self._stepping == thread:
@@ -120,16 +120,19 @@ class Scheduler:
             self._stepper.runtime.close()
 
     def _step(self) -> None:
-        """The model leaves the CPU's caches cold, which makes every call here dear. Hence the plain loops."""
+        """Encode one tile, or run the model once for all the tasks that can go on.
+
+        The model leaves the CPU's caches cold, which makes every Python call here slow. Hence the plain loops.
+        """
         started = perf_counter()
-        admitted, runnable, waiting = self._admit(), list[Task](), list[Task]()
+        admitted, runnable, need_tile = self._admit(), list[Task](), list[Task]()
         for task in admitted:
             if self._memory.start(task, admitted, self._tasks):
-                (waiting if task.tiles and not task.readable else runnable).append(task)
+                (need_tile if task.tiles and not task.runnable_tokens else runnable).append(task)
         has_room = len(admitted) < self._parallel
-        if waiting and (chosen := self._batcher.choose_encoding(waiting, bool(runnable))):
+        if need_tile and (chosen := self._batcher.choose_encoding(need_tile, bool(runnable))):
             self._encode_tile(chosen, has_room)
-            self._charge(admitted, perf_counter() - started, on_tile=True)
+            self._record_time(admitted, perf_counter() - started, on_tile=True)
             return
         if not runnable:
             return
@@ -137,7 +140,7 @@ class Scheduler:
         feeds, prompt_rows = _feeds(parts)
         self._memory.make_room(feeds, admitted, self._tasks)
         logits = self._run(parts, feeds, interruptible=prompt_rows > SMALL_CHUNK and has_room)
-        self._charge(admitted, perf_counter() - started, on_tile=False)
+        self._record_time(admitted, perf_counter() - started, on_tile=False)
         if logits is None:
             return
         row = 0
@@ -149,6 +152,7 @@ class Scheduler:
                 self._retire(part.task)
 
     def _admit(self) -> list[Task]:
+        """Take in new tasks and retire finished ones. Returns those that may run in this step."""
         while self._arrivals:
             self._tasks.append(self._arrivals.popleft())
         ready = []
@@ -157,12 +161,12 @@ class Scheduler:
                 task.poll()
             if task.done:
                 self._retire(task)
-            elif len(task.outputs) < task.ahead:
+            elif len(task.outputs) < task.max_unread:
                 ready.append(task)
         return self._memory.admit(ready[: self._parallel]) if len(ready) > 1 else ready
 
     def _run(self, parts: list[Part], feeds: list[Feed], interruptible: bool) -> np.ndarray | None:
-        """A newcomer need not wait for a long prompt's whole chunk: the chunk is dropped, and run again later."""
+        """A new task need not wait for a long prompt's whole chunk: that is interrupted, and run again later."""
         self._interruptible = interruptible
         try:
             logits = None if interruptible and self._arrivals else self._stepper.step(feeds, interruptible)
@@ -177,12 +181,13 @@ class Scheduler:
         return logits
 
     def _encode_tile(self, task: Task, has_room: bool) -> None:
-        """A newcomer cuts this short too, but not twice in a row: a picture has to get on."""
+        """A new task interrupts this too, but not twice in a row, or a busy server would never finish a picture."""
         found = task.next_to_encode()
         assert found
+        _, tile = found
         self._interruptible = interruptible = has_room and not self._tile_was_interrupted
         try:
-            self._tile_was_interrupted = not found[1].encode(
+            self._tile_was_interrupted = not tile.encode(
                 partial(self._stepper.encode_tile, interruptible=interruptible)
             )
         except ModelError as error:
@@ -190,7 +195,7 @@ class Scheduler:
         finally:
             self._interruptible = False
 
-    def _charge(self, admitted: list[Task], seconds: float, on_tile: bool) -> None:
+    def _record_time(self, admitted: list[Task], seconds: float, on_tile: bool) -> None:
         self._batcher.spent(seconds, on_tile)
         for task in admitted:
             task.seconds += seconds
@@ -210,22 +215,22 @@ class Scheduler:
             task.fail(ModelError(f"A reply of {self._name} was interrupted. Ask for it again."))
             raise
         else:
-            if not task.answered:
-                task.answered = task.reuse = True
+            if not task.prefilled:
+                task.prefilled = task.reuse = True
                 self._memory.keep_prompt(task)
 
     def _recover(self, task: Task) -> None:
         """NaN spreads to the tokens that were read with it, and no mask hides it. So no state that has it may stay."""
-        self._memory.forget()
+        self._memory.reset()
         task.state = None
         if task.reused:  # the fault may have been another prompt's
             task.reuse, task.reused = False, 0
             return
-        narrow = "load it with --kv fp32, " if self._stepper.kv == "fp16" else ""
+        wider_kv = "load it with --kv fp32, " if self._stepper.kv == "fp16" else ""
         task.fail(
             ModelError(
                 f"{self._name} gave logits that are NaN or infinite. The file is damaged, or its arithmetic "
-                f"overflows: download it again, {narrow}or export it in fp32 or at another quantization."
+                f"overflows: download it again, {wider_kv}or export it in fp32 or at another quantization."
             )
         )
 
@@ -243,7 +248,7 @@ class Scheduler:
         if self._stepping not in (None, threading.get_ident()):
             self._stepping, self._interruptible = None, False
             self._drop_states()
-            self._memory.forget()
+            self._memory.reset()
 
 
 def _feeds(parts: list[Part]) -> tuple[list[Feed], int]:
@@ -252,7 +257,7 @@ def _feeds(parts: list[Part]) -> tuple[list[Feed], int]:
     for task, size, guess in parts:
         assert task.state
         end = len(task.state.tokens) + size
-        tokens, logits = task.ids[end - size : end] + guess, max(0, end - task.wanted) + len(guess)
+        tokens, logits = task.ids[end - size : end] + guess, max(0, end - task.next_logits_at) + len(guess)
         feeds.append(Feed(task.state, tokens, logits, task.embeddings() if task.tiles and min(tokens) < 0 else ()))
         prompt_rows += size - 1
     return feeds, prompt_rows

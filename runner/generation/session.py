@@ -9,7 +9,7 @@ import numpy as np
 from runner.generation.context import choose_context, memory_budget
 from runner.generation.memory import StateMemory
 from runner.generation.scheduler import Scheduler
-from runner.generation.task import PlacedTiles, Reading
+from runner.generation.task import LogitsTask, PlacedTiles
 from runner.program import Program
 from runner.program.format import checked_context
 from runner.runtime import refuse_other_backends
@@ -23,7 +23,7 @@ DEFAULT_PARALLEL, MAX_PARALLEL = 8, 64
 
 
 class Session:
-    """Threads may share it."""
+    """A model that takes and gives only ids and logits; `Engine` adds the tokenizer. Threads may share it."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Session:
             program, self.convention, data_paths=data_paths, runtime=runtime, threads=threads, kv=kv
         )
         self.runtime = stepper.runtime
-        self.parallel = min(parallel, stepper.chunk) if stepper.many else 1
+        self.parallel = min(parallel, stepper.chunk) if stepper.multi_sequence else 1
 
         files = [program.path, *map(Path, data_paths)]
         budget = memory_budget(sum(file.stat().st_size for file in files))
@@ -86,7 +86,7 @@ class Session:
 
     def _read(self, ids: Sequence[int], first: int, reuse: bool, tiles: PlacedTiles = ()) -> Iterator[np.ndarray]:
         assert 0 <= first < len(ids) <= self.capacity
-        return self.scheduler.submit(Reading(list(ids), first, reuse, tiles))
+        return self.scheduler.submit(LogitsTask(list(ids), first, reuse, tiles))
 
     def _kv_notice(self, asked: str | None) -> str | None:
         if asked in (None, self.stepper.kv):

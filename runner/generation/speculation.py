@@ -3,12 +3,12 @@
 Prompt lookup guesses that the same words follow as followed them before. A draft model guesses where that has little.
 """
 
+from runner.generation.acceptance import LONGEST_GUESS, AcceptanceRates, row_cost
 from runner.generation.draft import Drafter, DraftModel
-from runner.generation.odds import LONGEST_GUESS, Odds, row_cost
 
-_KEY = 3  # tokens that must repeat before a guess is considered
+_NGRAM = 3  # tokens that must repeat before a guess is considered
 _LONGEST_MATCH = 12
-_PRIORS = (0.35, 0.55, 0.75, 0.9)  # by the length of the match: a short one is a toss of a coin
+_PRIORS = (0.35, 0.55, 0.75, 0.9)  # by the length of the match: a short one is right less than half of the time
 _GOOD_LOOKUP = 4  # tokens; a guess this long costs nothing to make, and a draft could hardly do better
 
 
@@ -16,15 +16,15 @@ class Lookup:
     """Guesses the next tokens of a sequence from an earlier place where its end occurs."""
 
     def __init__(self) -> None:
-        self._after: dict[tuple[int, ...], list[int]] = {}  # `_KEY` tokens -> the places that follow them
-        self._indexed = _KEY
+        self._after: dict[tuple[int, ...], list[int]] = {}  # `_NGRAM` tokens -> the places that follow them
+        self._indexed = _NGRAM
 
     def guess(self, ids: list[int], count: int) -> tuple[list[int], int]:
         """Up to `count` tokens, and how many tokens before them match. `ids` may only grow between calls."""
         for place in range(self._indexed, len(ids)):
-            self._after.setdefault(tuple(ids[place - _KEY : place]), []).append(place)
+            self._after.setdefault(tuple(ids[place - _NGRAM : place]), []).append(place)
         self._indexed = max(self._indexed, len(ids))
-        places = self._after.get(tuple(ids[-_KEY:]))
+        places = self._after.get(tuple(ids[-_NGRAM:]))
         if not places:
             return [], 0
         matched, place = max((_match_length(ids, place), place) for place in places[-16:])
@@ -33,17 +33,17 @@ class Lookup:
 
 
 def _match_length(ids: list[int], place: int) -> int:
-    length = _KEY
+    length = _NGRAM
     while length < min(place, _LONGEST_MATCH) and ids[place - length - 1] == ids[-length - 1]:
         length += 1
     return length
 
 
 class Speculator:
-    """Guesses for one reply, as far as that has been paying."""
+    """Guesses for one reply, for as long as enough of its guesses are right."""
 
     def __init__(self, draft: DraftModel | None) -> None:
-        self._lookup, self._odds = Lookup(), Odds(_PRIORS)
+        self._lookup, self._rates = Lookup(), AcceptanceRates(_PRIORS)
         self._found: list[int] = []
         self._matched = 0
         self._drafter = draft and Drafter(draft)
@@ -51,7 +51,7 @@ class Speculator:
     def observe(self, ids: list[int]) -> None:
         """Called with each new token at the end of `ids`. Every lookup is scored, so learning costs no model time."""
         if self._found:
-            self._odds.observe(_band(self._matched), self._found[0] == ids[-1])
+            self._rates.observe(_match_kind(self._matched), self._found[0] == ids[-1])
         self._found, self._matched = self._lookup.guess(ids, LONGEST_GUESS)
         if self._drafter:
             self._drafter.observe(ids[-1])
@@ -67,11 +67,12 @@ class Speculator:
         """How many tokens to guess: each while the chance that it and all before it are right beats its cost."""
         chance = 1.0
         for count in range(len(self._found)):
-            chance *= self._odds.chance(_band(self._matched + count))
+            chance *= self._rates.chance(_match_kind(self._matched + count))
             if chance <= cost:
                 return count
         return len(self._found)
 
 
-def _band(matched: int) -> int:
-    return min(matched, _LONGEST_MATCH) // _KEY - 1
+def _match_kind(matched: int) -> int:
+    """An index into `_PRIORS`."""
+    return min(matched, _LONGEST_MATCH) // _NGRAM - 1

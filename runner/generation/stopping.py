@@ -32,6 +32,7 @@ class StopStrings:
         return shown
 
     def names(self, special: str | None) -> bool:
+        """Whether a stop string contains this special token."""
         return special is not None and any(special in string for string in self._strings)
 
     def flush(self) -> str:

@@ -32,25 +32,26 @@ def best_token(logits: np.ndarray) -> int:
 class Task(ABC, Generic[Output]):
     """The state may be lost at any time, to make room. It is then computed again from `ids`, with the same result."""
 
-    ahead = 16  # it pauses while its reader has this many outputs yet to take
+    max_unread = 16  # it pauses while this many outputs wait for its reader
 
-    def __init__(self, ids: list[int], wanted: int, reuse: bool, tiles: PlacedTiles = ()) -> None:
+    def __init__(self, ids: list[int], next_logits_at: int, reuse: bool, tiles: PlacedTiles = ()) -> None:
         self.ids, self.tiles = ids, tiles
         for position, tile in tiles:
             ids[position : position + tile.length] = [tile.id] * tile.length
-        self.wanted = wanted  # the index in `ids` of the next token whose logits are needed
+        self.next_logits_at = next_logits_at  # the index in `ids` of the next token whose logits are needed
         self.reuse = reuse  # it may start from another sequence's state
         self.outputs: deque[Output] = deque()
         self.done = False
         self.error: BaseException | None = None  # for the reader, after the outputs
         # The rest is kept by the scheduler.
         self.state: State | None = None
-        self.answered = False  # it has had its first logits
-        self.reused = 0  # the tokens that it did not have to compute for those
+        self.prefilled = False  # its prompt has been read, and it has had its first logits
+        self.reused = 0  # tokens of the prompt that came from a cached state
         self.seconds = 0.0  # of the steps that it has run in
 
     @property
-    def held(self) -> int:
+    def computed(self) -> int:
+        """The tokens that its state holds."""
         return len(self.state.tokens) if self.state else 0
 
     @property
@@ -59,16 +60,16 @@ class Task(ABC, Generic[Output]):
         return len(self.ids) - (len(self.state.tokens) if self.state else 0)
 
     @property
-    def readable(self) -> int:
-        """As many of those as come before a tile that has yet to be encoded."""
+    def runnable_tokens(self) -> int:
+        """The pending tokens before the first tile that has no embeddings yet."""
         unencoded = self.tiles and self.next_to_encode()
-        return max(unencoded[0] - self.held, 0) if unencoded else self.pending
+        return max(unencoded[0] - self.computed, 0) if unencoded else self.pending
 
     def next_to_encode(self) -> tuple[int, "Tile"] | None:
-        """A tile that the state holds already needs no embeddings."""
-        held = self.held
+        """The first tile that lacks embeddings, with its position. One that the state already holds needs none."""
+        computed = self.computed
         return next(
-            ((at, tile) for at, tile in self.tiles if at + tile.length > held and tile.embeddings is None), None
+            ((at, tile) for at, tile in self.tiles if at + tile.length > computed and tile.embeddings is None), None
         )
 
     def embeddings(self) -> list[tuple[int, np.ndarray]]:
@@ -76,10 +77,10 @@ class Task(ABC, Generic[Output]):
 
     @abstractmethod
     def take(self, logits: np.ndarray, guess: list[int]) -> None:
-        """Use the rows from `wanted` on, and move that forward. The last rows are those after each guessed token."""
+        """Use the rows from `next_logits_at` on, and advance that. The last rows follow the guessed tokens."""
 
     def guess(self, limit: int, replies: int) -> list[int]:
-        """Tokens that are likely to follow `ids`, to be checked in a step that so many replies share."""
+        """Tokens that are likely to follow `ids`, up to `limit`. `replies` is how many tasks share the step."""
         return []
 
     def poll(self) -> None:
@@ -89,14 +90,14 @@ class Task(ABC, Generic[Output]):
         self.error, self.done = error, True
 
 
-class Reading(Task[np.ndarray]):
-    """Gives the logits of given tokens, in blocks."""
+class LogitsTask(Task[np.ndarray]):
+    """Generates nothing: its outputs are the logits of the given tokens, in blocks."""
 
-    ahead = 1
+    max_unread = 1
 
     def take(self, logits: np.ndarray, guess: list[int]) -> None:
         for row in logits:
-            best_token(row)
+            best_token(row)  # raises if they are not finite
         self.outputs.append(logits.copy())
-        self.wanted += len(logits)
-        self.done = self.wanted == len(self.ids)
+        self.next_logits_at += len(logits)
+        self.done = self.next_logits_at == len(self.ids)

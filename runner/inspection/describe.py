@@ -60,11 +60,11 @@ def describe(subject: Subject) -> dict[str, Any]:
 
 def _generation(convention: Convention) -> dict[str, Any]:
     call = convention.prefill
-    position = "each token's position" if call.every_position else "the start position"
+    position = "each token's position" if call.takes_all_positions else "the start position"
     parts = [
         f"KV cache, takes {position}" if call.position_type else "no KV cache, takes the whole sequence",
-        "dynamic length" if call.fewest < call.most else "static length",
-        "logits for every token" if call.every_row and call.most > 1 else "logits for the last token",
+        "dynamic length" if call.min_tokens < call.max_tokens else "static length",
+        "logits for every token" if call.gives_all_logits and call.max_tokens > 1 else "logits for the last token",
     ]
     return {
         "convention": ", ".join(parts),

@@ -14,7 +14,7 @@ from runner.program.container import data_keys
 class Runtime(Protocol):
     name: str  # "native" or "stock"
     notice: str | None  # why `auto` did not choose native
-    exact_rows: bool  # a token's logits have the same bits whatever else is in its call
+    batch_invariant: bool  # a token's logits have the same bits whatever else is in its call
 
     def run(self, method: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Call a method. The outputs are valid until the next call. bf16 travels as uint16 bits."""

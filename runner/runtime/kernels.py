@@ -8,7 +8,7 @@ from runner.errors import InputError
 _VARIABLE = "LLAMA_MAIN_KERNELS"
 # Ours win a near-tie. The trial's weights stay in the CPU's caches, which flatters XNNPACK: on x86-64 the trial is
 # about even, while real models take 0.7 of XNNPACK's time. Ours also load at once and allow speculation.
-_HANDICAP = 1.25
+_MAX_TIME_RATIO = 1.25
 
 # For each instruction set, our time over XNNPACK's on this machine. runner/tuning.py fills it.
 time_ratios: dict[str, float] = {}
@@ -29,4 +29,4 @@ def choose_kernels(instruction_set: str) -> KernelChoice:
         return KernelChoice(True, "the faster on x86-64")
     if (ratio := time_ratios.get(instruction_set)) is None:
         return KernelChoice(False, "ours have not been timed here", settled=False)
-    return KernelChoice(ratio <= _HANDICAP, f"timed here, ours took {ratio:.2f} times as long as XNNPACK's")
+    return KernelChoice(ratio <= _MAX_TIME_RATIO, f"timed here, ours took {ratio:.2f} times as long as XNNPACK's")

@@ -125,6 +125,7 @@ class NativeRuntime:
         self._request = request
         program, methods = request.program, list(request.methods)
         files, own = [program.path, *request.data_paths], kernel_choice().own
+        # Where the file names XNNPACK's backend. The host writes our backend's name there, in its own view of the file.
         names = sorted({at for name in methods for at in program.methods[name].backend_name_offsets()}) if own else []
         try:
             host = _configured(request.threads)
@@ -135,7 +136,7 @@ class NativeRuntime:
             raise request.load_failure(str(error).rstrip(".")) from error
         self._interrupt = host.Interrupt()
         ours, forwarded = self.delegate_counts()
-        self.exact_rows = ours > 0 and forwarded == 0  # XNNPACK makes no such promise
+        self.batch_invariant = ours > 0 and forwarded == 0  # XNNPACK makes no such promise
 
     def arithmetic(self) -> list[object]:
         """All that decides the bits of a result, besides the model's own files."""
@@ -166,13 +167,14 @@ class NativeRuntime:
             raise self._request.load_failure("one of its caches lies outside its memory") from error
 
     def page_layout(self, states: Sequence[DeclaredState], kv: str) -> Any:
+        """How a sequence of this model lies in the host's pages: see csrc/state/layout.h."""
         host = _host()
         attentions: dict[int, Any] = {}  # by their place among the states
         for index, state in enumerate(states):
             if isinstance(state, LayerState):
-                attentions[index] = host.LayerState(state.kv_heads, state.head_dim, state.window or 0, -1)
+                attentions[index] = host.LayerState(state.kv_heads, state.head_dim, state.window or 0)
             elif isinstance(state, SharedState):
-                attentions[index] = host.LayerState(0, 0, 0, list(attentions).index(state.source))
+                attentions[index] = host.LayerState(source=list(attentions).index(state.source))
         recurrent = [state.floats for state in states if isinstance(state, Recurrent)]
         return host.Layout(list(attentions.values()), host.Element[kv], recurrent)
 

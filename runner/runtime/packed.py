@@ -13,7 +13,7 @@ import numpy as np
 
 from runner import cache
 
-_SMALLEST = 32 << 20  # less than this is packed in a moment
+_MIN_BYTES = 32 << 20  # less than this is packed in a moment
 _LONGEST_PATH = 255  # of a backend option
 
 
@@ -23,7 +23,7 @@ def packed_weights(files: Sequence[Path], variant: str) -> Iterator[bytes]:
     key = cache.key_of(list(map(cache.signature, files)), variant)
     folder, size = cache.cache_dir() / "packed", sum(file.stat().st_size for file in files)
     temporary = folder / f"{key}.{os.urandom(8).hex()}.tmp"
-    if size < _SMALLEST or len(os.fsencode(temporary)) + len("packed") > _LONGEST_PATH:
+    if size < _MIN_BYTES or len(os.fsencode(temporary)) + len("packed") > _LONGEST_PATH:
         yield b""
     elif found := _whole_file(folder, key):
         yield os.fsencode(found)

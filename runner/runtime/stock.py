@@ -76,7 +76,7 @@ def operators() -> set[str]:
 
 class StockRuntime:
     name = "stock"
-    exact_rows = False
+    batch_invariant = False
 
     def __init__(self, request: LoadRequest, notice: str | None = None) -> None:
         self.notice = notice

@@ -22,7 +22,7 @@ from runner.sequences.interface import Stepper
 from runner.sequences.paged import PagedStepper
 from runner.sequences.single import SingleStepper
 
-_LONGEST_CHUNK = 256  # the host's pages let a window go back this far, and count their memory by it
+_LONGEST_CHUNK = 256  # no more than Layout::kRewindTokens in csrc/state/layout.h, which bounds a window's memory
 
 
 def open_stepper(

@@ -30,11 +30,10 @@ class Call(NamedTuple):
     embedder: str | None  # a method that turns the tokens into the first input of `method`
     token_type: str
     position_type: str | None  # None: there is no cache, and every call takes the whole sequence
-    every_position: bool  # it takes each token's position, not only the first
-    fewest: int  # tokens in one call
-    most: int
-    every_row: bool  # it gives logits for each token, not only the last
-    logits_type: str
+    takes_all_positions: bool  # it takes each token's position, not only the first
+    min_tokens: int  # in one call
+    max_tokens: int
+    gives_all_logits: bool  # it gives logits for each token, not only the last
     vocab_size: int
 
 
@@ -45,8 +44,8 @@ class Convention(NamedTuple):
     step: Call  # for one token
     score: Call | None  # for the logits of every token
     context: int  # the most tokens of prompt and reply together
-    chunk: int
-    rewind_within: float
+    chunk: int  # the most tokens in one call of `prefill`
+    rewind_within: float  # see `StateLimits`
     context_reason: str | None = None  # why the context is shorter than the file says
     ours: bool = False  # written by our own exporter
 
@@ -61,29 +60,22 @@ class Convention(NamedTuple):
 
 
 def recognise(program: Program, method: str | None = None) -> Convention:
-    """How to generate text with this program, or a ModelError saying why it cannot."""
+    """`read_convention` for a model that is to generate text."""
     require_job("generate", embeds(program), program.path)
     return read_convention(program, method)
 
 
 def read_convention(program: Program, method: str | None = None) -> Convention:
-    """`recognise` for a decoder with or without a head."""
+    """How to call a decoder, with or without a head. Raises a ModelError that says why if there is no way."""
     ours = format_version(program) is not None
     entry = _read_call(program, _entry_name(program, method))
     if entry.position_type is None:
         return _without_cache(program, entry)
     prefill, step = _pair_with_decode(program, entry)
-    if step.fewest > 1:
-        raise _unusable(program, step.method, f"always takes {step.fewest} tokens, so it cannot add one at a time")
+    if step.min_tokens > 1:
+        raise _unusable(program, step.method, f"always takes {step.min_tokens} tokens, so it cannot add one at a time")
     declared, window = _declared_context(program), _number(program, "sliding_window")
-    # Reading the state walks every instruction, which start-up can spare for a file whose layout we chose.
-    if ours:
-        declaration = read_declaration(program)
-        is_recurrent = declaration and declaration.is_recurrent
-        rewind_within = 0 if is_recurrent else _number(program, RING_METADATA) or math.inf
-        limits = StateLimits(chunk=_number(program, "get_max_seq_len") or math.inf, rewind_within=rewind_within)
-    else:
-        limits = state_limits(program.methods[step.method], declared, window)
+    limits = _declared_limits(program) if ours else state_limits(program.methods[step.method], declared, window)
     context = min(declared or math.inf, limits.length)
     if context == math.inf or context < 1:
         raise ModelError(f"{program.path} does not say how many tokens it holds (get_max_seq_len). {_EXPORT_AGAIN}")
@@ -92,7 +84,7 @@ def read_convention(program: Program, method: str | None = None) -> Convention:
         step=step,
         score=_scoring_call(program, prefill, ours),
         context=int(context),
-        chunk=int(min(prefill.most, limits.chunk)),
+        chunk=int(min(prefill.max_tokens, limits.chunk)),
         rewind_within=limits.rewind_within,
         context_reason=_context_reason(int(context), declared, window),
         ours=ours,
@@ -115,6 +107,14 @@ def _number(program: Program, name: str) -> int | None:
 
 def _declared_context(program: Program) -> int | None:
     return _number(program, "get_max_context_len") or _number(program, "get_max_seq_len")
+
+
+def _declared_limits(program: Program) -> StateLimits:
+    """Our exports state their limits. Working them out walks every instruction, which would slow the start."""
+    declaration = read_declaration(program)
+    is_recurrent = declaration and declaration.is_recurrent
+    rewind_within = 0 if is_recurrent else _number(program, RING_METADATA) or math.inf
+    return StateLimits(chunk=_number(program, "get_max_seq_len") or math.inf, rewind_within=rewind_within)
 
 
 def _context_reason(context: int, declared: int | None, window: int | None) -> str | None:
@@ -154,25 +154,24 @@ def _read_call(program: Program, name: str) -> Call:
         raise _unusable(program, name, f"takes {len(method.inputs)} inputs, not tokens and a position")
     tokens, position = (*method.inputs, None)[:2]
     embedder = None
-    if tokens and position and _fits(tokens, _FLOATS, 3) and EMBEDDING_METHOD in program.methods:
+    if tokens and position and _is_tensor(tokens, _FLOATS, 3) and EMBEDDING_METHOD in program.methods:
         embedder, tokens = EMBEDDING_METHOD, _embedder_tokens(program, tokens)
-    if not (tokens and _fits(tokens, _INTEGERS, 2) and tokens.shape[0] == 1):
-        raise _unusable(program, name, f"takes {_spelt(tokens)}, not token ids of shape [1, tokens]")
-    if len(method.inputs) == 2 and not _fits(position, _INTEGERS, 1):
-        raise _unusable(program, name, f"takes {_spelt(position)} where a position is expected")
+    if not (tokens and _is_tensor(tokens, _INTEGERS, 2) and tokens.shape[0] == 1):
+        raise _unusable(program, name, f"takes {_describe(tokens)}, not token ids of shape [1, tokens]")
+    if len(method.inputs) == 2 and not _is_tensor(position, _INTEGERS, 1):
+        raise _unusable(program, name, f"takes {_describe(position)} where a position is expected")
     logits = _logits(program, method)
-    every_position = position is not None and position.shape[0] > 1
-    most = min(tokens.shape[1], position.shape[0]) if position and every_position else tokens.shape[1]
+    takes_all_positions = position is not None and position.shape[0] > 1
+    max_tokens = min(tokens.shape[1], position.shape[0]) if position and takes_all_positions else tokens.shape[1]
     return Call(
         method=name,
         embedder=embedder,
         token_type=tokens.dtype,
         position_type=position.dtype if position else None,
-        every_position=every_position,
-        fewest=1 if tokens.dynamic else most,
-        most=most,
-        every_row=most == 1 or (len(logits.shape) == 3 and logits.shape[1] >= most),
-        logits_type=logits.dtype,
+        takes_all_positions=takes_all_positions,
+        min_tokens=1 if tokens.dynamic else max_tokens,
+        max_tokens=max_tokens,
+        gives_all_logits=max_tokens == 1 or (len(logits.shape) == 3 and logits.shape[1] >= max_tokens),
         vocab_size=logits.shape[-1],
     )
 
@@ -181,7 +180,7 @@ def _embedder_tokens(program: Program, embeddings: TensorSpec) -> TensorSpec:
     """The token input of the two methods chained: bounded by the smaller, and dynamic only if both are."""
     embedder = program.methods[EMBEDDING_METHOD]
     tokens = embedder.inputs[0] if len(embedder.inputs) == len(embedder.outputs) == 1 else None
-    if not (tokens and _fits(tokens, _INTEGERS, 2) and _fits(embedder.outputs[0], (embeddings.dtype,), 3)):
+    if not (tokens and _is_tensor(tokens, _INTEGERS, 2) and _is_tensor(embedder.outputs[0], (embeddings.dtype,), 3)):
         raise _unusable(program, embedder.name, "does not turn token ids into the decoder's input")
     shape = (tokens.shape[0], min(tokens.shape[1], embeddings.shape[1]))
     return TensorSpec(tokens.dtype, shape, dynamic=tokens.dynamic and embeddings.dynamic)
@@ -189,18 +188,22 @@ def _embedder_tokens(program: Program, embeddings: TensorSpec) -> TensorSpec:
 
 def _logits(program: Program, method: Method) -> TensorSpec:
     logits = method.outputs[0] if len(method.outputs) == 1 else None
-    if not (logits and (_fits(logits, _FLOATS, 2) or _fits(logits, _FLOATS, 3)) and logits.shape[0] == 1):
-        returned = _spelt(logits) if len(method.outputs) == 1 else f"{len(method.outputs)} outputs"
+    if not (logits and (_is_tensor(logits, _FLOATS, 2) or _is_tensor(logits, _FLOATS, 3)) and logits.shape[0] == 1):
+        returned = _describe(logits) if len(method.outputs) == 1 else f"{len(method.outputs)} outputs"
         raise _unusable(program, method.name, f"returns {returned}, not one tensor of logits")
     return logits
 
 
 def _without_cache(program: Program, call: Call) -> Convention:
-    if call.fewest > 1 and not call.every_row:
-        raise _unusable(program, call.method, f"always takes {call.most} tokens and gives logits only for the last")
+    if call.min_tokens > 1 and not call.gives_all_logits:
+        raise _unusable(
+            program, call.method, f"always takes {call.max_tokens} tokens and gives logits only for the last"
+        )
     # The reply's last token is never fed, so there is room for one more than a call takes.
-    context = min(_declared_context(program) or call.most, call.most + 1)
-    return Convention(call, call, call if call.every_row else None, context, call.most, rewind_within=math.inf)
+    context = min(_declared_context(program) or call.max_tokens, call.max_tokens + 1)
+    return Convention(
+        call, call, call if call.gives_all_logits else None, context, call.max_tokens, rewind_within=math.inf
+    )
 
 
 def _pair_with_decode(program: Program, entry: Call) -> tuple[Call, Call]:
@@ -212,8 +215,8 @@ def _pair_with_decode(program: Program, entry: Call) -> tuple[Call, Call]:
         alone = _read_call(program, "decode") if entry.method == "prefill" else entry
         return alone, alone
     # A dynamic input's lower bound is not stored, and a separate prefill method has one.
-    fewest = max(entry.fewest, _number(program, "get_min_prefill_chunk") or 2)
-    return entry._replace(fewest=fewest), _read_call(program, "decode")
+    min_tokens = max(entry.min_tokens, _number(program, "get_min_prefill_chunk") or 2)
+    return entry._replace(min_tokens=min_tokens), _read_call(program, "decode")
 
 
 def _share_a_cache(program: Program, *names: str) -> bool:
@@ -225,14 +228,14 @@ def _share_a_cache(program: Program, *names: str) -> bool:
 def _scoring_call(program: Program, prefill: Call, ours: bool) -> Call | None:
     if ours and ALL_LOGITS_METHOD in program.methods:
         return _read_call(program, ALL_LOGITS_METHOD)
-    return prefill if prefill.every_row else None
+    return prefill if prefill.gives_all_logits else None
 
 
-def _fits(spec: TensorSpec | None, types: tuple[str, ...], rank: int) -> bool:
+def _is_tensor(spec: TensorSpec | None, types: tuple[str, ...], rank: int) -> bool:
     return spec is not None and spec.dtype in types and len(spec.shape) == rank and min(spec.shape) > 0
 
 
-def _spelt(spec: TensorSpec | None) -> str:
+def _describe(spec: TensorSpec | None) -> str:
     return f"{spec.dtype} {list(spec.shape)}" if spec else "a value that is no tensor"
 
 

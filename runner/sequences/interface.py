@@ -16,16 +16,16 @@ class State(Protocol):
     tokens: list[int]  # those that it holds. Only the state and its stepper change them
 
     def nearest(self, length: int) -> int:
-        """The most tokens, up to `length`, that it can go back to.
+        """The longest prefix, of up to `length` tokens, that it can be truncated to.
 
-        A window forgets what came before it, and a recurrent layer can only return to a snapshot.
+        A sliding window drops old keys, and a recurrent layer can only return to a snapshot.
         """
 
     def truncate(self, length: int) -> None:
         """Keep the first `nearest(length)` tokens."""
 
     def plan_snapshots(self, lengths: Sequence[int]) -> None:
-        """Recurrent layers should keep their state as they pass these lengths."""
+        """Have recurrent layers keep a copy of their state at each of these lengths, to return to later."""
 
     def fork(self) -> Self:
         """Another state with the same tokens. Where the model has room for only one, this one is left empty."""
@@ -40,17 +40,17 @@ class Feed(NamedTuple):
     state: State
     tokens: list[int]
     logits: int  # how many of the last tokens get logits
-    # A negative id is no token, but a row of one of these: each is a position in the sequence and [rows, width].
+    # The tiles of pictures: each one's position in the sequence, and its [rows, width]. Their ids are negative.
     embeddings: Sequence[tuple[int, np.ndarray]] = ()
 
 
 class Stepper(Protocol):
     """A state's memory is free again as soon as nothing refers to it."""
 
-    many: bool  # it holds any number of sequences, and a step may feed several
+    multi_sequence: bool  # it holds any number of sequences, and a step may feed several
     chunk: int  # the most tokens in a step
     longest_context: int
-    can_speculate: bool  # a wrong guess can be taken back, and checking one changes no logit
+    can_speculate: bool  # a wrong guess can be truncated away, and checking one changes no logit
 
     @property
     def runtime(self) -> Runtime: ...
@@ -73,8 +73,8 @@ class Stepper(Protocol):
     def interrupt(self) -> None:
         """From any thread: cut short the interruptible call that is running, or else the next one."""
 
-    def forget(self) -> None:
-        """Wipe what is kept outside the states, after a call that may have left NaN there."""
+    def reset(self) -> None:
+        """Clear the file's own cache, after a call that may have left NaN there."""
 
     def sequence_bytes(self, tokens: int) -> int:
         """The most memory that one sequence takes on its way to so many tokens. 0 where the file plans it."""

@@ -14,11 +14,12 @@ class StateLimits(NamedTuple):
 
     length: float = math.inf  # positions that can be written
     chunk: float = math.inf  # tokens in one call
-    rewind_within: float = math.inf  # going back is safe until more positions than this have been written
+    # It can go back to any earlier position until more than this many have been written: then a ring buffer wraps.
+    rewind_within: float = math.inf
 
 
 def state_limits(method: Method, declared: int | None, window: int | None) -> StateLimits:
-    """Read the limits from the state's shapes: no metadata marks a ring or a recurrent state.
+    """Read the limits from the state's shapes: no metadata marks a ring buffer or a recurrent state.
 
     `declared` is the context and `window` the sliding window, where the metadata gives them.
     """

@@ -36,7 +36,7 @@ class PagedState:
 
 
 class PagedStepper:
-    many = True
+    multi_sequence = True
 
     def __init__(
         self, runtime: NativeRuntime, declaration: Declaration, chunk: int, kv: str, takes_embeddings: bool = False
@@ -45,7 +45,7 @@ class PagedStepper:
         self._takes_embeddings = takes_embeddings  # in place of ids
         self.longest_context = declaration.longest_context
         self._is_recurrent = declaration.is_recurrent
-        self.can_speculate = runtime.exact_rows and not self._is_recurrent
+        self.can_speculate = runtime.batch_invariant and not self._is_recurrent
         self._layout = runtime.page_layout(declaration.layers, kv)
 
     def new_state(self, tokens: Sequence[int] = (), shortest: int = 0, snapshots: Sequence[int] = ()) -> PagedState:
@@ -70,7 +70,7 @@ class PagedStepper:
             raise
 
     def _snapshots(self, state: PagedState, count: int) -> list[int]:
-        """The planned lengths that lie inside a step of `count` tokens. One at its start is simply kept."""
+        """The planned snapshots that a step of `count` tokens must take. One at its very start exists, and is kept."""
         if not self._is_recurrent:
             return []
         start = len(state.tokens)
@@ -86,8 +86,8 @@ class PagedStepper:
     def interrupt(self) -> None:
         self.runtime.interrupt()
 
-    def forget(self) -> None:
-        """The states' own pages hold everything."""
+    def reset(self) -> None:
+        """The file's cache is never used: the states' own pages hold everything."""
 
     def sequence_bytes(self, tokens: int) -> int:
         return self._layout.sequence_bytes(tokens)

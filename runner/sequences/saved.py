@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from runner import cache
+from runner import cache, disk
 from runner.errors import RunnerError
 from runner.sequences.interface import State, common_length
 from runner.sequences.paged import PagedState, PagedStepper
@@ -22,7 +22,8 @@ from runner.sequences.paged import PagedState, PagedStepper
 _VERSION = 1  # of this file's layout
 _SECTION = "prompts"
 MIN_TOKENS = 256  # fewer are read again in a moment
-_MIN_SHARE = 1 / 16  # of a state must be new to be worth writing it all, or needed to be worth reading it all
+# A state is written and read whole. That pays only if this share of it is new, or is needed.
+_MIN_SHARE = 1 / 16
 _MAX_FILES = 32  # each is compared with every long prompt
 _MAX_HEADER_BYTES = 16 << 20
 
@@ -52,7 +53,7 @@ class Header:
         return json.dumps(asdict(self), separators=(",", ":")).encode() + b"\n"
 
     def usable(self, ids: list[int]) -> int:
-        """How many of `ids` the state can give, if that is enough to read it for."""
+        """How long a prefix of `ids` the state can give. 0 if that is too short to be worth reading the file for."""
         length = common_length(self.tokens, ids)
         if self.snapshots:
             length = max((each for each in self.snapshots if each <= length), default=0)
@@ -72,7 +73,7 @@ class SavedPrompts:
         self._writer: threading.Thread | None = None
 
     def load(self, ids: list[int], beyond: int) -> PagedState | None:
-        """The saved state with the most of `ids`, cut to that, if it has many more than `beyond`."""
+        """The saved state with the longest prefix of `ids`, truncated to it, if that goes well `beyond` this length."""
         if len(ids) - beyond < MIN_TOKENS:
             return None
         found = [(header.usable(ids), path, header) for path, header in self._headers()]
@@ -138,21 +139,15 @@ class SavedPrompts:
             self._trim()
 
     def _write(self, state: PagedState) -> None:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        name = os.urandom(8).hex()
-        temporary = self._folder / f"{self._key}.{name}.tmp"
+        path = self._folder / f"{self._key}-{os.urandom(8).hex()}.prompt"
         line = Header(self._model, state.sequence.shortest(), state.tokens, state.sequence.snapshots()).line()
-        try:
-            with open(temporary, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                checksum = 0
-                for part in (line, *state.sequence.pages()):
-                    data = bytes(part)  # a copy, because the reply goes on writing to the rest of the last page
-                    checksum = zlib.crc32(data, checksum)
-                    file.write(data)
-                file.write(checksum.to_bytes(4))
-            temporary.replace(self._folder / f"{self._key}-{name}.prompt")
-        finally:
-            temporary.unlink(missing_ok=True)
+        with disk.replacing(path, private=True) as file:
+            checksum = 0
+            for part in (line, *state.sequence.pages()):
+                data = bytes(part)  # a copy, because the reply goes on writing to the rest of the last page
+                checksum = zlib.crc32(data, checksum)
+                file.write(data)
+            file.write(checksum.to_bytes(4))
 
     def _trim(self) -> None:
         total = 0

@@ -13,12 +13,12 @@ from runner.sequences.interface import Feed, State, embed
 # A prompt goes in calls no longer than this, so that Ctrl-C and a client's hanging up are noticed between them.
 _PREFILL_CHUNK = 512
 # Where a call returns logits for every token, a longer one only adds to the memory in use.
-_EVERY_ROW_CHUNK = 128
+_ALL_LOGITS_CHUNK = 128
 _Embeddings = Sequence[tuple[int, np.ndarray]]  # as in a `Feed`
 
 
 class SingleState:
-    """A claim on the file's one state. Its tokens are gone once another claim is fed."""
+    """A handle on the file's one cache. Its tokens are dropped as soon as another handle is fed."""
 
     def __init__(self, stepper: "SingleStepper") -> None:
         self._stepper = stepper
@@ -36,18 +36,18 @@ class SingleState:
         """The file has no room for any."""
 
     def fork(self) -> "SingleState":
-        heir = SingleState(self._stepper)
+        copy = SingleState(self._stepper)
         if self.tokens:
-            heir.tokens, self.tokens = self.tokens, []
-            self._stepper.holder = heir
-        return heir
+            copy.tokens, self.tokens = self.tokens, []
+            self._stepper.owner = copy
+        return copy
 
     def bytes_to_add(self, count: int) -> int:
         return 0
 
 
 class SingleStepper:
-    many = False
+    multi_sequence = False
 
     def __init__(self, runtime: Runtime, convention: Convention, kv: str | None) -> None:
         self.runtime, self._convention, self.kv = runtime, convention, kv
@@ -55,15 +55,15 @@ class SingleStepper:
         self.chunk = self._call_size(convention.prefill) if self.has_cache else convention.chunk
         self.longest_context = convention.context
         takes_guesses = convention.ours and convention.score is not None and convention.rewind_within == math.inf
-        self.can_speculate = takes_guesses and runtime.exact_rows
-        self.holder: State = SingleState(self)  # whose tokens the file has
+        self.can_speculate = takes_guesses and runtime.batch_invariant
+        self.owner: State = SingleState(self)  # the state whose tokens are in the file's cache
         self._written = 0  # the furthest position reached since the state was fresh, a call cut short included
 
     def new_state(self) -> SingleState:
         return SingleState(self)
 
     def can_go_back(self, length: int) -> bool:
-        """A ring of ours holds a chunk beyond its window, so it can go back that far even once it has wrapped."""
+        """Our exports' ring buffers hold a chunk more than the window, so they can go back that far after wrapping."""
         convention = self._convention
         has_spare_slots = convention.ours and convention.rewind_within > convention.chunk
         within_spare_slots = has_spare_slots and self._written - length <= convention.chunk
@@ -72,23 +72,23 @@ class SingleStepper:
     def go_back(self, length: int) -> None:
         """A cache needs nothing done: later positions are masked, then overwritten."""
         if self.can_go_back(length):
-            del self.holder.tokens[length:]
+            del self.owner.tokens[length:]
         else:
-            self.forget()
+            self.reset()
 
-    def forget(self) -> None:
-        self.holder.tokens.clear()
+    def reset(self) -> None:
+        self.owner.tokens.clear()
         self.runtime.reset()
         self._written = 0
 
     def step(self, feeds: Sequence[Feed], interruptible: bool = False) -> np.ndarray:
-        [(state, tokens, wanted, embeddings)] = feeds
-        if state is not self.holder:
+        [(state, tokens, logit_rows, embeddings)] = feeds
+        if state is not self.owner:
             self.go_back(0)
-            self.holder = state
+            self.owner = state
         try:
-            if wanted > 1:
-                return self._run_scoring(tokens, wanted, embeddings)
+            if logit_rows > 1:
+                return self._run_scoring(tokens, logit_rows, embeddings)
             return widen(self._run_prefill(tokens, embeddings)[-1:])
         except BaseException:  # the file may have taken tokens that the state does not list
             self.go_back(len(state.tokens))
@@ -98,7 +98,7 @@ class SingleStepper:
         return self.runtime.run(VISION_METHOD, [pixels])[0][0].copy()
 
     def interrupt(self) -> None:
-        """Nothing could run beside the sequence that is being fed."""
+        """There is no room for another sequence, so nothing would gain by it."""
 
     def sequence_bytes(self, tokens: int) -> int:
         return 0
@@ -111,17 +111,17 @@ class SingleStepper:
             logits = self._run(call, part, embeddings)
         return logits
 
-    def _run_scoring(self, tokens: list[int], wanted: int, embeddings: _Embeddings) -> np.ndarray:
-        if wanted < len(tokens):
-            self._run_prefill(tokens[:-wanted], embeddings)
-        call, tokens = self._convention.score, tokens[-wanted:]
+    def _run_scoring(self, tokens: list[int], logit_rows: int, embeddings: _Embeddings) -> np.ndarray:
+        if logit_rows < len(tokens):
+            self._run_prefill(tokens[:-logit_rows], embeddings)
+        call, tokens = self._convention.score, tokens[-logit_rows:]
         calls = self._calls(tokens, call) if call else ((self._convention.step, [token]) for token in tokens)
         blocks = [widen(self._run(each, part)[-len(part) :]).copy() for each, part in calls]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
     def _call_size(self, call: Call) -> int:
-        preferred = max(call.fewest, _EVERY_ROW_CHUNK if call.every_row else _PREFILL_CHUNK)
-        return min(call.most, self._convention.chunk, preferred)
+        preferred = max(call.min_tokens, _ALL_LOGITS_CHUNK if call.gives_all_logits else _PREFILL_CHUNK)
+        return min(call.max_tokens, self._convention.chunk, preferred)
 
     def _calls(self, tokens: list[int], call: Call) -> Iterator[tuple[Call, list[int]]]:
         """Tokens that are too few for `call` go one at a time."""
@@ -131,21 +131,21 @@ class SingleStepper:
         size, done = self._call_size(call), 0
         while done < len(tokens):
             part = tokens[done : done + size]
-            fits = len(part) >= call.fewest
+            fits = len(part) >= call.min_tokens
             yield (call, part) if fits else (self._convention.step, part[:1])
             done += len(part) if fits else 1
 
     def _run(self, call: Call, tokens: list[int], embeddings: _Embeddings = ()) -> np.ndarray:
         """One call. Returns logits [rows, vocabulary] in the model's own type, the last row for the last token."""
-        held = self.holder.tokens
+        held = self.owner.tokens
         start, end = len(held), len(held) + len(tokens)
         if call.position_type is None:
             # Attention is causal, so padding on the right changes nothing before it.
-            inputs = [np.array([[*held, *tokens, *[0] * (call.fewest - end)]], call.token_type)]
+            inputs = [np.array([[*held, *tokens, *[0] * (call.min_tokens - end)]], call.token_type)]
         else:
-            positions = np.arange(start, end if call.every_position else start + 1, dtype=call.position_type)
+            positions = np.arange(start, end if call.takes_all_positions else start + 1, dtype=call.position_type)
             if call.embedder:
-                inputs = [embed(self.runtime, [Feed(self.holder, tokens, 0, embeddings)], call.token_type), positions]
+                inputs = [embed(self.runtime, [Feed(self.owner, tokens, 0, embeddings)], call.token_type), positions]
             else:
                 inputs = [np.array([tokens], call.token_type), positions]
         self._written = max(self._written, end)

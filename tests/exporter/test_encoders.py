@@ -122,7 +122,7 @@ def test_the_tower_matches_transformers(tmp_path, model_type, vision, quant):
         with closing(open_runtime(program, ["vision_encoder"], choice=choice, threads=2)) as runtime:
             (found,) = runtime.run("vision_encoder", [tile])
             assert relative_error(found, encoders.tile_embeddings(model, tile)) < ERRORS[quant]
-            assert runtime.exact_rows == ((choice, quant) == ("native", "q8"))  # nothing is left to XNNPACK
+            assert runtime.batch_invariant == ((choice, quant) == ("native", "q8"))  # nothing is left to XNNPACK
 
 
 def test_a_tower_with_a_missing_tensor_is_refused(tmp_path):

@@ -65,7 +65,7 @@ def guess_after(chance, replies):
     """For a text with a period of 20, once long matches have gone on with this chance."""
     generator, speculator, ids = random.Random(0), Speculator(None), [*range(20)] * 3
     for _ in range(30):
-        speculator._odds.observe(3, generator.random() < chance)
+        speculator._rates.observe(3, generator.random() < chance)
     speculator.observe(ids)
     return speculator.guess(ids, 99, replies)
 

@@ -1,4 +1,4 @@
-"""The operations in which blocks are written. graph.py records them as a program; calibration.py runs them."""
+"""The operations in which blocks are written. A `Recorder` makes a method of them, and an `Evaluator` runs them."""
 
 import math
 from abc import ABC, abstractmethod

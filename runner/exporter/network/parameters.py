@@ -25,7 +25,7 @@ class Linear:
     rows: int
     columns: int
     bias: bool = False
-    steers: bool = False  # it has a few rows that each steer a whole head, and so it never gets 4 bits
+    steers: bool = False  # it has one row for each head, which gates that whole head, so it never gets 4 bits
     part: FusedRows | None = None
 
     @property
@@ -106,7 +106,7 @@ Parameter = Linear | Embedding | Vector
 
 
 def input_scales(reader: Linear) -> Vector:
-    """A source for an input that nothing else can rescale. It costs one multiplication."""
+    """A `Smoothing.source` for an input that nothing else can rescale. It costs one multiplication."""
     return Vector(f"{reader.name}.input_scales", (reader.columns,), learned=False)
 
 

@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 import regex
 
-from runner.cache import tokenizers_dir
 from runner.errors import ModelError
 from runner.exporter.file_names import ADAPTER_FILES
 from runner.exporter.network.decoder import EMBEDDING, HEAD, Architecture
 from runner.exporter.network.parameters import Embedding
 from runner.exporter.reading.tensors import Tensor, read_all, read_folder, require_floats, row_blocks
 from runner.exporter.settings import Settings
-from tokenizer import Tokenizer, TokenizerError
+from runner.tokenizing import open_tokenizer
 from tokenizer.files import FILE_NAMES
 
 _MERGE_FIRST = "Merge the adapter with PEFT's merge_and_unload() and export the result."
@@ -31,7 +30,7 @@ _REFUSED = {
     "arrow_config": f"It chooses among adapters for each token, {_RETRAIN}",
     "num_virtual_tokens": f"It learns a prompt and no weights, {_RETRAIN}",
 }
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # they leave the base as it is
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # they leave the base as it is
 _PART = re.compile(
     r"(?P<module>.+?)\.(token_adapter\.)?"
     r"(?P<part>lora_.+|trainable_tokens_\w+|((base_layer|original_module|modules_to_save)\.)?(default\.)?\w+)"
@@ -92,9 +91,9 @@ class Adapter:
             raise config.unsupported("peft_type", _MERGE_FIRST)
         if config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
             raise config.unsupported("task_type", "Use an adapter that was trained to generate text.")
-        start = config.get("init_lora_weights", True)
-        self._start = start.lower() if isinstance(start, str) else start
-        if self._start not in (*_PLAIN_STARTS, "pissa", "olora"):
+        init = config.get("init_lora_weights", True)
+        self._init = init.lower() if isinstance(init, str) else init
+        if self._init not in (*_PLAIN_INITS, "pissa", "olora"):
             raise config.unsupported(
                 "init_lora_weights",
                 "It changed the base's weights in a way that the adapter does not record. Save the adapter with "
@@ -124,7 +123,7 @@ class Adapter:
             tensor.shape[0]
             for module, parts in modules.items()
             for part, tensor in parts.items()
-            if names[module] in (EMBEDDING, HEAD) and not _is_adapters(part) and len(tensor.shape) == 2
+            if names[module] in (EMBEDDING, HEAD) and not _is_lora_part(part) and len(tensor.shape) == 2
         ]
         originals = {
             f"{names[module]}.{key}": tensor
@@ -137,18 +136,15 @@ class Adapter:
         # When tokens were added, PEFT may have saved only one of the tables, or none.
         for name in {HEAD, *(table.name for table in model.matrices if isinstance(table, Embedding))}:
             if (table := tensors.get(f"{name}.weight")) and len(table.shape) == 2 and 0 not in table.shape:
-                tensors[f"{name}.weight"] = _resized(table, max(saved_rows or [table.shape[0], self._tokens]))
+                tensors[f"{name}.weight"] = _resized(table, max(saved_rows or [table.shape[0], self._tokenizer_size]))
         return tensors
 
     @cached_property
-    def _tokens(self) -> int:
-        """How many the tokenizer beside the adapter has."""
+    def _tokenizer_size(self) -> int:
+        """How many tokens the tokenizer beside the adapter has. 0 if there is none."""
         if not any((self._folder / name).is_file() for name in FILE_NAMES):
             return 0
-        try:
-            return Tokenizer.from_file(self._folder, tokenizers_dir()).vocab_size
-        except TokenizerError as error:
-            raise ModelError(str(error)) from error
+        return open_tokenizer(self._folder).vocab_size
 
     def _read(self, rename: Callable[[str], str | None]) -> dict[str, _Parts]:
         modules: dict[str, _Parts] = {}
@@ -169,15 +165,15 @@ class Adapter:
         has_copy = any(part.startswith(("original_module.", "modules_to_save.")) for part in parts)
         has_copy |= isinstance(copied, list) and any(module.endswith(str(name)) for name in copied)
         under = ("base_layer", "original_module", *[""] * (not has_copy))
-        taken = [part for part in parts if part.rpartition(".")[0] in under and not _is_adapters(part)]
+        taken = [part for part in parts if part.rpartition(".")[0] in under and not _is_lora_part(part)]
         return {part.rpartition(".")[2]: parts.pop(part) for part in taken}
 
     def _apply_to(self, tensors: dict[str, Tensor], name: str, module: str, parts: _Parts) -> None:
         weight, bias = f"{name}.weight", f"{name}.bias"
         tensors |= {
-            f"{name}.{key.removeprefix('modules_to_save.')}": parts[key] for key in parts if not _is_adapters(key)
+            f"{name}.{key.removeprefix('modules_to_save.')}": parts[key] for key in parts if not _is_lora_part(key)
         }
-        own = {key.removesuffix(".weight"): tensor for key, tensor in parts.items() if _is_adapters(key)}
+        own = {key.removesuffix(".weight"): tensor for key, tensor in parts.items() if _is_lora_part(key)}
         if rows := own.pop("trainable_tokens_delta", None):
             tensors[weight] = self._with_rows(module, tensors.get(weight), rows)
         if not own:
@@ -209,8 +205,8 @@ class Adapter:
         if base is None or base.shape != (len(left), right.shape[1]) or left.shape[1] != rank:
             raise self._misfit(module)
         scale = self._alpha(module) / (rank**0.5 if self._config.flag("use_rslora") else rank)
-        if self._start not in _PLAIN_STARTS and not is_table:
-            base = _residual(base, rank, None if self._start == "pissa" else scale)
+        if self._init not in _PLAIN_INITS and not is_table:
+            base = _residual(base, rank, None if self._init == "pissa" else scale)
         merged = Merged(base, left * scale, right)
         if lengths and lengths.shape != (base.shape[is_table],):
             raise self._misfit(module)
@@ -246,7 +242,8 @@ class Adapter:
         return ModelError(f"{self._folder}: {module!r} does not fit the base model. Give its own with --base.")
 
 
-def _is_adapters(part: str) -> bool:
+def _is_lora_part(part: str) -> bool:
+    """Otherwise it is a tensor of the model itself, saved beside the adapter's."""
     return part.startswith(("lora_", "trainable_tokens_"))
 
 

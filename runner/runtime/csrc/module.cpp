@@ -19,6 +19,7 @@
 
 namespace nb = nanobind;
 using namespace llama_main;
+using namespace nb::literals;
 using executorch::aten::ScalarType;
 
 namespace {
@@ -187,7 +188,8 @@ NB_MODULE(_host, m) {
       .value("fp32", Element::kFloat)
       .value("fp16", Element::kHalf)
       .value("q8", Element::kInt8);
-  nb::class_<LayerState>(m, "LayerState").def(nb::init<int, int, int, int>());
+  nb::class_<LayerState>(m, "LayerState")
+      .def(nb::init<int, int, int, int>(), "kv_heads"_a = 0, "dim"_a = 0, "window"_a = 0, "source"_a = -1);
   nb::class_<CacheTensor>(m, "CacheTensor").def(nb::init<size_t, size_t, int, int, int, bool>());
   nb::class_<Layout>(m, "Layout")
       .def(nb::init<const std::vector<LayerState>&, Element, const std::vector<size_t>&>())

@@ -25,7 +25,7 @@ void attend_in_floats(const std::vector<EncoderHead>& texts, int heads) {
 
 // A task rounds the keys and values of each head that it takes, so a head is shared only if threads would be idle.
 void attend_in_integers(const std::vector<EncoderHead>& texts, int heads) {
-  constexpr int kFewestQueries = 128;
+  constexpr int kMinQueries = 128;
   struct Task {
     const EncoderHead* text;
     Range heads, queries;
@@ -35,7 +35,7 @@ void attend_in_integers(const std::vector<EncoderHead>& texts, int heads) {
   const int together = std::clamp<size_t>(texts.size() * heads / wanted, 1, heads);
   std::vector<Task> tasks;
   for (const EncoderHead& text : texts) {
-    const int queries = (text.tokens / parts / kFewestQueries + 1) * kFewestQueries;
+    const int queries = (text.tokens / parts / kMinQueries + 1) * kMinQueries;
     for (int head = 0; head < heads; head += together)
       for (int query = 0; query < text.tokens; query += queries)
         tasks.push_back(

@@ -17,8 +17,8 @@ struct Product {
   float* out;  // [tokens, rows]
 };
 
-// Multiplies x, which is [tokens, columns], by several matrices in one job. It is quantized once for all of them,
-// and with a prelude, after that and the Hadamard transform.
+// Multiplies x, which is [tokens, columns], by several matrices in one job. x is quantized once for all of them.
+// With a `prelude` (an activation, scales or neither), x first goes through that and then the Hadamard transform.
 void linear(const float* x, int tokens, const Product* products, int count, const Prelude* prelude = nullptr);
 
 }  // namespace llama_main

@@ -93,9 +93,9 @@ void Executor::place_temporaries() {
 
 void Executor::run() {
   // A matrix's first use also sums its rows, which two threads must not do at once.
-  const size_t alone = has_run_ ? 0 : 1;
-  if (alone) run_block(0), has_run_ = true;
-  parallel_for(blocks_.count() - alone, [&](int block) { run_block(alone + block); });
+  const size_t done = has_run_ ? 0 : 1;
+  if (!has_run_) run_block(0), has_run_ = true;
+  parallel_for(blocks_.count() - done, [&](int block) { run_block(done + block); });
 }
 
 void Executor::run_block(size_t index) {

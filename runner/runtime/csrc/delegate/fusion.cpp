@@ -6,6 +6,7 @@
 namespace llama_main {
 namespace {
 
+// A node that has been absorbed into another is marked by having no outputs, and is erased at the end.
 class Fuser {
  public:
   explicit Fuser(Graph& graph) : graph_(graph), writer_(graph.values.size()), readers_(graph.values.size()) {
@@ -36,10 +37,12 @@ class Fuser {
   Fusions count() const {
     Fusions found;
     for (const Node& node : graph_.nodes) {
-      found.norms += is(&node, Node::kRmsNorm) || is(&node, Node::kLayerNorm),
-          found.rotations += is(&node, Node::kRotate);
+      found.norms += is(&node, Node::kRmsNorm) || is(&node, Node::kLayerNorm);
+      found.rotations += is(&node, Node::kRotate);
       found.gates += is(&node, Op::kSiluTimes) || is(&node, Op::kTimesSigmoid) || is(&node, Node::kGeluGate);
-      found.joined_matrices += node.out.size() > 1, found.hadamards += node.hadamard, found.activations += node.gelu;
+      found.joined_matrices += node.out.size() > 1;
+      found.hadamards += node.hadamard;
+      found.activations += node.gelu;
     }
     return found;
   }

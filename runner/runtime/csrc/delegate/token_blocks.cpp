@@ -6,7 +6,7 @@ namespace llama_main {
 namespace {
 
 // Each block unpacks every weight again, which costs about as much as multiplying it by 8 tokens.
-constexpr size_t kFewestTokens = 48, kMostTokens = 128;
+constexpr size_t kMinBlockTokens = 48, kMaxBlockTokens = 128;
 
 bool treats_tokens_apart(const Node& node, const std::vector<Value>& values, size_t tokens) {
   auto is_by_token = [&](int index) {
@@ -34,8 +34,8 @@ TokenBlocks choose_blocks(const Graph& graph) {
   if (norm == nodes.end()) return {};
   const size_t tokens = graph.values[norm->in[0]].shape.sizes[1], threads = thread_count();
   auto apart = [&](const Node& node) { return treats_tokens_apart(node, graph.values, tokens); };
-  if (tokens < threads * kFewestTokens || !std::all_of(nodes.begin(), nodes.end(), apart)) return {};
-  const size_t blocks = ((tokens - 1) / (threads * kMostTokens) + 1) * threads;
+  if (tokens < threads * kMinBlockTokens || !std::all_of(nodes.begin(), nodes.end(), apart)) return {};
+  const size_t blocks = ((tokens - 1) / (threads * kMaxBlockTokens) + 1) * threads;
   return {tokens, (tokens + blocks * kFewTokens - 1) / (blocks * kFewTokens) * kFewTokens};
 }
 

@@ -26,7 +26,8 @@ template <void (*Alone)(const Arguments&), void (*InBatch)(const Arguments&)> vo
   current->batch ? InBatch(args) : Alone(args);
 }
 
-// An encoder's has no mask, is not causal, and has a float key for each query of one item.
+// custom_sdpa serves decoders and encoders. An encoder's call has no mask, is not causal, and has one float key for
+// each query, in a batch of one.
 void attention(const Arguments& args) {
   const Tensor q = args.tensor(0, 4), k = args.tensor(1, 4);
   const bool encodes = !args.given(4) && !args.flag(6) && args.integer(3) == 0 && q.sizes() == k.sizes() &&

@@ -47,8 +47,8 @@ class Layout {
 
   size_t snapshot_bytes() const { return snapshot_floats_ * sizeof(float); }
   const float* empty_snapshot() const { return reinterpret_cast<const float*>(zeros_.data()); }
-  // Every step ends one snapshot's life and starts another's, and new memory would cost more than the step's work on
-  // it. So some is held for the next step: a snapshot's worth for each sequence of the latest.
+  // Every step frees one snapshot of a sequence and makes another, and mapping new memory would take longer than
+  // filling it. So freed snapshots are kept for reuse: one for each sequence of the latest step.
   void hold_spare_snapshots(size_t count);
   Buffer take_snapshot_memory();
   void return_snapshot_memory(Buffer memory);

@@ -40,10 +40,10 @@ class Sequence {
   const Snapshots::List& snapshots() const { return snapshots_.list(); }
   const std::vector<Pages>& groups() const { return groups_; }
   int length() const { return length_; }
-  // The fewest tokens, short of none, that it can go back to: the keys that came before a window are gone.
+  // The shortest length, other than 0, that it can be truncated to: a sliding window has dropped the older keys.
   int shortest() const { return shortest_; }
 
-  // The most tokens, up to `length`, that it can go back to.
+  // The longest length, up to `length`, that it can be truncated to.
   int nearest(int length) const;
   // `length` is one that nearest() gives.
   void truncate(int length);
