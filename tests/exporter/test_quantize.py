@@ -9,7 +9,6 @@ from runner.validation.fidelity import SAMPLE
 from tests.exporter import tiny
 from tokenizer import Tokenizer
 
-ONES = np.ones(128, np.float32)
 UNCORRELATED = np.tile(np.eye(GROUP, dtype=np.float32), (4, 1, 1))
 
 
@@ -33,31 +32,34 @@ def test_the_scale_search_beats_plain_rounding(weight):
     groups = weight.reshape(-1, GROUP)
     step = np.abs(groups).max(axis=1, keepdims=True) / 7.5
     plain = np.square(np.rint(groups / step).clip(-8, 7) * step - groups).mean()
-    assert np.square(restore(*quantize_q4(weight, ONES)) - weight).mean() < 0.9 * plain
+    assert np.square(restore(*quantize_q4(weight)) - weight).mean() < 0.9 * plain
 
 
 def test_important_columns_are_rounded_more_finely(weight):
     importance = np.where(np.arange(128) % 16, 1, 100).astype(np.float32)
+    feedback = error_feedback(np.zeros((1, 128), np.float32), UNCORRELATED * importance.reshape(4, 1, GROUP), 128)
     even, weighted = (
-        np.square(restore(*quantize_q4(weight, each)) - weight) @ importance for each in (ONES, importance)
+        np.square(restore(*each) - weight) @ importance
+        for each in (quantize_q4(weight), quantize_q4_with_feedback(weight, feedback))
     )
-    assert weighted.mean() < 0.8 * even.mean()
+    assert weighted.mean() < 0.85 * even.mean()
 
 
 def test_feedback_lowers_the_error_on_correlated_inputs_that_it_has_not_seen(weight):
     rng = np.random.default_rng(1)
-    seen, unseen = rng.normal(size=(2, 2000, 16)) @ rng.normal(size=(16, 128)) + rng.normal(size=(2, 2000, 128))
-    fed_back = quantize_q4_with_feedback(weight, error_feedback(seen.astype(np.float32), 17 * UNCORRELATED))
-    plain, better = (np.square(unseen @ (restore(*q) - weight).T).mean() for q in (quantize_q4(weight, ONES), fed_back))
-    assert better < 0.5 * plain
+    seen, unseen = rng.normal(size=(2, 20000, 16)) @ rng.normal(size=(16, 128)) + rng.normal(size=(2, 20000, 128))
+    feedbacks = (error_feedback(seen.astype(np.float32), 17 * UNCORRELATED, width) for width in (32, 96, 128))
+    results = [quantize_q4(weight), *(quantize_q4_with_feedback(weight, each) for each in feedbacks)]
+    errors = np.array([np.square(unseen @ (restore(*each) - weight).T).mean() for each in results])
+    assert (errors[1:] < 0.8 * errors[:-1]).all()  # the wider the slabs, the more columns make up for each error
 
 
 @pytest.mark.parametrize("value", [0, 1e-30, -3, 3, 6e4])
 def test_constant_rows_keep_their_value_and_a_positive_scale(value):
     weight = np.full((1, 128), value, np.float32)
     for data, scales in (
-        quantize_q4(weight, ONES),
-        quantize_q4_with_feedback(weight, error_feedback(np.eye(128, dtype=np.float32), UNCORRELATED)),
+        quantize_q4(weight),
+        quantize_q4_with_feedback(weight, error_feedback(np.eye(128, dtype=np.float32), UNCORRELATED, 64)),
     ):
         assert (from_bf16(scales) >= np.finfo(np.float32).tiny).all()  # XNNPACK refuses any other at load
         np.testing.assert_allclose(restore(data, scales), weight, rtol=2**-8, atol=1e-20)

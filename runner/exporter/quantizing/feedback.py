@@ -1,54 +1,79 @@
 """Error feedback: round a matrix's columns in turn, moving each to cancel the error that the others left in the output.
 
 This is GPTQ in its LDL form (QuIP's LDLQ), which needs one Cholesky factor of the inputs' covariance and no inverse.
+The columns are cut into slabs, and a column makes up only for the others of its slab. Narrow slabs cost little, and all
+of them are rounded side by side.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from runner.exporter.quantizing.quantize import GROUP, Quantized, from_bf16, pack_levels, round_to_levels, search_scales
+from runner.exporter.number_formats import GROUP, from_bf16
+from runner.exporter.quantizing.quantize import Quantized, pack_levels, round_to_levels, search_scales
 
-SHRINKAGE = 0.75  # uncorrelated tokens imagined for each column, since a short text overstates the correlations
+QUICK_SLAB = 256  # the most columns in a slab, by default
+CALIBRATED_SLAB = 8192  # and with `--calibrate`. Factoring one so wide takes 1.5 GB
+# A short text overstates the correlations, so we add this many uncorrelated tokens, and one more for each column.
+IMAGINED_TOKENS = 1024
 
 
 class Feedback(NamedTuple):
-    order: np.ndarray  # of the columns. The groups stay whole, and are rounded from the last to the first
-    shares: np.ndarray  # row k: how much of each later column's rounding error the k-th can make up for
-    importance: np.ndarray  # the energy of the k-th input that no earlier one can stand in for
+    order: np.ndarray  # of the columns, [slabs, width]. Groups stay whole, and are rounded from the last to the first
+    shares: np.ndarray  # [slabs, width, width]: how much of each later column's error a column can make up for
+    importance: np.ndarray  # [slabs, width, 1]: the energy of each input that no earlier one can stand in for
+
+    @property
+    def block_size(self) -> int:
+        """How many weights to round at once. Each step takes one column of every slab, and should be worth its call."""
+        return min(4096 * self.order.shape[1], 2**23)
 
 
-def error_feedback(inputs: np.ndarray, prior: np.ndarray) -> Feedback:
+def error_feedback(inputs: np.ndarray, prior: np.ndarray, max_width: int) -> Feedback:
     """`inputs` is [tokens, columns]. `prior` is [groups, GROUP, GROUP]: the covariance that we expect in each group."""
-    import torch  # numpy's Cholesky works on copies in float64, which takes gigabytes for a wide matrix
-
+    in_slab = max(count for count in range(1, max_width // GROUP + 1) if len(prior) % count == 0)
+    energies = np.trace(prior, axis1=1, axis2=2).reshape(-1, in_slab)
     # The strongest inputs go first, while many columns remain to make up for them.
-    groups = np.argsort(np.trace(prior, axis1=1, axis2=2))
-    order = (GROUP * groups[:, None] + np.arange(GROUP)).ravel()
-    inputs, (tokens, columns) = inputs[:, order], inputs.shape
-    covariance = inputs.T @ inputs
-    covariance /= tokens + SHRINKAGE * columns
-    own_group = np.einsum("gigj->gij", covariance.reshape(len(groups), GROUP, len(groups), GROUP))  # a view
-    own_group += prior[groups] * np.float32(1 - tokens / (tokens + SHRINKAGE * columns))
-    np.fill_diagonal(covariance, covariance.diagonal() * 1.0001)  # or float32 could make it singular
-    shares = torch.linalg.cholesky(torch.from_numpy(covariance)).mT.numpy()  # torch's factor lies column by column
-    pivots = shares.diagonal().copy()
-    shares /= pivots[:, None]
+    groups = np.argsort(energies) + in_slab * np.arange(len(energies))[:, None]
+    order = (GROUP * groups[..., None] + np.arange(GROUP)).reshape(len(groups), -1)
+    shares = np.empty((*order.shape, order.shape[1]), np.float32)
+    for slab in range(len(order)):
+        shares[slab] = np.linalg.cholesky(
+            _covariance(inputs.take(order[slab], axis=1), prior[groups[slab]]), upper=True
+        )
+    pivots = shares.diagonal(axis1=1, axis2=2)[..., None].copy()
+    shares /= pivots
     return Feedback(order, shares, np.square(pivots))
+
+
+def _covariance(inputs: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """A blend of what was seen and what was expected, which trusts the text more as it gets longer."""
+    (tokens, columns), groups = inputs.shape, len(prior)
+    all_tokens = tokens + IMAGINED_TOKENS + columns
+    covariance = inputs.T @ inputs
+    covariance /= all_tokens
+    within_groups = np.einsum("gigj->gij", covariance.reshape(groups, GROUP, groups, GROUP))  # a view
+    within_groups += prior * np.float32(1 - tokens / all_tokens)
+    np.fill_diagonal(covariance, covariance.diagonal() * 1.0001)  # or float32 could make it singular
+    return covariance
 
 
 def quantize_q4_with_feedback(weight: np.ndarray, feedback: Feedback) -> Quantized:
     order, shares, importance = feedback
-    columns = np.ascontiguousarray(weight.T)[order]
-    levels, errors = np.empty_like(columns), np.empty_like(columns)
-    scales = np.empty((len(columns) // GROUP, len(weight)), np.uint16)
-    for start in reversed(range(0, len(columns), GROUP)):
-        stop = start + GROUP
-        targets = columns[start:stop] + shares[start:stop, stop:] @ errors[stop:]
-        scales[order[start] // GROUP] = bits = search_scales(targets, importance[start:stop, None])
+    (slabs, width), rows = order.shape, len(weight)
+    # [slabs, width, rows]. Once a column is rounded, its place holds its error.
+    columns = weight.T[order]
+    data = np.empty((slabs * width // GROUP, GROUP // 2, rows), np.uint8)
+    scales = np.empty((len(data), rows), np.uint16)
+    levels = np.empty((GROUP, slabs, rows), np.float32)
+    for start in reversed(range(0, width, GROUP)):
+        stop, group = start + GROUP, order[:, start] // GROUP
+        targets = columns[:, start:stop] + shares[:, start:stop, stop:] @ columns[:, stop:]
+        targets = np.ascontiguousarray(targets.swapaxes(0, 1))  # as `levels` is, so that a step works on one run
+        scales[group] = bits = search_scales(targets, importance[:, start:stop].swapaxes(0, 1))
         scale = from_bf16(bits)
         for k in reversed(range(start, stop)):
-            target = targets[k - start] + shares[k, k + 1 : stop] @ errors[k + 1 : stop]
-            levels[order[k]] = rounded = round_to_levels(target, scale)
-            errors[k] = columns[k] - rounded * scale
-    return pack_levels(levels).T, scales.T
+            target = targets[k - start] + (shares[:, k : k + 1, k + 1 : stop] @ columns[:, k + 1 : stop])[:, 0]
+            columns[:, k] -= round_to_levels(target, scale, out=levels[k - start]) * scale
+        data[group] = pack_levels(levels).swapaxes(0, 1)
+    return data.reshape(-1, rows).T, scales.T

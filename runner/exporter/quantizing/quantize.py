@@ -9,7 +9,7 @@ import numpy as np
 from runner.exporter.number_formats import GROUP, from_bf16, to_bf16
 
 TINY = 1e-20  # keeps the scale of an all-zero row or group positive, as XNNPACK demands
-STRETCHES = (-0.4, 0.0, 0.4, 0.8)  # how many steps past the grid's end a group's extreme may lie
+STRETCHES = (-0.2, 0.2, 0.6)  # how many steps past the grid's end a group's extreme may lie
 
 Quantized = tuple[np.ndarray, np.ndarray]  # data and scales
 
@@ -19,11 +19,11 @@ def quantize_q8(weight: np.ndarray) -> Quantized:
     return np.rint(weight / scales[:, None]).astype(np.int8), scales
 
 
-def quantize_q4(weight: np.ndarray, importance: np.ndarray) -> Quantized:
-    """Round to nearest, with scales that minimize the squared error weighted by each column's importance."""
+def quantize_q4(weight: np.ndarray) -> Quantized:
+    """Round to nearest. This is for tables: a matrix, whose inputs are known, does better with feedback.py."""
     rows = len(weight)
     groups = np.ascontiguousarray(weight.reshape(-1, GROUP).T)  # a group in each column, so that sums vectorize
-    scales = search_scales(groups, np.tile(importance.reshape(-1, GROUP).T, rows))
+    scales = search_scales(groups, np.ones(1, np.float32))
     return pack_levels(round_to_levels(groups, from_bf16(scales))).T.reshape(rows, -1), scales.reshape(rows, -1)
 
 
@@ -38,15 +38,15 @@ def pack_levels(levels: np.ndarray) -> np.ndarray:
 
 
 def search_scales(groups: np.ndarray, importance: np.ndarray) -> np.ndarray:
-    """bf16 scales for [32, n] groups: try a few grids, refit each by least squares, and keep the best."""
+    """bf16 scales for [32, ...] groups: try a few grids, refit each by weighted least squares, and keep the best."""
     high, low = np.maximum(groups.max(axis=0), TINY), -groups.min(axis=0)
     best_scales, best_gain = np.maximum(high / 7, low / 8), np.zeros_like(high)
     levels, weighted = np.empty_like(groups), np.empty_like(groups)
     for stretch in STRETCHES:
         round_to_levels(groups, np.maximum(high / (7 + stretch), low / (8 + stretch)), out=levels)
         np.multiply(levels, importance, out=weighted)
-        overlap = np.einsum("ij,ij->j", weighted, groups)
-        scales = overlap / np.maximum(np.einsum("ij,ij->j", weighted, levels), TINY)
+        overlap = np.einsum("i...,i...->...", weighted, groups)
+        scales = overlap / np.maximum(np.einsum("i...,i...->...", weighted, levels), TINY)
         gain = scales * overlap  # by how much this grid lowers the squared error
         best_scales = np.where(gain > best_gain, scales, best_scales)
         np.maximum(best_gain, gain, out=best_gain)

@@ -23,8 +23,8 @@ from runner.exporter.reading.tensors import Tensor, row_blocks
 ONE = functools.partial(np.ones, 1, np.float32)
 FLOOR = 0.5  # of the median energy, added to each channel's: one that the text left quiet may not stay so
 # The output's error goes as sum(input_energy / s^2) * sum(weight_energy * s^2), which the fourth root of the ratio
-# of the energies minimizes.
-EXPONENT = 0.25
+# of the energies minimizes. A little less measures better, since the energies come from a short text.
+EXPONENT = 0.2
 SAMPLED_BLOCKS = 8
 
 
@@ -32,9 +32,8 @@ SAMPLED_BLOCKS = 8
 class Conditioning:
     columns: np.ndarray = field(default_factory=ONE)  # multipliers
     rows: np.ndarray = field(default_factory=ONE)
-    importance: np.ndarray = field(default_factory=ONE)  # the energy of each input channel, once divided by `columns`
     hadamard: bool = False  # whether the input then goes through that transform, which evens out its channels
-    feedback: Feedback | None = None
+    feedback: Feedback | None = None  # for 4 bits
 
     def prepare_inputs(self, inputs: np.ndarray) -> np.ndarray:
         """As the prepared matrix gets them."""
@@ -45,12 +44,12 @@ def condition(
     checkpoint: StoredModel[Network],
     smoothings: Iterable[Smoothing],
     inputs: dict[Linear, np.ndarray],
-    *,
-    feedback: Container[str] = (),
+    four_bits: Container[str],
+    slab: int,
 ) -> tuple[dict[Linear, Conditioning], dict[Vector, np.ndarray]]:
     """How to prepare each matrix, and what to divide each vector by.
 
-    `inputs` are [tokens, columns]. `feedback` names the matrices that are to be rounded with error feedback.
+    `inputs` are [tokens, columns]. The matrices named in `four_bits` get error feedback, over `slab` columns at most.
     """
     matrices: dict[Linear, Conditioning] = {}
     divisors: dict[Vector, np.ndarray] = {}
@@ -59,7 +58,9 @@ def condition(
         if all(matrix.name in checkpoint.kept for matrix in readers):
             matrices |= dict.fromkeys(readers, Conditioning())
             continue
-        found = _condition(checkpoint, smoothing, inputs[readers[0]], any(each.name in feedback for each in readers))
+        found = _smooth(checkpoint, smoothing, inputs[readers[0]])
+        if any(matrix.name in four_bits for matrix in readers):
+            found = replace(found, feedback=_feedback(found, inputs[readers[0]], slab))
         matrices |= dict.fromkeys(readers, found)
         divisor = found.columns.reshape(sharing)[:, 0].ravel() if sharing else found.columns
         if isinstance(source, Vector):
@@ -97,27 +98,24 @@ def column_scales(
     return (ratio / np.median(ratio)) ** np.float32(EXPONENT)
 
 
-def _condition(
-    checkpoint: StoredModel[Network], smoothing: Smoothing, inputs: np.ndarray, feedback: bool
-) -> Conditioning:
+def _smooth(checkpoint: StoredModel[Network], smoothing: Smoothing, inputs: np.ndarray) -> Conditioning:
     readers, source, sharing = smoothing
     columns = column_scales([checkpoint.weight(matrix) for matrix in readers], inputs, sharing)
     kept_reader = any(matrix.name in checkpoint.kept for matrix in readers)
     if kept_reader or source.name in checkpoint.kept:
         columns = np.ones_like(columns)
-    energy = _input_energy(inputs) / np.square(columns)
     # What attention returns is an average, which has no outliers: there the transform would gain next to nothing.
     averaged = isinstance(source, Linear) and sharing is not None
-    if kept_reader or averaged or len(columns) % hadamard.SIZE:
-        found = Conditioning(columns, importance=energy)
-    else:
-        found = Conditioning(columns, hadamard=True)
-    if not feedback:
-        return found
+    return Conditioning(columns, hadamard=not (kept_reader or averaged or len(columns) % hadamard.SIZE))
+
+
+def _feedback(conditioning: Conditioning, inputs: np.ndarray, slab: int) -> Feedback:
+    """What is expected of the inputs, beyond what the text shows, is that their channels are uncorrelated."""
+    energy = _input_energy(inputs) / np.square(conditioning.columns)
     prior = energy.reshape(-1, 1, GROUP) * np.eye(GROUP, dtype=np.float32)
-    if found.hadamard:
+    if conditioning.hadamard:
         prior = hadamard.MATRIX @ prior @ hadamard.MATRIX
-    return replace(found, feedback=error_feedback(found.prepare_inputs(inputs), prior))
+    return error_feedback(conditioning.prepare_inputs(inputs), prior, slab)
 
 
 def _input_energy(inputs: np.ndarray) -> np.ndarray:

@@ -21,7 +21,6 @@ from runner.exporter.reading.tensors import BLOCK, Tensor, row_blocks
 from runner.exporter.writing.container import PteWriter, Span
 
 MAX_THREADS = 8  # past this the interpreter's lock is the limit
-FEEDBACK_BLOCK = 2**23  # weights; error feedback steps through columns, so it needs many rows at once
 BLOCKS_AHEAD = 32  # bounds the memory that converted blocks take while they wait for the disk
 
 
@@ -47,7 +46,8 @@ class MatrixWriter:
 
     def write(self, matrix: Linear | Embedding, kind: str, conditioning: Conditioning) -> Matrix:
         tensor = self._checkpoint.weight(matrix)
-        blocks = row_blocks(tensor, FEEDBACK_BLOCK if kind == "q4" and conditioning.feedback else BLOCK)
+        feedback = conditioning.feedback if kind == "q4" else None
+        blocks = row_blocks(tensor, feedback.block_size if feedback else BLOCK)
         convert = functools.partial(
             _convert, tensor, kind, None if matrix.name in self._checkpoint.kept else conditioning
         )
@@ -99,4 +99,4 @@ def _convert(
         return quantize_q8(weight)
     if conditioning.feedback:
         return quantize_q4_with_feedback(weight, conditioning.feedback)
-    return quantize_q4(weight, np.broadcast_to(conditioning.importance, tensor.shape[1]))
+    return quantize_q4(weight)

@@ -13,6 +13,7 @@ from runner.exporter.network.decoder import EMBEDDING, HEAD
 from runner.exporter.network.parameters import Embedding, Linear, Smoothing, Vector
 from runner.exporter.quantizing import hadamard
 from runner.exporter.quantizing.calibration import Calibration
+from runner.exporter.quantizing.feedback import CALIBRATED_SLAB, QUICK_SLAB
 from runner.exporter.quantizing.quantize import GROUP
 from runner.exporter.quantizing.smoothing import Conditioning, balance_attention, condition
 from runner.exporter.reading.checkpoint import Checkpoint
@@ -112,8 +113,9 @@ class WeightWriter:
     def _smooth(self, smoothings: list[Smoothing], inputs: dict[Linear, np.ndarray]) -> dict[Linear, Conditioning]:
         if self._kinds[EMBEDDING] == "fp32":
             return {matrix: Conditioning() for smoothing in smoothings for matrix in smoothing.readers}
-        feedback = [name for name, kind in self._kinds.items() if kind == "q4" and self._recipe.calibrate]
-        conditionings, divisors = condition(self._checkpoint, smoothings, inputs, feedback=feedback)
+        four_bits = {name for name, kind in self._kinds.items() if kind == "q4"}
+        slab = CALIBRATED_SLAB if self._recipe.calibrate else QUICK_SLAB
+        conditionings, divisors = condition(self._checkpoint, smoothings, inputs, four_bits, slab)
         for vector, divisor in divisors.items():
             self._vectors[vector] /= divisor
         return conditionings
