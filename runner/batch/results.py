@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +14,7 @@ from runner.batch.lines import InputLine
 from runner.errors import InputError, RunnerError
 
 _START = b'{"id": "batch_req_'  # of every result
+_MAX_RESULT_BYTES = 256 << 20
 
 
 class ResultFile:
@@ -24,14 +26,20 @@ class ResultFile:
         if not self._can_resume:
             return
         self._file.seek(0)
+        numbers = count(1)
         while start := self._file.read(len(_START)):
             if not _START.startswith(start) and start.strip(b"\0"):  # a power cut can leave zeros
                 raise InputError(f"{self._name} exists and does not hold a job's results. Choose another name.")
-            data = start + self._file.readline()
+            data = start + self._file.readline(_MAX_RESULT_BYTES)
+            if len(data) > _MAX_RESULT_BYTES:
+                raise InputError(
+                    f"{self._name} has a line larger than {_MAX_RESULT_BYTES >> 20} MB, which is the limit for going "
+                    "on with a job. Choose another name."
+                )
             if not data.endswith(b"\n"):
                 self._file.truncate(self._file.tell() - len(data))
                 return
-            yield self._checked(data, next(lines, None), settings)
+            yield self._checked(data, next(numbers), next(lines, None), settings)
 
     def add(self, result: Json) -> None:
         try:
@@ -44,16 +52,27 @@ class ResultFile:
                 f"{self._name} cannot be written: {error.strerror}. Make room, and run the same command to go on."
             ) from None
 
-    def _checked(self, data: bytes, line: InputLine | None, settings: str) -> Json:
-        with suppress(ValueError, RecursionError):
-            result = json.loads(data)
-            if line and result["id"] == line.result_id(settings):
-                return result
+    def _checked(self, data: bytes, number: int, line: InputLine | None, settings: str) -> Json:
+        try:
+            result = _parse_result(data)
+        except (ValueError, RecursionError):
+            raise InputError(
+                f"{self._name} is damaged on line {number:,}. Delete that line and all after it, and run this again."
+            ) from None
+        if line and result["id"] == line.result_id(settings):
+            return result
         where = f"from line {line.number:,} on" if line else "past the input's end"
         raise InputError(
             f"{self._name} holds results for another input, model or flags ({where}). "
             "Choose another name, or delete it to start again."
         )
+
+
+def _parse_result(data: bytes) -> Json:
+    match result := json.loads(data):
+        case {"id": str(), "response": {}, "error": None} | {"id": str(), "error": {"message": str()}}:
+            return result
+    raise ValueError("neither a response nor an error")
 
 
 @contextmanager
