@@ -79,7 +79,7 @@ class Embedder:
         if self.dimensions > layers.width * len(self.pipeline.pooling):
             raise ModelError(f"{path} is damaged: it declares more dimensions than it has. Export it again.")
         if self._room < 1:
-            raise InputError(f"A context of {self.context} holds only the model's own markers. Give a longer one.")
+            raise InputError(f"A context of {self.context} holds only the markers of {path}. Give a longer one.")
 
     def style(
         self,

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from runner.errors import InputError
-from runner.files import read_bytes
+from runner.files import MAX_BYTES, read_bytes
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")  # some of Pillow's others run programs or write to stderr
@@ -72,6 +72,8 @@ class Picture:
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> Self:
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{name} is larger than {MAX_BYTES >> 20} MB, which is the limit. Scale it down.")
         with _reading(name, data):
             size = _upright_size(_open(data), name)
         return cls(name, hashlib.sha256(data).digest(), size, data)

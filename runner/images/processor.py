@@ -70,8 +70,11 @@ class Processor:
     def _is_sound(self) -> bool:
         counts, tokens = (self.tile_size, self.tile_tokens, self.longest_edge, self.resample), self._marker_tokens
         typed = all(type(count) is int for count in counts) and all(type(token) is str and token for token in tokens)
-        in_range = 1 <= self.longest_edge <= LONGEST_EDGE and self.resample in range(6) and 0 not in self.std
-        return typed and in_range and np.array([self.mean, self.std], float).shape == (2, 3) and self.rescale > 0
+        in_range = 1 <= self.longest_edge <= LONGEST_EDGE and self.resample in range(6) and self.rescale > 0
+        if not (typed and in_range and np.array([self.mean, self.std], float).shape == (2, 3)):
+            return False
+        with np.errstate(all="ignore"):
+            return bool(np.isfinite(self.normalise(np.array([[[0] * 3, [255] * 3]]))).all())
 
     def metadata(self) -> dict[str, str]:
         return {IMAGES_METADATA: json.dumps(asdict(self), separators=(",", ":"))}

@@ -53,6 +53,10 @@ def read_pickled_header(path: Path) -> dict[str, Any]:
 class _Reader(pickle._Unpickler):
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self._path, self._members = path, {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        if self._members["data.pkl"].file_size > MAX_PICKLE_BYTES:
+            raise ModelError(
+                f"{path} has a pickle larger than {MAX_PICKLE_BYTES >> 20} MB, which is the limit. {_SAVE_AGAIN}"
+            )
         with archive.open(self._members["data.pkl"]) as file:
             super().__init__(BytesIO(file.read(MAX_PICKLE_BYTES)))
 
