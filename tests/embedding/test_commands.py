@@ -2,7 +2,6 @@
 
 import io
 import json
-import random
 
 import numpy as np
 import pytest
@@ -92,13 +91,13 @@ def test_bad_input_is_named(cli, exported, monkeypatch, data, words):
     assert_refused(cli("embed", exported, stdin=data), *words)
 
 
-def test_any_lines_give_texts_or_an_error_of_ours():
-    generator, read = random.Random(0), 0
+def test_any_lines_give_texts_or_an_error_of_ours(rng):
+    read = 0
     parts = ['{"text": "a"}', '{"text": 1}', '"b"', "[" * 2000, "{", "\n", "\n", "\n", "\ufeff", " ", "\0", "9" * 5000]
     for _ in range(1000):
-        file = io.StringIO("".join(generator.choices(parts, k=4)))
+        file = io.StringIO("".join(rng.choices(parts, k=4)))
         try:
-            lines = list(inputs.read_texts(file, "f", generator.choice([None, *inputs.FORMATS]), "text"))
+            lines = list(inputs.read_texts(file, "f", rng.choice([None, *inputs.FORMATS]), "text"))
         except runner.InputError as error:
             assert str(error).startswith("f, line ")
         else:

@@ -178,17 +178,17 @@ def test_a_module_that_we_lack_is_refused_by_name(bert, tmp_path):
         runner.load(tmp_path)
 
 
-def test_damaged_settings_give_an_error_of_ours(bert, tmp_path):
-    generator, folder, refused = random.Random(0), copy(bert, tmp_path), 0
+def test_damaged_settings_give_an_error_of_ours(bert, tmp_path, rng):
+    folder, refused = copy(bert, tmp_path), 0
     odd = [None, -1, 0, 1e30, True, "", "x", "..", "/", [], [[]], {}, {"a": 1}, ["mean", 3]]
     names = ["modules", "1_Pooling/config", "sentence_bert_config", "config_sentence_transformers", "tokenizer_config"]
     for _ in range(300):
-        path = folder / f"{generator.choice(names)}.json"
+        path = folder / f"{rng.choice(names)}.json"
         original = path.read_bytes()
         value = json.loads(original)
-        fields = generator.choice(value) if isinstance(value, list) else value
-        fields[generator.choice([*fields, "max_seq_length", "truncate_dim"])] = generator.choice(odd)
-        path.write_text(json.dumps(generator.choice([value] * 9 + [generator.choice(odd)])))
+        fields = rng.choice(value) if isinstance(value, list) else value
+        fields[rng.choice([*fields, "max_seq_length", "truncate_dim"])] = rng.choice(odd)
+        path.write_text(json.dumps(rng.choice([value] * 9 + [rng.choice(odd)])))
         try:
             assert read_settings(folder, "model").pipeline(96, 300)._is_sound()
         except ModelError:
@@ -197,12 +197,12 @@ def test_damaged_settings_give_an_error_of_ours(bert, tmp_path):
     assert 50 < refused < 250
 
 
-def test_a_damaged_pipeline_is_refused_or_works(exported, tmp_path):
-    generator, data, refused = random.Random(0), (exported / "model.pte").read_bytes(), 0
+def test_a_damaged_pipeline_is_refused_or_works(exported, tmp_path, rng):
+    data, refused = (exported / "model.pte").read_bytes(), 0
     start = data.index(b'{"pooling"')
     for _ in range(60):
-        place = generator.randrange(start, data.index(b"null}", start))
-        (tmp_path / "m.pte").write_bytes(data[:place] + generator.choice([b"9", b"0", b'"', b"["]) + data[place + 1 :])
+        place = rng.randrange(start, data.index(b"null}", start))
+        (tmp_path / "m.pte").write_bytes(data[:place] + rng.choice([b"9", b"0", b'"', b"["]) + data[place + 1 :])
         try:
             with runner.load(tmp_path / "m.pte", exported) as model:
                 assert np.isfinite(model.embed("a")).all()

@@ -2,21 +2,18 @@
 
 import copy
 import json
-import os
-import random
 
 import numpy as np
 import pytest
 
-from runner.errors import ModelError
 from runner.exporter import check_config
 from runner.exporter.families.architectures import FAMILIES
 from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.exporter.reading.tensors import read_all
 from tests.exporter import tiny
 from tests.exporter.test_architectures import GEMMA_ROPE, LLAMA3, OLD_CONFIGS, YARN, longrope
+from tests.fuzz.support import accepts
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 VALUES = [None, True, False, 0, 1, 2, -1, 7, 2**31 - 1, 10**400, 0.5, 1e-29, 1e29, 1e308, float("nan"), "", "a\nb"]
 VALUES += [[], [0], [1, 2], [[]], {}, {"a": 1}, LLAMA3 | {"factor": 2}, YARN, GEMMA_ROPE, {"type": "su"} | longrope(12)]
 KEYS = [
@@ -41,19 +38,9 @@ def mutate(document, rng, keys=()):
     node[key] = copy.deepcopy(rng.choice(VALUES))
 
 
-def accepts(name, action, *args, **options):
-    try:
-        action(*args, **options)
-    except ModelError as error:
-        assert str(name) in str(error)
-        assert "\n" not in str(error)
-        return False
-    return True
-
-
-def test_configs_of_every_family():
-    rng, outcomes = random.Random(0), set()
-    for _ in range(10 * ROUNDS):
+def test_configs_of_every_family(rng):
+    outcomes = set()
+    for _ in range(3000):
         family = rng.choice(list(FAMILIES))
         settings, old = OLD_CONFIGS[family]
         config = copy.deepcopy(tiny.SHAPE | settings | old | {"model_type": family})
@@ -65,24 +52,24 @@ def test_configs_of_every_family():
     assert outcomes == {True, False}
 
 
-def test_whole_exports_with_a_damaged_config(llama):
-    rng, outcomes = random.Random(1), set()
+def test_whole_exports_with_a_damaged_config(llama, rng):
+    outcomes = set()
     clean = (llama / "config.json").read_bytes()
-    for number in range(ROUNDS // 5):
+    for number in range(60):
         mutate(config := json.loads(clean), rng, KEYS)
         (llama / "config.json").write_text(json.dumps(config))
         outcomes.add(accepts(llama, tiny.export, llama, f"out{number}", quant="q4", context=2048))
     assert outcomes == {True, False}
 
 
-def test_safetensors_headers(llama):
+def test_safetensors_headers(llama, rng):
     def read_everything():
         assert all(np.isfinite(read_all(tensor)).all() for tensor in open_checkpoint(llama).tensors.values())
 
-    rng, outcomes, path = random.Random(2), set(), llama / "model.safetensors"
+    outcomes, path = set(), llama / "model.safetensors"
     clean = path.read_bytes()
     end = 8 + int.from_bytes(clean[:8], "little")
-    for _ in range(ROUNDS):
+    for _ in range(300):
         mutate(header := json.loads(clean[8:end]), rng)
         text = json.dumps(header).encode()
         flipped = bytearray(clean)

@@ -1,7 +1,6 @@
 """Checkpoints that torchao and compressed-tensors quantized and saved, against those libraries' own weights."""
 
 import json
-import random
 import re
 from dataclasses import replace
 
@@ -20,7 +19,8 @@ from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.exporter.reading.tensors import read_all
 from runner.program import read_program
 from tests.exporter import tiny
-from tests.exporter.test_fuzz import accepts, mutate
+from tests.exporter.test_fuzz import mutate
+from tests.fuzz.support import accepts
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 DOWN = "model.layers.1.mlp.down_proj"
@@ -172,13 +172,13 @@ def test_other_layouts_are_refused_by_name(llama, settings, cause):
         tiny.export(llama)
 
 
-def test_damaged_parts_are_read_or_refused(llama):
+def test_damaged_parts_are_read_or_refused(llama, rng):
     def read_everything():
         for tensor in open_checkpoint(folder).tensors.values():
             assert read_all(tensor).shape == tensor.shape
 
     folder, _ = by_compressed_tensors(llama, GROUPS | {"symmetric": False})
-    rng, outcomes, path = random.Random(0), set(), folder / "model.safetensors"
+    outcomes, path = set(), folder / "model.safetensors"
     clean, config = path.read_bytes(), json.loads((folder / "config.json").read_bytes())["quantization_config"]
     end = 8 + int.from_bytes(clean[:8], "little")
     parts = [f"{DOWN}.weight{part}" for part in ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx", "_qdata")]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 
 import peft
 import pytest
@@ -14,7 +13,7 @@ from runner.errors import ModelError
 from runner.exporter.reading.tensors import read_all, read_file
 from runner.program import read_program
 from tests.exporter import tiny
-from tests.exporter.test_fuzz import accepts
+from tests.fuzz.support import accepts
 
 
 def test_a_tied_model_saved_without_its_head(tmp_path):
@@ -69,9 +68,9 @@ def test_nothing_that_a_pickle_names_is_run(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def test_damaged_pickles_are_read_or_refused(tmp_path, monkeypatch):
+def test_damaged_pickles_are_read_or_refused(tmp_path, monkeypatch, rng):
     monkeypatch.setattr("zipfile.ZipExtFile._update_crc", lambda *_: None)  # it would stop nearly all of the damage
-    rng, outcomes, path = random.Random(0), set(), tmp_path / "a.bin"
+    outcomes, path = set(), tmp_path / "a.bin"
     torch.save({"a": torch.ones(2, 3), "b": torch.nn.Parameter(torch.ones(4))}, path)
     clean = path.read_bytes()
     for _ in range(1000):

@@ -1,7 +1,6 @@
 """The states of long prompts on disk."""
 
 import json
-import random
 import shutil
 import stat
 
@@ -63,14 +62,14 @@ def test_whatever_changes_the_state_changes_its_key(llama, monkeypatch, tmp_path
     assert ask(path, TEXT, quant=None).stats.reused_tokens == 0
 
 
-def test_a_damaged_file_is_rebuilt(llama, folder):
-    expected, generator = ask(llama, TEXT[:400]).logprobs, random.Random(0)
+def test_a_damaged_file_is_rebuilt(llama, folder, rng):
+    expected = ask(llama, TEXT[:400]).logprobs
     for case in range(24):
         [path] = folder.iterdir()
         data = bytearray(path.read_bytes())
-        at = generator.randrange(data.index(b"\n") if case % 2 else len(data))
+        at = rng.randrange(data.index(b"\n") if case % 2 else len(data))
         if case % 3 == 0:
-            data[at] ^= 1 << generator.randrange(8)
+            data[at] ^= 1 << rng.randrange(8)
         path.write_bytes([data, data[:at], data[:at] + b"1" + data[at:]][case % 3])
         assert ask(llama, TEXT[:400]).logprobs == expected
         assert ask(llama, TEXT[:400]).stats.reused_tokens == 399

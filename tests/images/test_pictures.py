@@ -2,7 +2,6 @@
 
 import base64
 import io
-import random
 import struct
 import zlib
 
@@ -113,12 +112,12 @@ def test_what_cannot_be_read_is_named(data, cause):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF"])
-def test_a_damaged_file_is_read_or_refused_in_one_line(format, capfd):
-    whole, chance, refused = encoded(noise(0, (16, 9)), format, exif=exif(6)), random.Random(0), 0
+def test_a_damaged_file_is_read_or_refused_in_one_line(format, capfd, rng):
+    whole, refused = encoded(noise(0, (16, 9)), format, exif=exif(6)), 0
     for _ in range(150):
-        data = bytearray(whole[: chance.choice([None, None, chance.randrange(1, len(whole))])])
-        for _ in range(chance.randint(1, 3)):
-            data[chance.randrange(len(data))] = chance.randrange(256)
+        data = bytearray(whole[: rng.choice([None, None, rng.randrange(1, len(whole))])])
+        for _ in range(rng.randint(1, 3)):
+            data[rng.randrange(len(data))] = rng.randrange(256)
         try:
             if np.prod(Picture.from_bytes(bytes(data), "photo").size) < 1e6:
                 read(bytes(data))

@@ -68,8 +68,8 @@ def test_a_cut_data_file_is_refused(tmp_path):
         data_keys(tmp_path / "w.ptd")
 
 
-def test_damaged_tables_give_only_our_error(tmp_path):
-    rng, refused = random.Random(0), 0
+def test_damaged_tables_give_only_our_error(tmp_path, rng):
+    refused = 0
     for _ in range(150):
         data = bytearray(WHOLE)
         for _ in range(rng.choice([1, 5, 30])):

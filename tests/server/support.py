@@ -28,9 +28,11 @@ def server_process(model, *flags):
 
 
 @contextmanager
-def server_thread(engine, listener=None, **settings):
+def server_thread(engine, listener=None, embedding=None, **settings):
     """A server in this process, where a test can watch and slow its model. Gives the port."""
-    server = Server(Service(engine, Chat(engine, engine.folder), ServerSettings(model_name="tiny", **settings)))
+    server = Server(
+        Service(engine, Chat(engine, engine.folder), ServerSettings(model_name="tiny", **settings), embedding)
+    )
     with listener or listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -56,7 +58,7 @@ def receive(connection):
         text = response.read().decode()
     if not response.headers["content-type"].startswith("text/event-stream"):
         return response.status, json.loads(text)
-    events = [event.removeprefix("data: ") for event in text.removesuffix("\n\n").split("\n\n")]
+    events = [event.partition("data: ")[2] for event in text.removesuffix("\n\n").split("\n\n")]
     return response.status, [event if event == "[DONE]" else json.loads(event) for event in events]
 
 

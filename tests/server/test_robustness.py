@@ -1,10 +1,8 @@
 """Clients that hang up, stall, crowd in or send nonsense."""
 
-import copy
 import gc
 import json
 import logging
-import random
 import socket
 import sys
 import threading
@@ -17,6 +15,7 @@ import pytest
 from runner.generation import Engine, Options, collect
 from runner.server import listen
 from tests.chat.support import ADD, HERMES, assistant, model_folder, script, system, user
+from tests.fuzz.support import fuzzed_json
 from tests.generation.models import export_long
 from tests.server.support import CHAT, COMPLETIONS, RESPONSES, call, receive, send, server_thread, wait_until
 from tests.support import PTE
@@ -252,42 +251,18 @@ VALID = {
         ],
     },
 }  # fmt: skip
-ODD_VALUES = [
-    *(None, True, False, 0, -1, 1.5, 10**30, 10**400, 1e308, float("nan"), "", "auto", "\ud800", "\0", "<|im_end|>"),
-    *([], [[]], [None], ["a", 1], {}, {"": {}}, {"$ref": "#"}, {"type": []}, json.loads("[" * 200 + "]" * 200)),
-]
 
 
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
-
-
-def fuzzed_body(generator, path):
-    body = copy.deepcopy(VALID[path])
-    for _ in range(generator.randint(1, 2)):
-        parent, key = generator.choice(list(places(body)))
-        if generator.random() < 0.25:
-            del parent[key]
-        else:
-            parent[key] = copy.deepcopy(generator.choice(ODD_VALUES))
-    data = bytearray(json.dumps(body).encode())
-    if generator.random() < 0.1:
-        data[generator.randrange(len(data))] = generator.randrange(256)
-    return bytes(data)
-
-
-def test_a_fuzzed_request_gets_an_answer_or_a_400(engine, rounds=500):
-    generator, statuses = random.Random(0), []
+def test_a_fuzzed_request_gets_an_answer_or_a_400(engine, rng):
+    statuses = []
     with server_thread(engine) as port:
         assert [call(port, path, body)[0] for path, body in VALID.items()] == [200] * len(VALID)
         for body in (b"", b"[]", b"[" * 100_000, b"\xff\xfe{", b'{"prompt": 1e999}', b'{"seed": %s}' % (b"9" * 9999)):
             assert call(port, COMPLETIONS, body)[0] == 400
-        for _ in range(rounds):
-            path = generator.choice([CHAT, CHAT, RESPONSES, COMPLETIONS])
-            body = fuzzed_body(generator, path)
+        for _ in range(500):
+            path = rng.choice([CHAT, CHAT, RESPONSES, COMPLETIONS])
+            body = fuzzed_json(VALID[path], rng)
             status, reply = call(port, path, body)
             assert status == 200 or (status == 400 and reply["error"]["message"]), (reply, body)
             statuses.append(status)
-    assert statuses.count(200) > rounds // 10
+    assert statuses.count(200) > 50

@@ -1,7 +1,6 @@
 """The user's text and chats, against the ids that transformers gives a trainer."""
 
 import json
-import random
 import shutil
 
 import pytest
@@ -102,8 +101,8 @@ def test_a_bad_line_is_named_by_its_number(checkpoint, tmp_path, line, cause):
         list(read_corpus(path).sequences(checkpoint))
 
 
-def test_damaged_records_are_read_or_refused(tmp_path):
-    rng, refused = random.Random(0), 0
+def test_damaged_records_are_read_or_refused(tmp_path, rng):
+    refused = 0
 
     def damage(value):
         if rng.random() < 0.1:
