@@ -132,7 +132,7 @@ def test_guesses_pass_over_the_tiles(quantized, tmp_path, drafted):
 
 
 def test_a_reply_goes_on_between_the_tiles_of_another(model, encoded_tiles, monkeypatch):
-    monkeypatch.setattr("runner.generation.batching._SHORTEST_TURN", 0)
+    monkeypatch.setattr("runner.generation.batching._MIN_SECONDS_BETWEEN_TILES", 0)
     text = model.stream("Once", max_tokens=400, ignore_eos=True)
     next(text)
     picture, progress = model.stream_chat([user(noise(0))], **OPTIONS), []
