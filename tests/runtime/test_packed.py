@@ -16,7 +16,7 @@ CALL = [np.array([[5, 6, 7]]), np.array([0])]
 def model(tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_MAIN_KERNELS", "xnnpack")
     monkeypatch.setenv("LLAMA_MAIN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("runner.runtime.packed._SMALLEST", 0)
+    monkeypatch.setattr("runner.runtime.packed._MIN_BYTES", 0)
     return shutil.copyfile(PTE / "8da4w-emb8.pte", tmp_path / "m.pte")
 
 
