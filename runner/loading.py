@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from os import PathLike, path
 from typing import TYPE_CHECKING, Any, cast
 
-from runner.errors import InputError, ModelError
-from runner.exporter import DEFAULT_CONTEXT
+from runner.errors import InputError
+from runner.exporter.recipe import context_within
 from runner.generation import Engine
-from runner.program import read_program
-from runner.program.format import Job, checked_context, embeds, require_job
+from runner.program import Program, read_program
+from runner.program.format import Job, checked_context, embeds, read_declaration, read_encoder_shape, require_job
 from runner.runtime import check_choice, prefers_native
 from runner.sources import ModelFiles, Progress, resolve, resolve_tokenizer
 from runner.tuning import settle_kernels
@@ -85,12 +85,12 @@ def open_for(
     if not isinstance(tokenizer, Tokenizer):
         tokenizer = files.folder if tokenizer is None else resolve_tokenizer(tokenizer)
     settle_kernels(runtime, threads)
+    if context and files.from_checkpoint:  # the export refuses it too, but may have been in the cache
+        context_within(context, _trained_context(program), "what the model was trained for", name_or_path)
     if embeds(program):
         from runner.embedding import Embedder
 
-        given = settings | {"data_paths": data_paths or None, "draft": draft}
-        if unused := [name for name, value in given.items() if value is not None]:
-            raise InputError(f"{name_or_path} is an embedding model, which has no use for {unused[0]}. Leave it out.")
+        _refuse_for_embedder(name_or_path, settings | {"data_paths": data_paths or None, "draft": draft})
         embedder = Embedder(program, tokenizer, runtime=runtime, threads=threads, context=context)
         embedder.notices += files.notices
         return embedder
@@ -105,18 +105,21 @@ def open_for(
         save_prompts_as=(files.source or path.realpath(files.program)) if prompt_cache else None,
         **settings,
     )
-    longest = engine.session.stepper.longest_context
-    # As in `export`, the default context shrinks to what a model was trained for, and any other is refused.
-    if files.from_checkpoint and context not in (None, DEFAULT_CONTEXT) and (context or 0) > longest:
-        engine.close()
-        raise ModelError(
-            f"{name_or_path}: a context of {context:,} is past what the model was trained for. "
-            f"Use --context {longest} or less."
-        )
     engine.notices += files.notices
     if draft is not None:
         add_draft(engine, draft, threads, progress)
     return engine
+
+
+def _trained_context(program: Program) -> int:
+    """Of one of our own exports. Only an encoder has no declaration of its state."""
+    declaration = read_declaration(program)
+    return declaration.longest_context if declaration else read_encoder_shape(program).longest
+
+
+def _refuse_for_embedder(name: _Path, generation_settings: dict[str, Any]) -> None:
+    if unused := [setting for setting, value in generation_settings.items() if value is not None]:
+        raise InputError(f"{name} is an embedding model, which has no use for {unused[0]}. Leave it out.")
 
 
 def add_draft(engine: Engine, name_or_path: _Path, threads: int | None, progress: Progress | None = None) -> None:

@@ -11,6 +11,7 @@ from runner.device.tokenizer_folder import DEVICE_FOLDER, RewriteSettings, rewri
 from runner.errors import InputError, ModelError, RunnerError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
+from runner.exporter.file_names import PROGRAM
 from runner.inspection.subject import Subject
 from runner.inspection.vocabulary import ChatVocabulary
 from runner.program import read_program
@@ -18,7 +19,6 @@ from runner.program.format import NOTES_METADATA, embeds
 from runner.sizes import parse_bytes
 from runner.sources import Progress, resolve_tokenizer
 from runner.sources.publish import publish
-from runner.sources.store import PROGRAM
 
 _Path = str | os.PathLike[str]
 

@@ -16,14 +16,13 @@ from typing import Any
 
 from runner.exporter.file_names import ADAPTER_FILES, MODULES, WEIGHT_FILES
 from runner.exporter.progress import ReportProgress
-from runner.exporter.recipe import CACHE_TYPES, DEFAULT_CONTEXT, QUANTS, CalibrationData, Recipe
+from runner.exporter.recipe import CACHE_TYPES, QUANTS, CalibrationData, Recipe
 from runner.files import read_object
 from runner.program.format import FORMAT_VERSION
 
 __all__ = [
     "ADAPTER_FILES",
     "CACHE_TYPES",
-    "DEFAULT_CONTEXT",
     "FORMAT_VERSION",
     "MODULES",
     "QUANTS",
@@ -44,7 +43,7 @@ def is_embedding_model(folders: Sequence[Path], config: dict[str, Any]) -> bool:
     return config.get("model_type") in MODEL_TYPES or any((folder / MODULES).is_file() for folder in folders)
 
 
-def check_config(config: dict[str, Any], name: str, context: int = DEFAULT_CONTEXT) -> None:
+def check_config(config: dict[str, Any], name: str, context: int | None = None) -> None:
     """Raise ModelError if a checkpoint with this config.json cannot be exported. `name` is for the message."""
     from runner.exporter.families.architectures import fit_context, read_architecture, text_settings
 
@@ -56,7 +55,7 @@ def export_checkpoint(
     out_dir: Path,
     *,
     quant: str | None = None,
-    context: int = DEFAULT_CONTEXT,
+    context: int | None = None,
     base: Path | None = None,
     calibrate: bool = False,
     calibration_data: CalibrationData | None = None,

@@ -10,15 +10,15 @@ from typing import Any
 
 from runner.errors import InputError, ModelError
 from runner.exporter.encoder_export import write_text_encoder
-from runner.exporter.export import PROGRAM, new_program, origin_metadata, write_decoder
+from runner.exporter.export import new_program, origin_metadata, write_decoder
 from runner.exporter.families.architectures import FAMILIES, fit_context, read_architecture, text_settings
 from runner.exporter.families.bert import MODEL_TYPES, describe_bert
-from runner.exporter.file_names import MODULES
+from runner.exporter.file_names import MODULES, PROGRAM
 from runner.exporter.progress import ReportProgress
 from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.exporter.reading.encoders import open_bert
 from runner.exporter.reading.sentence_transformers import SentenceSettings, read_settings
-from runner.exporter.recipe import DEFAULT_CONTEXT, Recipe
+from runner.exporter.recipe import Recipe, context_within
 from runner.exporter.settings import Settings
 from runner.files import read_object
 from runner.program.format import MAX_CONTEXT, NOTES_METADATA
@@ -40,14 +40,9 @@ def plan_embedding(
     width, positions = _width_and_positions(Settings(config, name), recipe)
     settings = read_settings(folder, name)
     pipeline = settings.pipeline(width, min(positions, MAX_CONTEXT))
-    if recipe.context == DEFAULT_CONTEXT:
-        return pipeline, settings
-    if recipe.context > positions:
-        raise ModelError(
-            f"{name}: a context of {recipe.context:,} is past the model's {positions:,} positions. "
-            f"Use --context {positions} or less."
-        )
-    return replace(pipeline, longest=recipe.context), settings
+    if recipe.context is not None:
+        pipeline = replace(pipeline, longest=context_within(recipe.context, positions, "the model's positions", name))
+    return pipeline, settings
 
 
 def _width_and_positions(config: Settings, recipe: Recipe) -> tuple[int, int]:
@@ -85,18 +80,18 @@ def export_embedding(
         raise ModelError(f"{folders[0]} has no {_TOKENIZER}. Save the model again with sentence-transformers.")
     # At 4 bits a vector moves too far, so that is never the default.
     quant = recipe.quant or ("q4" if recipe.calibrate else "q8")
-    with new_program(out_dir) as path:
+    with new_program(out_dir) as file:
         if is_encoder:
             notes = {NOTES_METADATA: [] if (home / MODULES).is_file() else [_NO_MODULES]}
             metadata = origin_metadata(source, quant) | pipeline.metadata() | notes
             tokenizer = open_tokenizer(original)
-            for file in filter(Path.is_file, (home / each for each in SIDE_FILES)):
-                shutil.copyfile(file, out_dir / file.name)
-            write_text_encoder(open_bert(home), path, quant, tokenizer, metadata, progress)
+            for side_file in filter(Path.is_file, (home / each for each in SIDE_FILES)):
+                shutil.copyfile(side_file, out_dir / side_file.name)
+            write_text_encoder(open_bert(home), file, quant, tokenizer, metadata, progress)
         else:
             checkpoint = open_checkpoint(folders[-1], adapter, has_head=False)
             recipe = replace(recipe, quant=quant, context=fit_context(checkpoint.model, recipe.context, name))
-            write_decoder(checkpoint, folders, path, recipe, source, progress, pipeline.metadata())
+            write_decoder(checkpoint, folders, out_dir, file, recipe, source, progress, pipeline.metadata())
         _write_tokenizer(original, out_dir / _TOKENIZER, settings, pipeline)
     return out_dir / PROGRAM
 

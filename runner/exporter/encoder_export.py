@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from runner.exporter.network.encoder import TextEncoder
 from runner.exporter.network.network import Network
@@ -24,7 +23,7 @@ from tokenizer import Tokenizer
 
 def write_text_encoder(
     stored: StoredModel[TextEncoder],
-    path: Path,
+    file: BinaryIO,
     quant: str,
     tokenizer: Tokenizer | None,
     metadata: dict[str, Any],
@@ -38,7 +37,7 @@ def write_text_encoder(
         "get_max_seq_len": model.longest,
         "get_vocab_size": model.vocab_size,
     }
-    with path.open("xb") as file, conversion_pool() as pool:
+    with conversion_pool() as pool:
         container = PteWriter(file, program_bytes(model) + 512 * len(metadata) + len(repr(metadata).encode()))
         writer = EncoderWriter(stored, quant, container, pool, advance)
         writer.write_matrices(tokenizer)

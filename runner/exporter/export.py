@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from runner import disk
 from runner.errors import ModelError
 from runner.exporter.companions import copy_companions
 from runner.exporter.encoder_export import program_bytes
 from runner.exporter.families.architectures import fit_context
+from runner.exporter.file_names import PROGRAM
 from runner.exporter.memory import Footprint
 from runner.exporter.network.decoder import Architecture
 from runner.exporter.progress import ReportProgress
@@ -38,7 +40,6 @@ from runner.program.format import (
 from runner.tokenizing import tokenizer_errors
 from tokenizer import Tokenizer
 
-PROGRAM = "model.pte"
 MEASURING_SHARE = 0.3  # of a calibrated export's time
 
 
@@ -48,21 +49,19 @@ def export_language_model(
     """`folders` is a checkpoint, or an adapter and then its base. `source` is the name to store."""
     checkpoint = open_checkpoint(folders[-1], folders[0] if len(folders) > 1 else None)
     context = fit_context(checkpoint.model, recipe.context, checkpoint.config.name)
-    with new_program(out_dir) as path:
-        write_decoder(checkpoint, folders, path, replace(recipe, context=context), source, progress)
+    with new_program(out_dir) as file:
+        write_decoder(checkpoint, folders, out_dir, file, replace(recipe, context=context), source, progress)
     return out_dir / PROGRAM
 
 
 @contextmanager
-def new_program(out_dir: Path) -> Iterator[Path]:
-    """Where to write the .pte of a new or empty folder. It gets its name once it is whole."""
+def new_program(out_dir: Path) -> Iterator[BinaryIO]:
+    """The .pte of a new or empty folder. It gets its name once it is whole."""
     out_dir.mkdir(parents=True, exist_ok=True)
     if any(out_dir.iterdir()):
         raise ModelError(f"{out_dir} is not empty. Export to a new folder.")
-    partial = out_dir / f"{PROGRAM}.partial"
-    with tokenizer_errors(ModelError):
-        yield partial
-    partial.replace(out_dir / PROGRAM)
+    with tokenizer_errors(ModelError), disk.replacing(out_dir / PROGRAM) as file:
+        yield file
 
 
 def origin_metadata(source: str, quant: str) -> dict[str, Any]:
@@ -73,21 +72,22 @@ def origin_metadata(source: str, quant: str) -> dict[str, Any]:
 def write_decoder(
     checkpoint: Checkpoint,
     folders: list[Path],
-    path: Path,
+    out_dir: Path,
+    file: BinaryIO,
     recipe: Recipe,
     source: str,
     progress: ReportProgress | None,
     more_metadata: dict[str, str] | None = None,
 ) -> None:
-    """Quantize and write a decoder to `path`, with its tokenizer's files beside it."""
+    """Quantize and write a decoder to `file`, and copy its tokenizer's files to `out_dir`."""
     grids = Grids(checkpoint, {}) if recipe.quant == "fp32" else Grids.of(checkpoint)
     quant = choose_quant(checkpoint.model, recipe, grids.quant)
-    tokenizer, stop_ids = copy_companions(folders, checkpoint.config, path.parent)
+    tokenizer, stop_ids = copy_companions(folders, checkpoint.config, out_dir)
     costs = None
     if not recipe.calibrate:
         sample = short_sample(tokenizer, checkpoint.model.vocab_size)
     elif tokenizer:
-        own = recipe.calibration_data(path.parent) if recipe.calibration_data else ()
+        own = recipe.calibration_data(out_dir) if recipe.calibration_data else ()
         sample = long_sample(tokenizer, checkpoint.model.vocab_size, own)
         costs, progress = _measure_costs(checkpoint, sample, progress)
     else:
@@ -97,7 +97,7 @@ def write_decoder(
     calibration = None if (quant, recipe.kv) == ("fp32", "fp32") else Calibration(checkpoint, sample)
 
     metadata = {
-        **_stock_metadata(model, recipe.context, _bos_ids(checkpoint, tokenizer), stop_ids),
+        **_stock_metadata(model, recipe.cache_length, _bos_ids(checkpoint, tokenizer), stop_ids),
         **_state_metadata(Footprint.of(model, kinds), recipe),
         **origin_metadata(source, quant + "-calibrated" * recipe.calibrate),
         **(more_metadata or {}),
@@ -106,13 +106,13 @@ def write_decoder(
     if model.tower:
         metadata |= read_processor(folders, checkpoint.config, model.tower, tokenizer).metadata()
 
-    with path.open("xb") as file, conversion_pool() as pool:
+    with conversion_pool() as pool:
         container = PteWriter(file, _program_bytes(model, recipe) + 64 * len(stop_ids) + len(repr(more_metadata)))
         tower = None
         if model.tower:
             tower, progress = write_tower(checkpoint, quant, container, pool, progress)
         weights = WeightWriter(checkpoint, recipe, kinds, container, pool, progress).write(calibration)
-        methods = record_methods(model, weights, container, recipe.context)
+        methods = record_methods(model, weights, container, recipe.cache_length)
         methods += tower.record(weights.constants) if tower else []
         finish_program(container, methods, weights.constants, metadata)
 
@@ -134,7 +134,7 @@ def _stock_metadata(model: Architecture, context: int, bos_ids: list[int], stop_
 
 def _state_metadata(footprint: Footprint, recipe: Recipe) -> dict[str, Any]:
     """What each layer remembers, and how the stock methods keep that."""
-    context = recipe.context
+    context = recipe.cache_length
     windows = (layer.window for layer in footprint.declaration.layers if isinstance(layer, LayerState))
     shortest_cache = min((cache_slots(window, context, min(CHUNK, context)) for window in windows), default=context)
     return {

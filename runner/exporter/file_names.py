@@ -1,5 +1,6 @@
-"""The files of a checkpoint that both a download and an export look for."""
+"""The names of files that both the exporter and `sources` know."""
 
+PROGRAM = "model.pte"  # in an export's folder
 MODULES = "modules.json"  # of sentence-transformers
 
 # The files that hold the weights, or list their shards. The first that a folder has is the one.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.errors import InputError
+from runner.errors import InputError, ModelError
 from runner.installation import require_full
 from runner.program.format import checked_context
 
@@ -20,11 +20,12 @@ CalibrationData = Callable[[Path], Iterable[list[int]]]
 class Recipe:
     """With no `quant` the exporter chooses by the model's size. `context` and `kv` describe the stock runner's cache.
 
+    For an embedding model `context` is also where texts are cut. With None they are cut where the model's files say.
     Options that no checkpoint could be exported with are refused here, rather than after a long download.
     """
 
     quant: str | None = None
-    context: int = DEFAULT_CONTEXT
+    context: int | None = None
     calibrate: bool = False
     kv: str = CACHE_TYPES[0]
     calibration_data: CalibrationData | None = None  # it implies `calibrate`
@@ -39,14 +40,14 @@ class Recipe:
         data: CalibrationData | None = None,
     ) -> "Recipe":
         """None stands for the default."""
-        context = DEFAULT_CONTEXT if context is None else context
         return cls(quant, context, calibrate, cls.kv if kv is None else kv, data)
 
     def __post_init__(self) -> None:
         quant = self.quant
         if quant not in (None, *QUANTS):
             raise InputError(f"quant is {quant!r}, but must be one of {', '.join(QUANTS)}.")
-        object.__setattr__(self, "context", checked_context(self.context))  # as an int: it may be numpy's
+        if self.context is not None:
+            object.__setattr__(self, "context", checked_context(self.context))  # as an int: it may be numpy's
         object.__setattr__(self, "calibrate", self.calibrate or self.calibration_data is not None)
         if self.calibrate and quant not in (None, "q4"):
             raise InputError(f"calibrate improves 4-bit weights, but quant is {quant}. Use q4, or leave it out.")
@@ -54,3 +55,18 @@ class Recipe:
             raise InputError(f"kv is {self.kv!r}, but an export's cache must be {' or '.join(CACHE_TYPES)}.")
         if self.calibrate:
             require_full("Calibrating")
+
+    @property
+    def cache_length(self) -> int:
+        """The positions in the stock runner's cache."""
+        return self.context or DEFAULT_CONTEXT
+
+
+def context_within(context: int | None, limit: int, limit_name: str, model_name: object) -> int:
+    """The default context shrinks to a model's limit, even if the user gave it. Any other past it is refused."""
+    context = context or DEFAULT_CONTEXT
+    if context > limit and context != DEFAULT_CONTEXT:
+        raise ModelError(
+            f"{model_name}: a context of {context:,} is past {limit_name} ({limit:,}). Use --context {limit} or less."
+        )
+    return min(context, limit)

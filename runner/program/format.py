@@ -4,7 +4,7 @@ import json
 import reprlib
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from runner.errors import ModelError
 from runner.program.flatbuffer import parsing
@@ -108,6 +108,13 @@ class Declaration:
         }
 
 
+class EncoderShape(NamedTuple):
+    width: int
+    longest: int  # the tokens of one text
+    vocab_size: int
+    call_tokens: int  # the most in one call of `BATCH_METHOD`
+
+
 def checked_context(context: object) -> int:
     """A context that the user gave, for an export or for a run."""
     return checked_count("context", context, 2, MAX_CONTEXT)
@@ -168,15 +175,14 @@ def read_declaration(program: Program) -> Declaration | None:
     return Declaration(context, layers)
 
 
-def read_encoder_shape(program: Program) -> tuple[int, int, int, int]:
-    """A text encoder's width, its longest text, its vocabulary, and the most tokens in a call of `BATCH_METHOD`."""
+def read_encoder_shape(program: Program) -> EncoderShape:
     with parsing(program.path):
         width, longest, vocab_size = program.metadata[ENCODER_METADATA]
         (_, call_tokens), _ = (each.shape for each in program.methods[BATCH_METHOD].inputs if each)
         counts = (width, _MAX_ROW), (longest, call_tokens), (vocab_size, 2**31 - 1)
         if "forward" not in program.methods or not all(_is_count(*each) for each in counts):
             raise ValueError(ENCODER_METADATA)
-    return width, longest, vocab_size, call_tokens
+    return EncoderShape(width, longest, vocab_size, call_tokens)
 
 
 def _is_sound(layers: Sequence[DeclaredState], index: int) -> bool:

@@ -9,7 +9,6 @@ from runner.cache import key_of
 from runner.errors import InputError, ModelError
 from runner.exporter import (
     ADAPTER_FILES,
-    DEFAULT_CONTEXT,
     WEIGHT_FILES,
     Recipe,
     check_config,
@@ -82,7 +81,7 @@ class CheckpointSource:
         self.place.fetch([CONFIG] * (not self.base) + layout.embedding_files(self.place.files))
         return is_embedding_model([self.place.folder], config) or bool(self.base and self.base.embeds())
 
-    def fetch(self, context: int = DEFAULT_CONTEXT) -> None:
+    def fetch(self, context: int | None = None) -> None:
         """Download what an export needs; but no weights until the config is known to be one that we can export."""
         if self.base:
             self.base.fetch(context)

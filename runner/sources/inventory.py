@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from runner import cache
 from runner.errors import ModelError
+from runner.exporter.file_names import PROGRAM
 from runner.files import read_object
 from runner.program import read_program
 from runner.sequences.saved import Header
 from runner.sources.manifest import Manifest
-from runner.sources.store import PROGRAM
 
 _KINDS = {"tokenizers": "tokenizer", "packed": "packed weights", "timings": "kernel timing"}  # of no one model
 

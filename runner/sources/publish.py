@@ -10,12 +10,12 @@ from runner import cache, disk
 from runner.errors import InputError, ModelError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
+from runner.exporter.file_names import PROGRAM
 from runner.sources.checkpoint import CheckpointSource, Name
 from runner.sources.layout import CONFIG, Progress, tokenizer_files
 from runner.sources.manifest import Manifest
 from runner.sources.places import Folder
 from runner.sources.resolution import find_checkpoint
-from runner.sources.store import PROGRAM
 
 _STAGE, _LOCK = ".llama-main.partial", ".llama-main.lock"
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from runner.errors import ModelError
+from runner.exporter.recipe import DEFAULT_CONTEXT
 from runner.files import describe_foreign
 from runner.program.format import Job
 from runner.sources import layout
@@ -33,7 +34,8 @@ def resolve(
     With no runtime, the caller wants the file itself to have that context. A checkpoint that cannot do `job` is
     refused before its weights are downloaded.
     """
-    recipe = Recipe.of(quant, None if runtime == "native" else context)
+    # The default context shares the default export, so it must not change where an embedding model cuts its texts.
+    recipe = Recipe.of(quant, None if runtime == "native" or context == DEFAULT_CONTEXT else context)
     has_options = quant is not None or context is not None or base is not None
     path = existing_path(name_or_path)
     if path and not path.is_dir():

@@ -12,20 +12,19 @@ from runner import cache, disk
 from runner.cache import key_of, signature
 from runner.errors import ModelError
 from runner.exporter import FORMAT_VERSION
+from runner.exporter.file_names import PROGRAM
 from runner.program import read_program
 from runner.program.format import NOTES_METADATA, Job, require_job
 from runner.sources.checkpoint import CheckpointSource, Recipe
 from runner.sources.layout import ModelFiles, Progress
 from runner.sources.manifest import Manifest
 
-PROGRAM = "model.pte"
-
 
 def cached_export(
     checkpoint: CheckpointSource, recipe: Recipe, progress: Progress | None, context: int | None, job: Job | None = None
 ) -> ModelFiles:
     """`context` is the one that it will be loaded with. One that is too long is refused before the weights come."""
-    key = key_of(checkpoint.place.name, recipe.quant, recipe.context)
+    key = key_of(checkpoint.place.name, recipe.quant, recipe.cache_length)
     folder = cache.cache_dir() / "exports" / f"{key}-{key_of(checkpoint.version(), FORMAT_VERSION)}"
     notices: tuple[str, ...] = ()
     if not _is_whole(folder):

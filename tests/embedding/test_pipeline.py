@@ -90,6 +90,22 @@ def test_dimensions_and_context(bert, exported, model):
     assert_close(embed(exported, quant=None, context=100), oracle.encode(TEXTS))
 
 
+def test_a_context_of_2048_is_not_taken_for_none_given(bert, tmp_path):
+    with runner.load(runner.export(bert, tmp_path / "out", quant="fp32", context=2048)) as model:
+        assert model.context == 300  # all of its positions
+    for context, expected in ((2048, 300), (None, LONGEST)):  # one export in the cache serves both
+        with runner.load(bert, quant="fp32", runtime="stock", context=context) as model:
+            assert model.context == expected
+
+
+def test_a_context_past_the_positions_is_refused_whether_or_not_the_export_is_cached(bert, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_MAIN_CACHE", str(tmp_path))
+    for _ in range(2):
+        with pytest.raises(ModelError, match="301.*--context 300 or less"):
+            runner.load(bert, context=301)
+        runner.load(bert).close()
+
+
 def test_a_long_text_is_cut_as_if_it_were_encoded_whole(model, exported):
     """Only its start is encoded, so the words there are made awkward: too long to spell, or nothing at all."""
     generator, embedder = random.Random(0), model._loaded

@@ -29,7 +29,8 @@ def make_bert(folder, model_type="bert", kind=transformers.AutoModel, **settings
 
 def export_bert(folder, quant):
     path = folder / f"{quant}.pte"
-    write_text_encoder(open_bert(folder), path, quant, None, {})
+    with path.open("wb") as file:
+        write_text_encoder(open_bert(folder), file, quant, None, {})
     return path
 
 

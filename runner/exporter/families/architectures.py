@@ -9,7 +9,7 @@ from runner.exporter.families import gemma, granite, lfm2, llama, qwen, siglip
 from runner.exporter.families.advice import refuse_experts_and_mamba, unknown_family
 from runner.exporter.families.quantization_config import check_quantization
 from runner.exporter.network.decoder import Architecture
-from runner.exporter.recipe import DEFAULT_CONTEXT
+from runner.exporter.recipe import context_within
 from runner.exporter.settings import Settings
 
 # What transformers assumes for a key that config.json leaves out. A multimodal Gemma's leaves out most.
@@ -151,12 +151,5 @@ def read_architecture(config: Settings) -> Architecture:
     return replace(model, tower=siglip.describe_tower(config))
 
 
-def fit_context(model: Architecture, context: int, name: str) -> int:
-    """The default context shrinks to what the model was trained on; any other that is too long is refused."""
-    limit = model.rope.max_context
-    if context > limit and context != DEFAULT_CONTEXT:
-        raise ModelError(
-            f"{name}: a context of {context:,} is past {model.rope.limit_setting} ({limit:,}). "
-            f"Use --context {limit} or less."
-        )
-    return min(context, limit)
+def fit_context(model: Architecture, context: int | None, name: str) -> int:
+    return context_within(context, model.rope.max_context, model.rope.limit_setting, name)
