@@ -7,6 +7,7 @@ from pathlib import Path
 
 # A core counts as a performance core if it is at least this strong, relative to the strongest.
 _PERFORMANCE_SHARE = 0.7
+_CGROUPS = "sys/fs/cgroup"
 
 
 def default_threads() -> int:
@@ -22,11 +23,12 @@ def default_threads() -> int:
     return os.cpu_count() or 1
 
 
-def memory_bytes() -> float:
-    """The machine's memory, or a container's limit if that is lower."""
+def memory_bytes(root: Path = Path("/")) -> float:
+    """The machine's memory, or the limit of a container or a service if that is lower. /sys is under `root`."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
-    limit = _read(Path("/sys/fs/cgroup/memory.max"))
-    return min(physical, int(limit)) if limit.isdigit() else physical
+    files = [root / _CGROUPS / "memory/memory.limit_in_bytes"]  # version 1
+    files += [folder / "memory.max" for folder in _own_cgroups(root)]
+    return min([physical, *(int(limit) for limit in map(_read, files) if limit.isdigit())])
 
 
 def usable_cores(allowed: set[int], root: Path) -> int:
@@ -41,11 +43,16 @@ def usable_cores(allowed: set[int], root: Path) -> int:
 
 def _quota(root: Path) -> float:
     """The tightest CPU quota of this process's cgroup and its parents, in cores."""
-    mount = root / "sys/fs/cgroup"
+    mount = root / _CGROUPS
     limits = [[_read(mount / "cpu/cpu.cfs_quota_us"), _read(mount / "cpu/cpu.cfs_period_us")]]  # version 1
-    group = Path(_read(root / "proc/self/cgroup").rpartition("0::")[2].partition("\n")[0].lstrip("/"))
-    limits += [_read(mount / folder / "cpu.max").split() for folder in (group, *group.parents)]
+    limits += [_read(folder / "cpu.max").split() for folder in _own_cgroups(root)]
     return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=math.inf)
+
+
+def _own_cgroups(root: Path) -> list[Path]:
+    """The folders of this process's cgroup and of its parents, in version 2. The limits of all of them apply."""
+    group = Path(_read(root / "proc/self/cgroup").rpartition("0::")[2].partition("\n")[0].lstrip("/"))
+    return [root / _CGROUPS / folder for folder in (group, *group.parents)]
 
 
 def _cpu_list(text: str) -> set[int]:

@@ -6,7 +6,7 @@ import pytest
 from runner.errors import InputError, ModelError
 from runner.program import read_program
 from runner.runtime import instruction_set, native, open_runtime
-from runner.runtime.machine import usable_cores
+from runner.runtime.machine import memory_bytes, usable_cores
 from tests.runtime.programs import write_operator
 from tests.support import PTE
 
@@ -100,6 +100,30 @@ def test_the_instruction_set_is_a_cap(monkeypatch):
         instruction_set()
 
 
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("files", "limit"),
+    [
+        ({"sys/fs/cgroup/memory.max": "max\n"}, None),
+        ({"sys/fs/cgroup/memory.max": "5000\n"}, 5000),
+        ({"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/b/memory.max": "5000"}, 5000),  # a service of systemd
+        ({"proc/self/cgroup": "0::/a\n", "sys/fs/cgroup/a/memory.max": "900", "sys/fs/cgroup/memory.max": "800"}, 800),
+        ({"proc/self/cgroup": "0::/a\n", "sys/fs/cgroup/b/memory.max": "5000"}, None),
+        ({"sys/fs/cgroup/memory/memory.limit_in_bytes": "5000"}, 5000),
+        ({"sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712"}, None),
+    ],
+)
+def test_memory_is_the_tightest_limit_that_applies(tmp_path, files, limit):
+    physical = memory_bytes(tmp_path)
+    write_files(tmp_path, files)
+    assert memory_bytes(tmp_path) == (limit or physical)
+
+
 CPU = "sys/devices/system/cpu/cpu"
 
 
@@ -118,8 +142,6 @@ CPU = "sys/devices/system/cpu/cpu"
     ],
 )
 def test_default_threads(tmp_path, files, cores):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_files(tmp_path, files)
     assert usable_cores(set(range(8)), tmp_path) == cores
     assert usable_cores({5}, tmp_path) == 1
