@@ -6,10 +6,8 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from time import perf_counter
 
-from runner import cache, disk
-from runner.errors import RunnerError
+from runner import cache
 from runner.exporter import export_checkpoint
-from runner.files import read_object
 from runner.generation import Session
 from runner.program import Program, read_program
 from runner.runtime import native, prefers_native
@@ -31,23 +29,16 @@ _WARM_UP_SECONDS = 0.01  # outlasts the spinning of the other side's threads
 
 
 def settle_kernels(runtime: str, threads: int | None) -> None:
-    """Call it before a model is loaded on `runtime`. With nowhere to write its trial model, it leaves XNNPACK be."""
+    """Call it before a model is loaded on `runtime`. If the trial model cannot be written, XNNPACK is used."""
     if not prefers_native(runtime) or native.unavailable() or native.kernel_choice().settled:
         return
     path = cache.cache_dir() / "timings" / f"{cache.key_of(native.kernel_identity())}.json"
     with suppress(OSError):
-        if (ratio := _kept_ratio(path)) is None:
-            ratio = _measure_ratio(threads)
+        if (record := cache.read_record(path)) is None:
+            record = {"ratio": _measure_ratio(threads)}
             with suppress(OSError):
-                disk.write(path, json.dumps({"ratio": ratio}))
-        time_ratios[native.instruction_set()] = ratio
-
-
-def _kept_ratio(path: Path) -> float | None:
-    with suppress(RunnerError):
-        ratio = read_object(path).get("ratio")
-        return ratio if type(ratio) is float and ratio > 0 else None
-    return None
+                cache.write_record(path, record)
+        time_ratios[native.instruction_set()] = record["ratio"]
 
 
 def _measure_ratio(threads: int | None) -> float:

@@ -1,4 +1,4 @@
-"""A decoder that was exported without its head, behind the interface of `runtime.encoder.Encoder`."""
+"""A decoder that was exported without its head, behind the interface of `Encoder`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,7 +8,7 @@ from runner.program import Program
 from runner.sequences import Feed, open_stepper
 from runner.sequences.convention import declared_ids, read_convention
 
-_MOST_TEXTS = 32  # in one call: however short a text is, it takes a page of keys and values in every layer
+_MAX_TEXTS = 32  # in one call: however short a text is, it takes a page of keys and values in every layer
 
 
 class HeadlessDecoder:
@@ -48,7 +48,7 @@ class HeadlessDecoder:
                 done, room = done + len(part), room - len(part)
                 is_last = done == len(ids)
                 call.append((Feed(state, part, int(is_last) if self._last_only else len(part)), is_last))
-                if not room or len(call) == (_MOST_TEXTS if stepper.multi_sequence else 1):
+                if not room or len(call) == (_MAX_TEXTS if stepper.multi_sequence else 1):
                     yield call
                     call, room = [], stepper.chunk
         if call:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.embedding.decoder import HeadlessDecoder
+from runner.embedding.encoder import Encoder
 from runner.embedding.pooling import pool, unit_length
 from runner.errors import ContextError, InputError, ModelError
 from runner.program import Program
 from runner.program.format import ENCODER_METADATA, checked_context, embeds, require_job
 from runner.program.pipeline import Pipeline
-from runner.runtime.encoder import Encoder
 from runner.sizes import checked_count
 from runner.tokenizing import open_tokenizer, tokenizer_errors
 from tokenizer import Tokenizer

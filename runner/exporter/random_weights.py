@@ -18,7 +18,7 @@ _PERIOD = 1_000_003
 
 
 def write_random_weights(folder: Path) -> None:
-    """Write the model.safetensors that the folder's config.json describes."""
+    """Write the model.safetensors that the folder's config.json describes. It is streamed, so any size fits."""
     config = text_settings(read_object(folder / "config.json"), str(folder))
     model = read_architecture(config)
     shapes = dataclasses.replace(model, vocab_size=config.count("vocab_size")).stored()

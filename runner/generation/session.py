@@ -45,7 +45,7 @@ class Session:
         """
         context = None if context is None else checked_context(context)
         parallel = DEFAULT_PARALLEL if parallel is None else checked_count("parallel", parallel, 1, MAX_PARALLEL)
-        refuse_other_backends(program)
+        refuse_other_backends(program)  # before `recognise`, which would blame such a file's signature
         self.program, self.threads = program, threads
         self.convention = recognise(program, method)
         self.vocab_size = self.convention.step.vocab_size

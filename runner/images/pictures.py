@@ -28,7 +28,8 @@ _OTHER_KINDS = {
     rb".*<svg": "an SVG drawing",
 }
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};\s*base64,", re.IGNORECASE)
-# What stands a picture upright, for each value of EXIF's orientation. From 5 on, its width and height change places.
+# Pillow's exif_transpose decodes the picture, and we need its upright size from the header alone. So this is
+# what stands a picture upright, for each of EXIF's orientations. From 5 on, its width and height change places.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,

@@ -6,7 +6,7 @@ from itertools import pairwise
 from PIL import Image
 
 _NARROWEST_BAND = 128  # pixels
-_MOST_SQUASH = 1.4  # where the height shrinks far more than the width, Pillow does the columns first
+_MAX_SQUASH = 1.4  # where the height shrinks far more than the width, Pillow does the columns first
 _Box = tuple[int, int, int, int]
 
 
@@ -15,7 +15,7 @@ def resize(image: Image.Image, size: tuple[int, int], resample: int, threads: in
     if image.size == size:
         return image
     (width, height), bands = size, min(threads, min(*image.size, *size) // _NARROWEST_BAND)
-    if bands < 2 or image.height / height > _MOST_SQUASH * image.width / width:
+    if bands < 2 or image.height / height > _MAX_SQUASH * image.width / width:
         return image.resize(size, resample)
     if width != image.width:
         rows = pairwise(image.height * band // bands for band in range(bands + 1))

@@ -1,7 +1,6 @@
 """Chooses the runtime for a file, or says why none can run it."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from runner.program.file_schemas import XNNPACK_BACKEND
 from runner.runtime import native
 from runner.runtime.interface import LoadRequest, Runtime
 from runner.runtime.machine import default_threads, memory_bytes
+from runner.sizes import checked_count
 
 MAX_THREADS = 256
 _TARGETS = {
@@ -48,13 +48,12 @@ def open_runtime(
     With `share_memory` they use the same planned buffers, and so see one cache. `threads` belongs to the process.
     """
     check_choice(choice)
-    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
-        raise InputError(f"threads is {threads!r}. Give a number from 1 to {MAX_THREADS}, or leave it out.")
+    threads = default_threads() if threads is None else checked_count("threads", threads, 1, MAX_THREADS)
     refuse_other_backends(program)
     _check_memory(program, methods)
     paths = list(dict.fromkeys(map(Path, data_paths)))
     _check_data_files(paths)
-    request = LoadRequest(program, list(methods), paths, int(threads or default_threads()), share_memory)
+    request = LoadRequest(program, list(methods), paths, threads, share_memory)
     needed = {operator for name in methods for operator in program.methods[name].operators}
     obstacle = None if choice == "stock" else _native_obstacle(needed)
     if choice != "stock" and obstacle is None:

@@ -31,9 +31,9 @@ _MAX_HEADER_BYTES = 16 << 20
 @dataclass(frozen=True)
 class Header:
     model: str  # for the list of the cache
-    shortest: int  # the fewest tokens that the state can go back to
+    shortest: int  # the shortest length that the state can be truncated to
     tokens: list[int]
-    snapshots: list[int] = field(default_factory=list)  # if there are any, it can go back only to these lengths
+    snapshots: list[int] = field(default_factory=list)  # if there are any, it can be truncated only to these
 
     @classmethod
     def read(cls, file: BinaryIO) -> "Header":

@@ -117,6 +117,12 @@ def test_a_long_text_is_cut_as_if_it_were_encoded_whole(model, exported):
         assert embedder.encode(text, embedder.style()) == (expected.ids, bool(expected.overflowing))
 
 
+@pytest.mark.parametrize("stray", [-1, tiny.VOCAB, 2**70])
+def test_an_id_that_the_model_lacks_is_refused(model, stray):
+    with pytest.raises(InputError, match=f"token {stray} is not among"):
+        model._loaded.cut([2, 5, stray, 3])
+
+
 def test_a_cut_is_reported(model):
     assert model.context == LONGEST
     with pytest.warns(UserWarning, match=rf"2 of 6 texts were cut to the first {LONGEST} tokens.*texts\[4\]"):

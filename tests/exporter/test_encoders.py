@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import transformers
 
-from runner.errors import InputError, ModelError
+from runner.embedding.encoder import Encoder
+from runner.errors import ModelError
 from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.exporter.reading.encoders import open_bert, open_tower
 from runner.inspection.delegates import survey_delegates
 from runner.program import read_program
 from runner.runtime import open_runtime
-from runner.runtime.encoder import Encoder
 from tests.exporter import encoders, tiny
 
 # More than one call holds. RoBERTa's padding, which is id 1, takes no position.
@@ -84,12 +84,6 @@ def test_berts_relatives_and_settings(tmp_path, model_type, options):
     for quant, limit in ERRORS.items():
         for text, found in zip(TEXTS[:3], encode(encoders.export_bert(tmp_path, quant), TEXTS[:3]), strict=True):
             assert relative_error(found, encoders.hidden_states(model, text)) < limit
-
-
-@pytest.mark.parametrize("text", [[], [5] * 301, [3, -1], [tiny.VOCAB], [2**70]])
-def test_a_text_that_the_model_cannot_take_is_refused(bert, text):
-    with pytest.raises(InputError, match="from [01] to"):
-        encode(bert[0]["q8"], [[3], text])
 
 
 @pytest.mark.parametrize("lengths", [[3], [5, 0], [6, -1], [2, 2, 2]])

@@ -7,7 +7,7 @@ from runner.exporter.families.llama import MAX_LAYERS
 from runner.exporter.network.blocks.attention import Attention
 from runner.exporter.network.blocks.feed_forward import PlainFeedForward
 from runner.exporter.network.network import Layer
-from runner.exporter.network.ops import Lookback
+from runner.exporter.network.ops import AttentionSpec
 from runner.exporter.network.parameters import LayerNorm, Linear, Vector, input_scales
 from runner.exporter.settings import Settings
 
@@ -67,7 +67,7 @@ class EncoderLayout:
             heads=self.heads,
             kv_heads=self.heads,
             head_dim=self.width // self.heads,
-            lookback=Lookback(names.key, causal=False),
+            spec=AttentionSpec(names.key, causal=False),
             rope=None,
             query=query,
             key=key,

@@ -103,7 +103,7 @@ def _sharing(config: Settings, attention: Attention, earlier: list[Attention]) -
     for index, source in reversed(list(enumerate(earlier))):
         if source.state() == attention.state():
             matrices = {"key": None, "value": None, "key_norm": None, "value_norm": None}
-            return replace(attention, lookback=source.lookback, shared_state=index, **matrices)  # type: ignore[arg-type]
+            return replace(attention, spec=source.spec, shared_state=index, **matrices)  # type: ignore[arg-type]
     raise config.invalid("num_kv_shared_layers", "small enough to leave a layer of each kind unshared")
 
 

@@ -8,7 +8,7 @@ from runner.exporter.network.blocks.attention import Attention
 from runner.exporter.network.blocks.feed_forward import FeedForward
 from runner.exporter.network.decoder import Architecture
 from runner.exporter.network.network import Layer
-from runner.exporter.network.ops import Lookback
+from runner.exporter.network.ops import AttentionSpec
 from runner.exporter.network.parameters import Linear, Norm
 from runner.exporter.network.rope import Rope
 from runner.exporter.settings import Settings
@@ -71,7 +71,7 @@ class LlamaLayout:
             heads=self.heads,
             kv_heads=self.kv_heads,
             head_dim=self.head_dim,
-            lookback=Lookback(module, window, scale),
+            spec=AttentionSpec(module, window, scale),
             rope=self.rope,
             query=Linear(f"{module}.q_proj", queries, self.width, bias),
             key=Linear(f"{module}.k_proj", keys, self.width, bias),
@@ -80,7 +80,7 @@ class LlamaLayout:
         )
 
     def with_head_norms(self, attention: Attention, suffix: str = "norm") -> Attention:
-        query, key = (self.norm(f"{attention.lookback.cache}.{each}_{suffix}", self.head_dim) for each in "qk")
+        query, key = (self.norm(f"{attention.spec.cache}.{each}_{suffix}", self.head_dim) for each in "qk")
         return replace(attention, query_norm=query, key_norm=key)
 
     def feed_forward(

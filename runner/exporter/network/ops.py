@@ -11,7 +11,7 @@ from runner.exporter.network.rope import Rope
 V = TypeVar("V")
 
 
-class Lookback(NamedTuple):
+class AttentionSpec(NamedTuple):
     """Which keys and values an attention sees, and how it weighs them."""
 
     cache: str  # names the layer that stores them
@@ -75,7 +75,7 @@ class Ops(ABC, Generic[V]):
     # Only these three see other tokens. In a decoder, each call is one entry of the model's declared state.
 
     @abstractmethod
-    def attend(self, q: V, new: Sequence[V], lookback: Lookback) -> V:
+    def attend(self, q: V, new: Sequence[V], spec: AttentionSpec) -> V:
         """All are [batch, tokens, heads, head_dim]. `new` is k and v, or empty where an earlier layer stored them."""
 
     @abstractmethod

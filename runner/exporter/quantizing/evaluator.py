@@ -9,7 +9,7 @@ from runner.errors import ModelError
 from runner.exporter.network.blocks.attention import Attention
 from runner.exporter.network.blocks.block import Block
 from runner.exporter.network.network import Network
-from runner.exporter.network.ops import Lookback, Ops
+from runner.exporter.network.ops import AttentionSpec, Ops
 from runner.exporter.network.parameters import Embedding, Linear, Vector
 from runner.exporter.network.rope import Rope
 from runner.exporter.reading.checkpoint import StoredModel
@@ -53,7 +53,7 @@ class Evaluator(Ops[Array]):
         self._looked_up: dict[Embedding, Array] = {}
         # The keys and values that later layers read again.
         self._shared: dict[str, Sequence[Array]] = {
-            block.lookback.cache: () for block in model.blocks() if isinstance(block, Attention) and not block.key
+            block.spec.cache: () for block in model.blocks() if isinstance(block, Attention) and not block.key
         }
         self._x: Array = model.embed(self)
 
@@ -121,11 +121,11 @@ class Evaluator(Ops[Array]):
     def regroup(self, x: Array, axes: list[int], order: list[int], width: int) -> Array:
         return x.reshape(axes).transpose(order).reshape(1, -1, width)
 
-    def attend(self, q: Array, new: Sequence[Array], lookback: Lookback) -> Array:
-        keys, values = new or self._shared[lookback.cache]
-        if lookback.cache in self._shared:
-            self._shared[lookback.cache] = keys, values
-        return self.xp.stack([_attend(self.xp, *sequence, lookback) for sequence in zip(q, keys, values, strict=True)])
+    def attend(self, q: Array, new: Sequence[Array], spec: AttentionSpec) -> Array:
+        keys, values = new or self._shared[spec.cache]
+        if spec.cache in self._shared:
+            self._shared[spec.cache] = keys, values
+        return self.xp.stack([_attend(self.xp, *sequence, spec) for sequence in zip(q, keys, values, strict=True)])
 
     def convolve(self, x: Array, taps: Vector, first_channel: int = 0) -> Array:
         weights = self.vector(taps)[:, first_channel : first_channel + x.shape[-1]]
@@ -148,13 +148,13 @@ def multiply(rows: np.ndarray, weight: Tensor) -> np.ndarray:
     return result
 
 
-def _attend(xp: Any, q: Array, k: Array, v: Array, lookback: Lookback) -> Array:
+def _attend(xp: Any, q: Array, k: Array, v: Array, spec: AttentionSpec) -> Array:
     (length, heads, head_dim), kv_heads = q.shape, k.shape[1]
     q, k, v = (part.swapaxes(0, 1).reshape(kv_heads, -1, length, head_dim) for part in (q, k, v))
-    scores = q @ k.swapaxes(2, 3) * (lookback.scale or head_dim**-0.5)
-    if lookback.causal:
+    scores = q @ k.swapaxes(2, 3) * (spec.scale or head_dim**-0.5)
+    if spec.causal:
         distance = xp.arange(length)[:, None] - xp.arange(length)
-        scores = xp.where((distance >= 0) & (distance < (lookback.window or length)), scores, -np.inf)
+        scores = xp.where((distance >= 0) & (distance < (spec.window or length)), scores, -np.inf)
     weights = xp.exp(scores - xp.amax(scores, axis=-1, keepdims=True))
     attended = weights @ v / weights.sum(axis=-1, keepdims=True)
     return attended.reshape(heads, length, head_dim).swapaxes(0, 1)

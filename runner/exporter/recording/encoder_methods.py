@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runner.exporter.network.encoder import COLOURS, TextEncoder, VisionEncoder
-from runner.exporter.network.ops import Lookback
+from runner.exporter.network.ops import AttentionSpec
 from runner.exporter.network.parameters import Vector
 from runner.exporter.recording.graph import Recorder, Traced
 from runner.exporter.writing.container import PteWriter
@@ -25,8 +25,8 @@ def record_encoder(model: TextEncoder | VisionEncoder, weights: Weights, contain
 
 
 class _EncoderMethod(Recorder):
-    def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None:
-        start_mask_dropout_causal_scale = map(self.plan.scalar, (0, None, 0.0, False, lookback.scale))
+    def _attend(self, q: int, new: Sequence[int], spec: AttentionSpec, out: int) -> None:
+        start_mask_dropout_causal_scale = map(self.plan.scalar, (0, None, 0.0, False, spec.scale))
         self.plan.call("llama::custom_sdpa.out", q, *new, *start_mask_dropout_causal_scale, out)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from runner.exporter.network.network import Network
-from runner.exporter.network.ops import Lookback, Ops
+from runner.exporter.network.ops import AttentionSpec, Ops
 from runner.exporter.network.parameters import Embedding, Linear, Vector
 from runner.exporter.network.rope import Rope
 from runner.exporter.recording.plan import Plan, metadata_plan
@@ -46,7 +46,7 @@ class Recorder(Ops[Traced]):
 
     # A method needs only those of the next four that its model calls.
 
-    def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None:
+    def _attend(self, q: int, new: Sequence[int], spec: AttentionSpec, out: int) -> None:
         raise NotImplementedError
 
     def _convolve(self, x: Traced, taps: np.ndarray) -> Traced:
@@ -139,11 +139,11 @@ class Recorder(Ops[Traced]):
     def regroup(self, x: Traced, axes: list[int], order: list[int], width: int) -> Traced:
         return self._result(self._open.regroup(self._inside(x), axes, order, width))
 
-    def attend(self, q: Traced, new: Sequence[Traced], lookback: Lookback) -> Traced:
+    def attend(self, q: Traced, new: Sequence[Traced], spec: AttentionSpec) -> Traced:
         query = self._tensor(q)
         out = self.plan.temporary(self.plan.shape(query))
-        self._attend(query, [self._tensor(each) for each in new], lookback, out)
-        return self._after_state(Traced(out)) if lookback.causal else Traced(out)
+        self._attend(query, [self._tensor(each) for each in new], spec, out)
+        return self._after_state(Traced(out)) if spec.causal else Traced(out)
 
     def convolve(self, x: Traced, taps: Vector, first_channel: int = 0) -> Traced:
         channels = self.plan.shape(self._tensor(x))[-1]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from runner.exporter.network.decoder import Architecture
-from runner.exporter.network.ops import Lookback
+from runner.exporter.network.ops import AttentionSpec
 from runner.exporter.recording.graph import Recorder, Traced
 from runner.exporter.recording.stock_cache import StockCache
 from runner.exporter.recording.stock_recurrence import StockRecurrence
@@ -75,8 +75,8 @@ class _StockMethod(_DecoderMethod):
         self._recurrence = StockRecurrence(plan, start, count)
         self.position_tensor = self._cache.positions(1, -1, 1, 1)
 
-    def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None:
-        self._cache.attend(q, new, lookback, self.weights.balances.get(lookback.cache), out)
+    def _attend(self, q: int, new: Sequence[int], spec: AttentionSpec, out: int) -> None:
+        self._cache.attend(q, new, spec, self.weights.balances.get(spec.cache), out)
 
     def _convolve(self, x: Traced, taps: np.ndarray) -> Traced:
         """Operators only copy rows. The arithmetic is the next delegate's, which is far faster at it."""
@@ -116,10 +116,10 @@ class _BatchMethod(_DecoderMethod):
         self.inputs = [self._first_input, self.position_tensor, self._rows]
         self._empty = self.plan.tensor([1, 0, 1, 1], dynamic=False)
 
-    def _attend(self, q: int, new: Sequence[int], lookback: Lookback, out: int) -> None:
+    def _attend(self, q: int, new: Sequence[int], spec: AttentionSpec, out: int) -> None:
         start_length_mask_dropout_causal = map(self.plan.scalar, (0, 0, None, 0.0, True))
         args = q, *(new or [self._empty] * 2), self._empty, self._empty, *start_length_mask_dropout_causal
-        self.plan.call("llama::sdpa_with_kv_cache.out", *args, self.plan.scalar(lookback.scale), out)
+        self.plan.call("llama::sdpa_with_kv_cache.out", *args, self.plan.scalar(spec.scale), out)
 
     def _convolve(self, x: Traced, taps: np.ndarray) -> Traced:
         plan, rows = self.plan, self._tensor(x)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.exporter.network.ops import Lookback
+from runner.exporter.network.ops import AttentionSpec
 from runner.exporter.recording.plan import CACHES, Plan
 from runner.exporter.writing.constants import Constants
 from runner.exporter.writing.weights import Balance
@@ -54,9 +54,9 @@ class StockCache:
         args = plan.constant(table), plan.scalar(shape.index(-1)), self._start, self._count
         return plan.call("aten::narrow_copy.out", *args, plan.tensor([self._chunk if n < 0 else n for n in shape]))
 
-    def attend(self, q: int, new: Sequence[int], lookback: Lookback, balance: Balance | None, out: int) -> None:
+    def attend(self, q: int, new: Sequence[int], spec: AttentionSpec, balance: Balance | None, out: int) -> None:
         """`new` is k and v, or empty where an earlier layer stored them. With a `balance`, the cache is int8."""
-        plan, (name, window, scale, _) = self._plan, lookback
+        plan, (name, window, scale, _) = self._plan, spec
         ring = self._window(window) if window and window < self._context else None
         if new:
             length = cache_slots(window, self._context, self._chunk)

@@ -10,11 +10,8 @@ from runner.exporter.number_formats import GROUP
 from runner.exporter.recording.plan import Plan
 from runner.exporter.writing.container import PteWriter, Span
 from runner.exporter.writing.matrices import Matrix
+from runner.program.file_schemas import XNNPACK_INPUT, XNNPACK_NAMED_OFFSET, XNNPACK_NO_VALUE, XNNPACK_OUTPUT
 from runner.program.writer import Fields
-
-NO_ID = 0xFFFFFFFF
-NAMED = 2**64 - 1  # the offset of data that lies outside the delegate
-INPUT, OUTPUT = 1, 2
 
 
 class Value(NamedTuple):
@@ -34,11 +31,11 @@ class Delegate:
 
     def input(self, tensor: int) -> Value:
         if tensor not in self._inputs:
-            self._inputs[tensor] = self._bind(self._value(self._plan.shape(tensor)), tensor, INPUT)
+            self._inputs[tensor] = self._bind(self._value(self._plan.shape(tensor)), tensor, XNNPACK_INPUT)
         return self._inputs[tensor]
 
     def output(self, value: Value, tensor: int) -> None:
-        self._bind(value, tensor, OUTPUT)
+        self._bind(value, tensor, XNNPACK_OUTPUT)
 
     def graph(self) -> Fields:
         values = (
@@ -52,8 +49,8 @@ class Delegate:
             "xnodes": self._nodes,
             "xvalues": [{"xvalue_union": value} for value in values],
             "num_externs": len(self.args),
-            "input_ids": [tensor["id_out"] for tensor in self._tensors if tensor.get("flags") == INPUT],
-            "output_ids": [tensor["id_out"] for tensor in self._tensors if tensor.get("flags") == OUTPUT],
+            "input_ids": [tensor["id_out"] for tensor in self._tensors if tensor.get("flags") == XNNPACK_INPUT],
+            "output_ids": [tensor["id_out"] for tensor in self._tensors if tensor.get("flags") == XNNPACK_OUTPUT],
             "constant_data": self._data,
         }
 
@@ -80,7 +77,7 @@ class Delegate:
         parts = [self._slice(x, start, stop) for start, stop in ranges]
         if len(parts) == 1:
             return parts[0]
-        inputs = {f"input{number}_id": NO_ID for number in range(1, 6)}
+        inputs = {f"input{number}_id": XNNPACK_NO_VALUE for number in range(1, 6)}
         inputs |= {f"input{number}_id": part.id for number, part in enumerate(parts, 1)}
         out = self._value([*x.shape[:-1], sum(part.shape[-1] for part in parts)])
         return self._node(f"Concatenate{len(parts)}", out, axis=len(x.shape) - 1, **inputs)
@@ -113,7 +110,7 @@ class Delegate:
             count = math.prod(shape) // GROUP
             scales = {"scale": [], "scale_buffer_idx": self._named(matrix.scales), "num_scales": count}
             weight = self._value(shape, "qbint4", ("PerChannelGroupQuant", scales | {"group_size": GROUP}), data)
-        bias = self._value(shape[:1], data=self._named(matrix.bias)).id if matrix.bias else NO_ID
+        bias = self._value(shape[:1], data=self._named(matrix.bias)).id if matrix.bias else XNNPACK_NO_VALUE
         out = self._value([*x.shape[:-1], shape[0]])
         return self._node("FullyConnected", out, input1_id=x.id, filter_id=weight.id, bias_id=bias)
 
@@ -121,7 +118,7 @@ class Delegate:
         # The key is a hash of all that gets packed, since the runtime's cache of packed weights trusts it alone.
         key = span.digest + (scales.digest if scales else "")
         self._container.name(key, span)
-        self._data.append({"offset": NAMED, "size": span.size, "named_key": key})
+        self._data.append({"offset": XNNPACK_NAMED_OFFSET, "size": span.size, "named_key": key})
         return len(self._data) - 1
 
     def _value(
@@ -134,7 +131,7 @@ class Delegate:
                 "num_dims": len(shape),
                 "dims": shape,
                 "constant_buffer_idx": data,
-                "external_id": NO_ID,
+                "external_id": XNNPACK_NO_VALUE,
                 "id_out": value.id,
             }
         )

@@ -105,7 +105,7 @@ class WeightWriter:
         if calibration and self._recipe.kv == "q8" and isinstance(block, Attention) and block.key:
             queries_and_keys = calibration.queries_and_keys(block, self._recipe.cache_length)
             with np.errstate(all="ignore"):  # running the block refuses activations that overflow
-                self._balances[block.lookback.cache] = Balance(*balance_attention(*queries_and_keys))
+                self._balances[block.spec.cache] = Balance(*balance_attention(*queries_and_keys))
         inputs = calibration.run(block, layer) if calibration else {}
         for matrix, conditioning in self._smooth(block.smoothing(), inputs).items():
             self._write_matrix(matrix, conditioning)

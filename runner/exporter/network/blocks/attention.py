@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from runner.exporter.network.blocks.block import Residual
-from runner.exporter.network.ops import Lookback, Ops, V
+from runner.exporter.network.ops import AttentionSpec, Ops, V
 from runner.exporter.network.parameters import Linear, Norm, Smoothing, Vector
 from runner.exporter.network.rope import Rope
 from runner.program.format import DeclaredState, LayerState, SharedState
@@ -14,7 +14,7 @@ class Attention(Residual):
     heads: int
     kv_heads: int
     head_dim: int
-    lookback: Lookback
+    spec: AttentionSpec
     rope: Rope | None
     query: Linear
     key: Linear | None  # None where it reads the keys and values of an earlier layer
@@ -30,7 +30,7 @@ class Attention(Residual):
 
     def update(self, ops: Ops[V], x: V) -> V:
         q, new, gate = self.project(ops, x)
-        attended = ops.reshape(ops.attend(q, new, self.lookback), 2, [self.heads * self.head_dim])
+        attended = ops.reshape(ops.attend(q, new, self.spec), 2, [self.heads * self.head_dim])
         if gate is not None:
             attended = ops.multiply(attended, ops.op("Sigmoid", gate))
         if self.output_scales:
@@ -59,11 +59,11 @@ class Attention(Residual):
         return [Smoothing(self._readers, self.smoothing_source), output]
 
     def state(self) -> list[DeclaredState]:
-        if not self.lookback.causal:
+        if not self.spec.causal:
             return []
         if self.shared_state is not None:
             return [SharedState(self.shared_state)]
-        return [LayerState(self.kv_heads, self.head_dim, self.lookback.window)]
+        return [LayerState(self.kv_heads, self.head_dim, self.spec.window)]
 
     @property
     def _readers(self) -> tuple[Linear, ...]:

@@ -55,7 +55,7 @@ struct Tiling {
     joins.push_back({first, int(tiles.size())});
   }
 
-  // Returns how many floats they take.
+  // Gives each tile of a join room for its partial softmax sums. Returns how many floats those take in all.
   size_t place_partials() {
     static Buffer buffer;
     auto floats = [&](int tile) { return size_of(tiles[tile].rows) * partial_floats(tiles[tile].attention->dim); };
@@ -67,7 +67,8 @@ struct Tiling {
     return total;
   }
 
-  // Where each task's run of tiles starts. A step reads best in long runs; a prompt needs short ones to end together.
+  // Where each task's run of tiles starts. A decode step streams memory best in a few long runs. A prompt gets many
+  // short ones, so that the threads finish together.
   std::vector<size_t> cut_into_tasks() const {
     constexpr size_t kTaskCost = 1 << 16;
     size_t total = 0, done = 0;

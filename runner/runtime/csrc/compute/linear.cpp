@@ -25,7 +25,8 @@ Activations quantize(const float* x, int tokens, int columns, int bits, const Pr
   return quantized;
 }
 
-// A multiple of the threads. Few tokens stream best in long runs; many need short tasks to end together.
+// A multiple of the threads. With few tokens, long tasks stream the weights best. With many, short tasks let the
+// threads finish together.
 int task_count(size_t bytes, int tokens) {
   const size_t task_bytes = tokens <= kFewTokens ? 512 << 10 : 24 << 10;
   return thread_count() * std::clamp<size_t>(bytes / thread_count() / task_bytes, 1, 64);

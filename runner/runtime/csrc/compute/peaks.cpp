@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kTasks = 128;
 
-// Of five rounds of the job.
+// The shortest time of five runs of the job.
 double best_seconds(Job job) {
   std::chrono::duration<double> best = std::chrono::hours(1);
   for (int round = 0; round < 5; round++) {

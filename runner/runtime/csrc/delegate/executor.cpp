@@ -34,7 +34,7 @@ bool Executor::has_quantized_weights() const {
                      [](const Node& node) { return node.kind == Node::kLinear; });
 }
 
-// A reshape copies only from one of the caller's tensors to another.
+// A reshape shares its input's memory, unless both sides are tensors of the caller's. Only then does it copy.
 void Executor::alias_reshapes() {
   std::iota(home_.begin(), home_.end(), 0);
   for (const Node& node : graph_.nodes) {
@@ -68,7 +68,7 @@ void Executor::prepare() {
   prepared_ = true;
 }
 
-// Each takes the first gap that fits, so that a chunk's temporaries stay within the caches.
+// Each temporary takes the first gap that fits, so that a chunk's temporaries stay within the caches.
 void Executor::place_temporaries() {
   std::vector<const Node*> last_use(graph_.values.size());
   for (const Node& node : graph_.nodes)

@@ -33,8 +33,6 @@ const std::map<int, Op> kUnary = {{XNodeUnion::XNNSigmoid, Op::kSigmoid},
                                   {XNodeUnion::XNNSin, Op::kSin},
                                   {XNodeUnion::XNNCopy, Op::kCopy},
                                   {XNodeUnion::XNNCos, Op::kCos}};
-constexpr uint32_t kNoValue = 0xFFFFFFFF;
-constexpr uint32_t kInputFlag = 1, kOutputFlag = 2;              // of a tensor that the call passes
 constexpr int kUnknownTensorField = XNNTensorValue::id_out + 1;  // a file that has one is left to XNNPACK
 constexpr size_t kMaxColumns = 1 << 15;                          // a longer row of bytes could overflow a 32-bit sum
 
@@ -269,7 +267,7 @@ class Reader {
 }  // namespace
 
 std::optional<Graph> read_graph(Bytes blob, const std::function<Bytes(std::string_view)>& named_data) {
-  if (std::memcmp(blob.part(Header::magic, 4).data, "XH00", 4) != 0) return std::nullopt;
+  if (std::memcmp(blob.part(Header::magic, 4).data, kMagic, 4) != 0) return std::nullopt;
   const Bytes flatbuffer =
       blob.part(blob.read<uint32_t>(Header::flatbuffer_start), blob.read<uint32_t>(Header::flatbuffer_size));
   const uint64_t size = blob.read<uint64_t>(Header::constants_size);

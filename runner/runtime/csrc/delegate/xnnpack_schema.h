@@ -3,7 +3,13 @@
 // less a leading underscore. tests/program/test_file_schemas.py holds this file to that one.
 #pragma once
 
+#include <cstdint>
+
 namespace llama_main::xnnpack {
+
+constexpr char kMagic[] = "XH00";
+constexpr uint32_t kNoValue = 0xFFFFFFFF;            // in place of a value's id
+constexpr uint32_t kInputFlag = 1, kOutputFlag = 2;  // of a tensor that the call passes
 
 // clang-format off
 // Offsets in bytes. The flatbuffer follows the header.

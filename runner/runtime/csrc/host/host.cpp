@@ -146,7 +146,7 @@ std::vector<Array> Host::run(const std::string& name, const std::vector<Array>& 
   Method& method = *target.method;
   require(inputs.size() == target.inputs.size(), "the method takes another number of inputs");
   for (size_t i = 0; i < inputs.size(); i++) set_input(method, i, inputs[i], target.inputs[i]);
-  // Ours is quicker to wake, but only ExecuTorch's can serve XNNPACK and the large float kernels.
+  // Our pool is quicker to wake, but only ExecuTorch's can serve XNNPACK and the large float kernels.
   const PoolChoice pool(delegates_.all_own());
   check(execute(method, {stand_ins_, batch, stop, lengths, delegates_.all_own()}));
   std::vector<Array> outputs;

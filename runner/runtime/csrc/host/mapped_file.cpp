@@ -31,7 +31,7 @@ void bring_in(char* data, size_t size) {
 #endif
 }
 
-// One row then costs a page or two, and not the megabytes around it.
+// For an embedding table: with no read-ahead, a row costs a page or two of memory, and not the megabytes around it.
 void expect_lookups(char* data, size_t size) {
   madvise(data, size, MADV_RANDOM);
 #ifdef MADV_NOHUGEPAGE
@@ -69,7 +69,8 @@ MappedFile::~MappedFile() {
 
 void MappedFile::read_ahead() {
   if (reader_) return;
-  std::vector<size_t> pieces;  // huge pages: small pieces, because the process cannot map other memory meanwhile
+  // One huge page at a time, because the process cannot map other memory while a piece is being brought in.
+  std::vector<size_t> pieces;
   size_t done = 0;
   for (const auto [begin, end] : weights_) {
     const size_t first = begin / kHugePage * kHugePage;

@@ -35,7 +35,7 @@ void attention(const Arguments& args) {
   encodes ? attend_within_texts(args) : custom_sdpa(args);
 }
 
-// Outside a batch it is ExecuTorch's own.
+// Outside a batch, this calls ExecuTorch's own convolution.
 void convolution(KernelRuntimeContext& context, Span<EValue*> values) {
   if (current->batch) return guarded<convolve_in_batch>(context, values);
   static const Result<OpFunction> stock = get_op_function_from_registry("aten::convolution.out");

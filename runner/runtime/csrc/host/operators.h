@@ -21,7 +21,7 @@ struct CallState {
   Batch* batch = nullptr;
   const std::atomic<bool>* stop = nullptr;  // once set, it makes the call fail at its next layer
   const std::vector<int>& lengths;          // of an encoder's texts, where the call has several
-  bool quantized;                           // the matrices are, so an encoder's attention may be too
+  bool quantized;                           // the matrices are quantized, so an encoder's attention may be too
 };
 
 executorch::runtime::Error execute(executorch::runtime::Method& method, const CallState& state);

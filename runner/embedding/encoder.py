@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from runner.errors import InputError
 from runner.program import Program
 from runner.program.format import BATCH_METHOD, read_encoder_shape
-from runner.runtime.choice import open_runtime, prefers_native
+from runner.runtime import open_runtime, prefers_native
 from runner.runtime.native import NativeRuntime
 
 
@@ -19,12 +18,15 @@ class Encoder:
         self.runtime = open_runtime(program, methods, choice=choice, threads=threads)
 
     def hidden_states(self, texts: Iterable[Sequence[int]]) -> Iterator[np.ndarray]:
-        """The last layer's float32 [tokens, width] for each text. On the native runtime, texts share calls."""
+        """The last layer's float32 [tokens, width] for each text. On the native runtime, texts share calls.
+
+        `Embedder` has checked their lengths and ids, which the stock runtime would not.
+        """
         if not isinstance(self.runtime, NativeRuntime):
-            for text in map(self._checked, texts):
+            for text in texts:
                 yield self.runtime.run("forward", [np.array([text], np.int64)])[0][0].copy()
             return
-        for call in self._calls(map(self._checked, texts)):
+        for call in self._calls(texts):
             lengths = [len(text) for text in call]
             ids = np.fromiter(itertools.chain.from_iterable(call), np.int64)
             ends = np.cumsum(lengths, dtype=np.int64)
@@ -34,15 +36,6 @@ class Encoder:
 
     def close(self) -> None:
         self.runtime.close()
-
-    def _checked(self, text: Sequence[int]) -> Sequence[int]:
-        """The stock lookup does not check its ids."""
-        if not 1 <= len(text) <= self.longest:
-            raise InputError(f"a text has {len(text):,} tokens. Give this model from 1 to {self.longest:,}.")
-        for token in (min(text), max(text)):
-            if not 0 <= token < self.vocab_size:
-                raise InputError(f"id {token} is unknown to this model. Use ids from 0 to {self.vocab_size - 1:,}.")
-        return text
 
     def _calls(self, texts: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
         call: list[Sequence[int]] = []
