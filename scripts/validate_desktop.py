@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from runner.cli.entry import run_script
-from runner.cli.validation import shared_flags, validate
+from runner.cli.validation_scripts import shared_flags, validate
 from runner.device.children import child_command
 from runner.device.runs.targets import Desktop
 from runner.installation import require_full

@@ -18,11 +18,11 @@ def bytes_to_alphabet(data: bytes) -> str:
     return codecs.charmap_decode(data, "strict", ALPHABET)[0]
 
 
-def spell(text: str) -> str:
+def to_alphabet(text: str) -> str:
     return codecs.charmap_decode(text.encode(), "strict", ALPHABET)[0]
 
 
-def unspell(token: str) -> bytes:
+def from_alphabet(token: str) -> bytes:
     """A token with any character outside the alphabet stands for itself."""
     try:
         return codecs.charmap_encode(token, "strict", _BYTES)[0]

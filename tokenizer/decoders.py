@@ -66,13 +66,13 @@ class _ByteLevel(DecoderStep):
         self._held = b""  # the start of a character
 
     def feed(self, tokens: list[str], last: bool) -> list[str]:
-        data = self._held + b"".join(map(byte_level.unspell, tokens))
+        data = self._held + b"".join(map(byte_level.from_alphabet, tokens))
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._held = data[used:]
         return [text]
 
     def rewrite(self, token: str) -> str:
-        return byte_level.unspell(token).decode(errors="surrogateescape")
+        return byte_level.from_alphabet(token).decode(errors="surrogateescape")
 
 
 class _ByteFallback(DecoderStep):

@@ -21,13 +21,15 @@ class EncodingPipeline:
     def __init__(self, file: Fields, model: SubwordModel, added: list[AddedToken]) -> None:
         self._normalize = build_normalizer(file)
         self._pre_tokenizer = PreTokenizer(file)
-        self._subdivide = None if self._pre_tokenizer.leaves_bytes_unspelt else model.subdivide
+        self._subdivide = None if self._pre_tokenizer.defers_byte_mapping else model.subdivide
         self._model = model
         self._cache: dict[str | int, Sequence[int]] = {}  # threads that race on it only repeat some work
         normalized = [token for token in added if token.normalized]
-        self.respelt = {token.id: self._normalize(token.content) for token in normalized if not token.verbatim}
+        self.normalized_contents = {
+            token.id: self._normalize(token.content) for token in normalized if not token.verbatim
+        }
         self._in_original = TokenFinder({token.content: token for token in added if not token.normalized})
-        spellings = ((self.respelt.get(token.id, token.content), token) for token in normalized)
+        spellings = ((self.normalized_contents.get(token.id, token.content), token) for token in normalized)
         self._in_normalized = TokenFinder({spelling: token for spelling, token in spellings if spelling})
 
     def encode(self, text: str, plain: Sequence[Span], special: bool) -> list[int]:
@@ -60,7 +62,7 @@ class EncodingPipeline:
                 ids[word] = known
             else:
                 new.append(word)
-        spelt = list(map(byte_level.spell, new)) if self._pre_tokenizer.leaves_bytes_unspelt else new
+        spelt = list(map(byte_level.to_alphabet, new)) if self._pre_tokenizer.defers_byte_mapping else new
         ids.update(zip(new, self._model.encode_many(spelt), strict=True))
         if len(self._cache) + len(new) > MAX_CACHED_WORDS:
             self._cache.clear()

@@ -147,7 +147,7 @@ def _sentencepiece(stage: Fields) -> list[Normalizer]:
 _BUILDERS: dict[str, Callable[[Fields], list[Normalizer]]] = {
     "Bert": _bert,
     "BertNormalizer": _bert,
-    "ByteLevel": lambda _: [keeping_lead(byte_level.spell)],
+    "ByteLevel": lambda _: [keeping_lead(byte_level.to_alphabet)],
     "Lowercase": lambda _: [keeping_lead(unicode.lowercase)],
     "NFC": lambda _: [_form("NFC")],
     "NFD": lambda _: [_form("NFD")],

@@ -88,7 +88,7 @@ def _rewriting(rewrite: Callable[[str], str]) -> Splitter:
     return lambda text: [rewrite(text)]
 
 
-_SPELL_BYTES = _rewriting(byte_level.spell)
+_SPELL_BYTES = _rewriting(byte_level.to_alphabet)
 
 
 def _byte_level(stage: Fields) -> list[Splitter]:
@@ -178,8 +178,8 @@ class PreTokenizer:
         self._steps = file.stages("pre_tokenizer", "pretokenizers", _BUILDERS, {})
         self.needs_lead = any(isinstance(step, _Metaspace) and step.scheme == "first" for step in self._steps)
         # A last step that only spells bytes is left to the caller, who does it once for each distinct word.
-        self.leaves_bytes_unspelt = self._steps[-1:] == [_SPELL_BYTES]
-        if self.leaves_bytes_unspelt:
+        self.defers_byte_mapping = self._steps[-1:] == [_SPELL_BYTES]
+        if self.defers_byte_mapping:
             self._steps.pop()
 
     def split(self, text: str) -> list[str]:

@@ -52,7 +52,7 @@ class Tokenizer:
         self._frames = {special: build_frame(file, special) for special in (False, True)}
         self._decoder = build_decoder(file)
         self._mid_text = Decoding(self._decoder)
-        self._added_by_id = {token.id: token.content for token in added} | self._encoder.respelt
+        self._added_by_id = {token.id: token.content for token in added} | self._encoder.normalized_contents
         self._parses_special = file.get("parse_special_tokens", bool, True)
         self._own_markers = file.get("bos_id", int, None), file.get("eos_id", int, None)
         self._definition = definition  # for pickling; the model holds its tables anyway

@@ -11,8 +11,8 @@ from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from runner.api.compatibility import refuse_unsupported, resolve_aliases, unknown_names
 from runner.api.errors import ApiError, refuse
-from runner.api.habits import refuse_unsupported, respelt, unknown_names
 from runner.chat.messages import plain_data
 
 Json = dict[str, Any]
@@ -67,7 +67,7 @@ class Body(Sampling, kw_only=True):
     stream_options: StreamOptions | None = None
     response_format: OutputFormat | None = None
 
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}  # as in `habits`, for one route alone
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}  # as in `compatibility`, for one route alone
 
 
 class CompletionBody(Body, kw_only=True):
@@ -153,22 +153,22 @@ def parse_body(data: bytes, name: str) -> Json:
 
 def read_body(kind: type[AnyBody], given: Json) -> tuple[AnyBody, list[str]]:
     """The body, and the names in it that we do not know. Null stands for "not given"."""
-    fields, spellings = respelt({name: value for name, value in given.items() if value is not None})
+    fields, client_names = resolve_aliases({name: value for name, value in given.items() if value is not None})
     refuse_unsupported(fields, kind.unsupported)
     try:
         body = msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        _explain(str(error), spellings)
+        _explain(str(error), client_names)
     return body, unknown_names(fields, {*kind.__struct_fields__, *kind.unsupported})
 
 
-def _explain(fault: str, spellings: dict[str, str]) -> NoReturn:
+def _explain(fault: str, client_names: dict[str, str]) -> NoReturn:
     """msgspec's message, in JSON's words and with the parameter named as the client spelt it."""
     cause, found, path = fault.rpartition(" - at `$.")
     cause, path = (cause, path.removesuffix("`")) if found else (fault, "")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", cause):
         refuse(f"{path}.{missing[1]}".lstrip("."), "is required")
-    name = spellings.get(path, path) or "The request"
+    name = client_names.get(path, path) or "The request"
     if kinds := re.fullmatch(r"Expected `([^`]+)`, got `(\w+)`", cause):
         wanted = [_KINDS.get(kind, "an object") for kind in kinds[1].split(" | ") if kind != "null"]
         refuse(name, f"must be {' or '.join(wanted)}, not {(_KINDS | {'object': 'an object'}).get(kinds[2], kinds[2])}")

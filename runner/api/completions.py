@@ -89,8 +89,8 @@ class CompletionExchange(ChoicesExchange):
 
     def _name(self, token_id: int) -> str:
         """Names are keys here, so two halves of characters must not get the same one."""
-        spelt = self._token_bytes(token_id)
+        data = self._token_bytes(token_id)
         try:
-            return spelt.decode()
+            return data.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -23,9 +23,9 @@ def echo_of(
     if alternatives is None:
         return Echo(text, None)
     decoder = engine.tokenizer.stream_decoder(skip_special_tokens=not isinstance(prompt, str))
-    spelt = list(map(decoder.push, ids))
-    added = max(0, ("".join(spelt) + decoder.flush()).rfind(text))  # a BOS is among the ids, but not in the text
-    starts = [min(max(0, start - added), len(text)) for start in accumulate(map(len, spelt), initial=0)]
+    texts = list(map(decoder.push, ids))
+    added = max(0, ("".join(texts) + decoder.flush()).rfind(text))  # a BOS is among the ids, but not in the text
+    starts = [min(max(0, start - added), len(text)) for start in accumulate(map(len, texts), initial=0)]
     scores = [None, *_scores(engine, ids, alternatives, cancelled)]
     return Echo(text, None, tokens=tuple(zip(ids, starts, scores, strict=False)))
 

@@ -12,7 +12,7 @@ from runner.api.errors import refuse
 from runner.api.exchange import EmbeddingUsage
 from runner.api.openai_ids import text_of
 from runner.api.parameters import text_or_ids
-from runner.api.served import Served
+from runner.api.served import ServedBase
 from runner.chat.turn import Cancelled
 from runner.embedding import Embedder, Style, Tokens
 from runner.errors import InputError
@@ -21,7 +21,7 @@ MAX_INPUTS = 2048  # as OpenAI's
 
 
 @dataclass(kw_only=True)
-class ServedEmbedder(Served):
+class ServedEmbedder(ServedBase):
     embedder: Embedder
 
     def exchange(self, given: Json) -> "EmbeddingExchange":

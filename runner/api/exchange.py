@@ -103,8 +103,8 @@ class Exchange(ABC):
 
     def _logprob_entry(self, scored: Logprob) -> Json:
         def entry(token_id: int, logprob: float) -> Json:
-            spelt = self._token_bytes(token_id)
-            return {"token": spelt.decode(errors="replace"), "logprob": max(IMPOSSIBLE, logprob), "bytes": list(spelt)}
+            data = self._token_bytes(token_id)
+            return {"token": data.decode(errors="replace"), "logprob": max(IMPOSSIBLE, logprob), "bytes": list(data)}
 
         return entry(scored.token_id, scored.logprob) | {"top_logprobs": [entry(*top) for top in scored.top]}
 

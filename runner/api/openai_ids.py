@@ -33,10 +33,10 @@ def text_of(ids: list[int], name: str) -> str:
     """`name` is the list's place in the request."""
     tokenizer = _tokenizer()
     if all(0 <= token < _ORDINARY or token in _SPECIAL for token in ids):
-        spelt = (
+        data = (
             f"<|{_SPECIAL[token]}|>".encode() if token in _SPECIAL else tokenizer.token_bytes(token) for token in ids
         )
-        text = b"".join(spelt).decode(errors="ignore")
+        text = b"".join(data).decode(errors="ignore")
         # Another tokenizer's ids spell nonsense, which this one would seldom cut in the same places.
         again = tokenizer.encode_parts([(text, False)])
         if not _SPECIAL.keys().isdisjoint(ids) or _joined(ids[_EDGE:-_EDGE]) in _joined(again):

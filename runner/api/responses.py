@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from runner.api.bodies import Json, ResponseBody
+from runner.api.compatibility import refuse_unsupported
 from runner.api.errors import ApiError
 from runner.api.exchange import Exchange
-from runner.api.habits import refuse_unsupported
 from runner.api.parameters import chat_settings, given_options
 from runner.api.response_input import as_chat_tools, as_messages, refuse_state
 from runner.api.response_output import OutputItems
@@ -74,8 +74,8 @@ class ResponseExchange(Exchange):
         self._status, details = "failed", error.body()["error"]
         response = self.whole() | {"error": {"code": "server_error", "message": details["message"]}}
         # The API has the error's fields flat, and OpenAI's client raises only when it finds them nested.
-        told = details | {"type": "error", "error": details}
-        return self._numbered([{"type": "response.failed", "response": response}, told])
+        event = details | {"type": "error", "error": details}
+        return self._numbered([{"type": "response.failed", "response": response}, event])
 
     def whole(self) -> Json:
         body = self._body

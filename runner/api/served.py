@@ -16,26 +16,26 @@ from runner.generation import Engine, Options
 from runner.installation import name_and_version
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
-_MAX_NAMED = 200  # unknown parameters; past that, a client is making them up
+_MAX_LOGGED = 200  # unknown parameters; past that, a client is making them up
 _log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Served:
+class ServedBase:
     """A model of either kind."""
 
     name: str
-    _named: set[str] = field(default_factory=set, init=False)
+    _logged: set[str] = field(default_factory=set, init=False)
 
     def note_ignored(self, names: Iterable[str]) -> None:
         for name in (name[:64] for name in names):
-            if name not in self._named and len(self._named) < _MAX_NAMED:
-                self._named.add(name)
+            if name not in self._logged and len(self._logged) < _MAX_LOGGED:
+                self._logged.add(name)
                 _log.warning("The parameter %r is unknown, and is ignored.", name)
 
 
 @dataclass(kw_only=True)
-class ServedModel(Served):
+class ServedModel(ServedBase):
     engine: Engine
     chat: Chat
     think: bool = True

@@ -13,7 +13,7 @@ _CUT_SHORT = "The reply reached its limit of tokens before it was whole, so it d
 _CODES = {500: "server_error", 404: "invalid_url", 413: "line_too_large"}
 
 
-class _Entry:
+class _PendingLine:
     """A line on its way to a result."""
 
     def __init__(self, line: InputLine) -> None:
@@ -49,31 +49,36 @@ class _Entry:
         self.unfinished -= 1
         yield None
 
-    def result(self, settings: str) -> Json:
+    def result(self, job_hash: str) -> Json:
         response, error = None, self.error
         if self.exchange and not error:
             body = self.exchange.whole()
             response = {"status_code": 200, "request_id": body["id"], "body": body}
             error = ApiError(422, _CUT_SHORT, code="incomplete") if self.exchange.cut_short else None
-        told = error and {
+        error_fields = error and {
             "code": error.code or _CODES.get(error.status, "invalid_request"),
             "message": f"Line {self.line.number}: {error.body()['error']['message']}",
         }
-        return {"id": self.line.result_id(settings), "custom_id": self.custom_id, "response": response, "error": told}
+        return {
+            "id": self.line.result_id(job_hash),
+            "custom_id": self.custom_id,
+            "response": response,
+            "error": error_fields,
+        }
 
 
-def run_lines(lines: Iterable[InputLine], model: ServedModel, raw: bool, settings: str) -> Generator[Json, None, None]:
+def run_lines(lines: Iterable[InputLine], model: ServedModel, raw: bool, job_hash: str) -> Generator[Json, None, None]:
     """Memory holds only the lines under way, and those that have ended while an earlier one is still being written."""
-    entries: deque[_Entry] = deque()
+    pending: deque[_PendingLine] = deque()
 
     def streams() -> Iterator[Iterator[None]]:
         for line in lines:
-            entries.append(entry := _Entry(line))
-            yield from entry.streams(model, raw)
+            pending.append(_PendingLine(line))
+            yield from pending[-1].streams(model, raw)
 
     def finished() -> Iterator[Json]:
-        while entries and not entries[0].unfinished:
-            yield entries.popleft().result(settings)
+        while pending and not pending[0].unfinished:
+            yield pending.popleft().result(job_hash)
 
     for _ in interleave(streams(), model.engine.parallel):
         yield from finished()

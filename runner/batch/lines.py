@@ -17,12 +17,12 @@ _ID_KEYS = ("custom_id", "id")
 @dataclass(frozen=True)
 class InputLine:
     number: int  # in the file
-    place: int  # among the lines that are not blank, from 1
+    position: int  # among the lines that are not blank, from 1
     data: bytes  # cut short if it is over the limit
 
-    def result_id(self, settings: str) -> str:
-        """The same whenever this line is run with these settings, which is how a job recognises its own results."""
-        return "batch_req_" + hashlib.sha256(f"{settings} {self.place} ".encode() + self.data).hexdigest()[:24]
+    def result_id(self, job_hash: str) -> str:
+        """The same whenever this line is run with the same model and flags, which is how a job recognises its own results."""
+        return "batch_req_" + hashlib.sha256(f"{job_hash} {self.position} ".encode() + self.data).hexdigest()[:24]
 
     def read(self) -> Json:
         if len(self.data) > MAX_LINE_BYTES:
@@ -30,15 +30,15 @@ class InputLine:
         return parse_body(self.data, "It")
 
     def custom_id(self, fields: Json) -> Any:
-        return next((fields[key] for key in _ID_KEYS if fields.get(key) is not None), f"request-{self.place}")
+        return next((fields[key] for key in _ID_KEYS if fields.get(key) is not None), f"request-{self.position}")
 
 
 def read_requests(file: TextIO, name: str) -> Iterator[InputLine]:
-    for place, (number, text) in enumerate(read_lines(file, MAX_LINE_BYTES), 1):
-        if place == 1:
+    for position, (number, text) in enumerate(read_lines(file, MAX_LINE_BYTES), 1):
+        if position == 1:
             _require_json_lines(text.strip(), name)
         data = text.encode(errors="surrogateescape")
-        yield InputLine(number, place, data if len(data) > MAX_LINE_BYTES else data.strip())
+        yield InputLine(number, position, data if len(data) > MAX_LINE_BYTES else data.strip())
 
 
 def _require_json_lines(first: str, name: str) -> None:
@@ -52,7 +52,7 @@ def _require_json_lines(first: str, name: str) -> None:
 def exchange_of(fields: Json, model: ServedModel, raw: bool) -> Exchange:
     """A line of OpenAI's batch format, or a plain one: a request's body with an id beside it."""
     if "body" in fields:
-        return _of_envelope(fields, model)
+        return _exchange_of_openai_line(fields, model)
     body = {key: value for key, value in fields.items() if key not in (*_ID_KEYS, "stream") and value is not None}
     if ("messages" in body) == ("prompt" in body):
         raise ApiError(400, 'It must have one of "prompt", "messages" and "body", as in {"prompt": "Hello"}.')
@@ -71,7 +71,7 @@ def exchange_of(fields: Json, model: ServedModel, raw: bool) -> Exchange:
     return CompletionExchange(model, body, default_max_tokens=None)
 
 
-def _of_envelope(fields: Json, model: ServedModel) -> Exchange:
+def _exchange_of_openai_line(fields: Json, model: ServedModel) -> Exchange:
     body = fields["body"]
     if not isinstance(body, dict):
         raise ApiError(400, '"body" must be a JSON object.', param="body")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.chat.calls import CallSyntax, syntax_of
-from runner.chat.calls.constraints import constrain_calls, instead_of_repeating
+from runner.chat.calls.constraints import constrain_calls, retry_options
 from runner.chat.history import drop_oldest_turns
 from runner.chat.messages import PICTURE, Message, check_messages, plain_data
 from runner.chat.prompt import Prompt, PromptEncoder
@@ -72,14 +72,14 @@ class Chat:
         if continue_final_message:
             _check_unfinished(conversation[-1])
         answer_schema = options.json_schema if toolset.allowed else None
-        options, second_try, toolset = self._hold_to_tools(options, toolset, syntax, conversation)
+        options, retry, toolset = self._constrain_to_tools(options, toolset, syntax, conversation)
         arguments = _template_arguments(chat_template_kwargs, reasoning_effort, options)
 
         def encode(kept: list[Message]) -> Prompt:
             pictures = [each for message in kept for each in message.get("pictures", ())]
             processor = self._engine.tile_cache.processor if pictures else None
             texts = [{key: value for key, value in message.items() if key != "pictures"} for message in kept]
-            shown, shown_tools = syntax.show(texts, toolset, template)
+            shown, shown_tools = syntax.template_input(texts, toolset, template)
             prompt = self._encoder.encode(shown, shown_tools, arguments, continue_final_message, pictures, processor)
             if continue_final_message:
                 return prompt
@@ -98,7 +98,7 @@ class Chat:
             prompt_ids=prompt.ids,
             pictures=prompt.pictures,
             options=options,
-            second_try=second_try,
+            retry=retry,
             end_of_turn=None if options.ignore_eos else self._encoder.end_of_turn,
             toolset=toolset,
             syntax=syntax,
@@ -106,7 +106,9 @@ class Chat:
             markers=markers,
             starts_in_reasoning=opened,
             may_reason=opened or not (options.constrained or begun),
-            lead_in=" " if prompt.text.endswith(":") and not (options.constrained or begun) else "",  # "Assistant:"
+            answer_prefix=" "
+            if prompt.text.endswith(":") and not (options.constrained or begun)
+            else "",  # "Assistant:"
             reasoning_tokens=reasoning_budget(reasoning_effort, room),
             make_room=functools.partial(self._make_room, conversation, encode) if can_go_on else None,
             notices=tuple(filter(None, [fewer_tiles, notice])),
@@ -184,7 +186,7 @@ class Chat:
         ids = prompt.ids + self._engine.tokenizer.encode_parts([(added, True)])
         return prompt._replace(text=prompt.text + added, ids=ids)
 
-    def _hold_to_tools(
+    def _constrain_to_tools(
         self, options: Options, toolset: Toolset, syntax: type[CallSyntax], messages: list[Message]
     ) -> tuple[Options, Options | None, Toolset]:
         """The options of the reply and of any second try, and the toolset with what they enforce."""
@@ -193,9 +195,9 @@ class Chat:
         special = self._engine.tokenizer.special_tokens
         held = constrain_calls(options, toolset, syntax, special)
         answered = answered_calls(messages) if syntax.untrained else frozenset()
-        second_try = instead_of_repeating(options, replace(toolset, answered=answered), syntax, special)
-        toolset = replace(toolset, constrained=held.constrained, answered=answered if second_try else frozenset())
-        return held, second_try, toolset
+        retry = retry_options(options, replace(toolset, answered=answered), syntax, special)
+        toolset = replace(toolset, constrained=held.constrained, answered=answered if retry else frozenset())
+        return held, retry, toolset
 
 
 def _template_arguments(given: Mapping[str, Any] | None, effort: str | None, options: Options) -> dict[str, Any]:

@@ -14,13 +14,13 @@ class ReplyStops(StopStrings):
         self,
         strings: Sequence[str],
         end_of_turn: str | None,
-        thoughts: ReasoningParser | None,
+        reasoning_parser: ReasoningParser | None,
         reasoning_tokens: float,
         pause_before_answer: bool,
     ) -> None:
         super().__init__(strings)
         self._end_of_turn = StopStrings([end_of_turn] if end_of_turn else [])
-        self._thoughts, self._tokens_left = thoughts, reasoning_tokens
+        self._reasoning_parser, self._tokens_left = reasoning_parser, reasoning_tokens
         self._pause_before_answer = pause_before_answer
         self._undecided = ""  # the start of the reply, until it is clear whether it opens reasoning
         self._paused = False
@@ -32,9 +32,9 @@ class ReplyStops(StopStrings):
 
     def begin_answer(self) -> str:
         """Get ready for that run. Gives the tag that closes the reasoning, unless the model wrote it."""
-        assert self._thoughts
-        closing = self._thoughts.markers.closing if self._thoughts.thinking else ""
-        self._thoughts.push(closing)
+        assert self._reasoning_parser
+        closing = self._reasoning_parser.markers.closing if self._reasoning_parser.thinking else ""
+        self._reasoning_parser.push(closing)
         self.found = self._paused = self._pause_before_answer = self._end_of_turn.found = False
         return closing
 
@@ -45,7 +45,7 @@ class ReplyStops(StopStrings):
         if self._end_of_turn.found and not self.found:
             shown += self.flush()
             self.found = True
-        elif self._thoughts and self._thoughts.thinking:
+        elif self._reasoning_parser and self._reasoning_parser.thinking:
             self._tokens_left -= 1
             self.found = self._paused = self._tokens_left <= 0
         return shown
@@ -57,18 +57,18 @@ class ReplyStops(StopStrings):
 
     def _pass(self, text: str, special: str | None) -> str:
         """Reasoning passes as it is, tags and all, for the reply's own parser. The answer meets the stop strings."""
-        thoughts = self._thoughts
-        if thoughts is None:
+        reasoning_parser = self._reasoning_parser
+        if reasoning_parser is None:
             return super().push(text, special)
-        _, answer = thoughts.push(text)
+        _, answer = reasoning_parser.push(text)
         text, self._undecided = self._undecided + text, ""
-        if thoughts.undecided and self.names(special):  # a reply that opens with that token does not reason
-            self._thoughts = None
+        if reasoning_parser.undecided and self.names(special):  # a reply that opens with that token does not reason
+            self._reasoning_parser = None
             return super().push(text, special)
-        if thoughts.undecided:
+        if reasoning_parser.undecided:
             self._undecided = text
             return ""
-        if thoughts.thinking:
+        if reasoning_parser.thinking:
             return text
         before = text.removesuffix(answer)
         if self._pause_before_answer:

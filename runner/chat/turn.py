@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from runner.chat.calls import CallSyntax
+from runner.chat.parsing import ReplyParser
 from runner.chat.prompt import Prompt
 from runner.chat.reasoning import ReasoningMarkers, ReasoningParser
 from runner.chat.reply import ChatPiece, ChatResult, collect_reply
-from runner.chat.sorting import ReplySorter
 from runner.chat.stops import ReplyStops
 from runner.chat.tools import Toolset
 from runner.generation import Engine, Options, Piece, Stats
@@ -35,7 +35,7 @@ class Turn:
     prompt_ids: list[int]
     pictures: Sequence["LaidOut"]
     options: Options
-    second_try: Options | None  # if the reply only repeats calls that were answered
+    retry: Options | None  # if the reply only repeats calls that were answered
     end_of_turn: str | None  # the template's marker
     toolset: Toolset
     syntax: type[CallSyntax]
@@ -43,21 +43,21 @@ class Turn:
     markers: ReasoningMarkers
     starts_in_reasoning: bool  # the prompt ends between them
     may_reason: bool
-    lead_in: str  # what the model writes before its answer, and the template writes itself in a later turn
+    answer_prefix: str  # what the model writes before its answer, and the template writes itself in a later turn
     reasoning_tokens: float
     make_room: MakeRoom | None
     notices: tuple[str, ...]
 
     def stream(self, cancelled: Cancelled = None) -> Relay[ChatPiece]:
         """The model is asked at once, so that turns which are opened together run together."""
-        reply = _Runs(self, cancelled)
+        reply = _ReplyRuns(self, cancelled)
         return Relay(reply.run, reply.pieces())
 
     def complete(self) -> ChatResult:
         return collect_reply(self.prompt_ids, self.stream())
 
 
-class _Runs:
+class _ReplyRuns:
     """The runs of the model that make one reply."""
 
     def __init__(self, turn: Turn, cancelled: Cancelled) -> None:
@@ -76,10 +76,10 @@ class _Runs:
                         self._written.append(piece.token_id)
                     if piece.finish_reason:
                         break
-                    yield self._sorter.sort(piece)
-            last = self._sorter.sort(self._end_run(piece))
-            if last.finish_reason == "stop" and self._sorter.only_repeated:
-                last = self._try_again(last)
+                    yield self._parser.parse(piece)
+            last = self._parser.parse(self._end_run(piece))
+            if last.finish_reason == "stop" and self._parser.only_repeated:
+                last = self._retry(last)
             yield last
             if last.finish_reason:
                 return
@@ -94,20 +94,24 @@ class _Runs:
         turn, self._options = self._turn, options
         self._written: list[int] = []
         # A template that was made for another vocabulary spells its marker out.
-        spelt_marker = None if self._stop_ids or options.constrained else turn.end_of_turn
+        marker_text = None if self._stop_ids or options.constrained else turn.end_of_turn
         reasons_first = turn.starts_in_reasoning and options.constrained  # freely: only the answer is constrained
-        self._stops = ReplyStops(options.stop, spelt_marker, self._thoughts(), turn.reasoning_tokens, reasons_first)
-        self._sorter = ReplySorter(self._thoughts(), turn.syntax, toolset, turn.answer_schema, notices, turn.lead_in)
+        self._stops = ReplyStops(
+            options.stop, marker_text, self._new_reasoning_parser(), turn.reasoning_tokens, reasons_first
+        )
+        self._parser = ReplyParser(
+            self._new_reasoning_parser(), turn.syntax, toolset, turn.answer_schema, notices, turn.answer_prefix
+        )
         if reasons_first:
             turn.engine.check_constraint(options)  # now, rather than after the reasoning
             options = replace(options, json_schema=None, regex=None, grammar=None)
         self.run = self._start(options)
 
-    def _try_again(self, last: ChatPiece) -> ChatPiece:
-        assert self._turn.second_try
+    def _retry(self, last: ChatPiece) -> ChatPiece:
+        assert self._turn.retry
         if self._tokens_left == 0:
             return replace(last, finish_reason="length")
-        self._begin(self._turn.second_try, replace(self._turn.toolset, answered=frozenset()), ())
+        self._begin(self._turn.retry, replace(self._turn.toolset, answered=frozenset()), ())
         return replace(last, finish_reason=None, stats=None)
 
     @property
@@ -115,7 +119,7 @@ class _Runs:
         limit = self._turn.options.max_tokens
         return limit - self._stats.generated_tokens if limit and self._stats else limit
 
-    def _thoughts(self) -> ReasoningParser | None:
+    def _new_reasoning_parser(self) -> ReasoningParser | None:
         return ReasoningParser(self._turn.starts_in_reasoning, self._turn.markers) if self._turn.may_reason else None
 
     def _start(self, options: Options) -> Stream[Piece] | Relay[Piece]:
@@ -158,7 +162,7 @@ class _Runs:
         if shorter:
             prompt, notice = shorter
             self._set_prompt(prompt.ids, prompt.pictures)
-            self._sorter.notices.append(notice)
+            self._parser.notices.append(notice)
         return shorter is not None
 
 

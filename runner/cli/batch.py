@@ -60,19 +60,19 @@ def command(
     from runner.batch.lines import read_requests
     from runner.batch.results import ResultFile, open_results
 
-    settings = _fingerprint(model, sampling | loading | flags)
+    job_hash = _job_hash(model, sampling | loading | flags)
     with ExitStack() as stack:
         requests = stack.enter_context(closing(LineSource(source, output)))
         lines, total = requests.read(read_requests, 'one request on each line, such as {"prompt": "Hello"}')
         piped = nullcontext(ResultFile(sys.stdout.buffer, "The output", can_resume=False))
         results = stack.enter_context(piped if output == "-" else open_results(Path(output)))
         tally = _Tally(total)
-        for result in results.resume(lines, settings):
+        for result in results.resume(lines, job_hash):
             tally.count(result)
         if (first := next(lines, None)) is not None:
             served = _serve(stack, model, sampling, loading, flags)
             stack.enter_context(exit_on_interrupt())
-            new = run_lines(chain([first], lines), served, flags["raw"] or served.chat.template is None, settings)
+            new = run_lines(chain([first], lines), served, flags["raw"] or served.chat.template is None, job_hash)
             with logging_to_stderr(), closing(new):
                 for result in tally.watching(new):
                     results.add(result)
@@ -98,7 +98,7 @@ def _serve(
     return ServedModel(engine=engine, chat=chat, name=model_name(model), think=think, system=system, defaults=sampling)
 
 
-def _fingerprint(model: str, flags: dict[str, Any]) -> str:
+def _job_hash(model: str, flags: dict[str, Any]) -> str:
     """Of all that the command line says about the replies."""
     given = {name: value for name, value in flags.items() if name not in _SPEED_ONLY and value not in (None, [])}
     named = os.path.realpath(model) if os.path.exists(model) else model

@@ -23,8 +23,8 @@ from runner.runtime.native import kernel_choice
 class _Counts(click.ParamType):
     name = "N[,N...]"
 
-    def __init__(self, least: int) -> None:
-        self._one = click.IntRange(min=least)
+    def __init__(self, minimum: int) -> None:
+        self._one = click.IntRange(min=minimum)
 
     def convert(self, value: Any, parameter: click.Parameter | None, ctx: click.Context | None) -> list[int]:
         return [self._one.convert(part, parameter, ctx) for part in value.split(",")]

@@ -8,7 +8,7 @@ import click
 from runner import cache
 from runner.cli.output import one_line
 from runner.sizes import spell_bytes
-from runner.sources.inventory import Item, items
+from runner.sources.inventory import CachedItem, items
 
 
 @click.group(invoke_without_command=True)
@@ -58,7 +58,7 @@ def clear(model: str | None) -> None:
         click.echo("An export that is running now was left alone.", err=True)
 
 
-def _fields(item: Item) -> dict[str, object]:
+def _fields(item: CachedItem) -> dict[str, object]:
     return {
         "kind": item.kind,
         "model": item.model,
@@ -70,7 +70,7 @@ def _fields(item: Item) -> dict[str, object]:
     }
 
 
-def _row(item: Item) -> list[str]:
+def _row(item: CachedItem) -> list[str]:
     recipe = [item.quant or "", str(item.context or "")]
     used = f"{datetime.fromtimestamp(item.entry.last_used):%Y-%m-%d %H:%M}"
     return [item.kind, *recipe, spell_bytes(item.entry.size), used, one_line(click.format_filename(item.model or ""))]

@@ -52,7 +52,7 @@ def command(
                 return
             try:
                 if found:
-                    conversation.obey(found[1] or found[3], found[2] or found[4] or "")
+                    conversation.run_command(found[1] or found[3], found[2] or found[4] or "")
                 else:
                     conversation.answer(text)
             except (InputError, ReplyError) as error:

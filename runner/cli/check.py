@@ -16,7 +16,7 @@ from runner.corpus import read_corpus
 from runner.device.app import App, rewrite_settings
 from runner.device.checks import all_verdicts
 from runner.device.tokenizer_folder import write_device_folder
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.installation import require_full
 from runner.program.format import embeds
 from runner.sizes import parse_bytes
@@ -49,7 +49,7 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
     if flags["reference"] not in (None, model):  # MODEL is an export then, and the adapter is the reference
         loading["base"] = None
     with terminal_progress() as progress:
-        subject = Subject.find(model, progress=progress, **loading)
+        subject = InspectedModel.find(model, progress=progress, **loading)
     notify(*subject.notices)
     report: dict[str, Any] = {"model": str(subject.program.path), "tokenizer": str(subject.vocabulary.file)}
     if embeds(subject.program):
@@ -69,7 +69,7 @@ def command(model: str, loading: dict[str, Any], as_json: bool, **flags: Any) ->
         _conclude(all_verdicts(app, desktop, flags["memory"]), report, as_json)
 
 
-def _embedding_verdicts(subject: Subject, comparing: CheckSettings, flags: dict[str, Any]) -> Checks:
+def _embedding_verdicts(subject: InspectedModel, comparing: CheckSettings, flags: dict[str, Any]) -> Checks:
     from runner.device.embedding import device_verdicts
     from runner.validation.embedding_checks import EmbeddingChecker
 

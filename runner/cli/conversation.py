@@ -55,12 +55,14 @@ class Conversation:
 
     def answer(self, text: str) -> None:
         asked = [*self._messages, user_message(text, self._pictures)]
-        told = self._last.notices if self._last else ()  # the same turns are left out for a while, and once is enough
+        already_shown = (
+            self._last.notices if self._last else ()
+        )  # the same turns are left out for a while, and once is enough
         with _catching_ctrl_c() as interrupted, keys_held_back():
             turn = self._chat.prepare(asked, self._options, chat_template_kwargs=template_arguments(not self._think))
             with closing(turn.stream(interrupted.is_set)) as pieces:
                 writer = answer_writer(markdown=sys.stdout.isatty() and not self._options.constrained)
-                reply = collect_reply(turn.prompt_ids, show(pieces, writer, told))
+                reply = collect_reply(turn.prompt_ids, show(pieces, writer, already_shown))
         self._last = reply
         report_ending(self._engine, self._options, reply.finish_reason, reply.stats)
         if sys.stdout.isatty():
@@ -68,7 +70,7 @@ class Conversation:
         if reply.text or reply.finish_reason != "cancelled":
             self._messages, self._pictures = [*asked, reply.message], []
 
-    def obey(self, name: str, argument: str) -> None:
+    def run_command(self, name: str, argument: str) -> None:
         match name:
             case "help" | "?":
                 write(_HELP)

@@ -58,13 +58,13 @@ def command(model: str, source: str, output: str, loading: dict[str, Any], **fla
         lines, total = texts.read(parse, "one text on each line")
         embedder = stack.enter_context(closing(open_embedding_model(model, loading)))
         style = embedder.style(*(flags[key] for key in ("prompt", "prompt_name", "dimensions", "normalize")))
-        job = _Job(embedder, style, texts.name, truncate=not flags["no_truncate"])
+        run = _EmbeddingRun(embedder, style, texts.name, truncate=not flags["no_truncate"])
         with line_progress(total) as advance:
-            (write_npy if is_array else write_json_lines)(target, job.blocks(lines, advance))
-    notify(*job.notices(is_array))
+            (write_npy if is_array else write_json_lines)(target, run.blocks(lines, advance))
+    notify(*run.notices(is_array))
 
 
-class _Job:
+class _EmbeddingRun:
     """Keeps each vector with its line, and counts what the user should hear of."""
 
     def __init__(self, embedder: Embedder, style: Style, name: str, truncate: bool) -> None:

@@ -12,7 +12,7 @@ from runner.files import read_text
 
 _BOOLEANS = dict.fromkeys(("1", "t", "true", "y", "yes"), True) | dict.fromkeys(("0", "f", "false", "n", "no"), False)
 _BUILT_IN = ("flagfile", "fromenv", "tryfromenv", "undefok")
-_MOST_INCLUDES = 100  # flag files and variables may name others, and so themselves
+_MAX_INCLUDES = 100  # flag files and variables may name others, and so themselves
 
 
 def int32(text: str) -> int:
@@ -34,7 +34,7 @@ def parse(args: Sequence[str], flags: Iterable[click.Option]) -> dict[str, Any]:
     parser = _Parser(flags)
     parser.read(args)
     for name in parser.unknown:
-        if not {name, name.removeprefix("no")} & parser.excused:
+        if not {name, name.removeprefix("no")} & parser.may_be_unknown:
             raise InputError(f"There is no flag --{name}.{parser.suggestion(name)} --helpfull lists the flags.")
     return {name: _convert(parser.flags[name], texts) for name, texts in parser.texts.items()}
 
@@ -44,7 +44,7 @@ class _Parser:
         self.flags = {str(flag.name): flag for flag in flags}
         self.texts: dict[str, list[str]] = {}
         self.unknown: list[str] = []
-        self.excused: set[str] = set()
+        self.may_be_unknown: set[str] = set()
         self._includes = 0
 
     def read(self, args: Sequence[str]) -> None:
@@ -82,14 +82,14 @@ class _Parser:
             return
         for item in filter(None, text.split(",")):
             if name == "undefok":
-                self.excused.add(item.replace("-", "_"))
+                self.may_be_unknown.add(item.replace("-", "_"))
             else:
                 self._include(name, item)
 
     def _include(self, kind: str, item: str) -> None:
         self._includes += 1
-        if self._includes > _MOST_INCLUDES:
-            raise InputError(f"--{kind}={item} is included more than {_MOST_INCLUDES} times. Does it name itself?")
+        if self._includes > _MAX_INCLUDES:
+            raise InputError(f"--{kind}={item} is included more than {_MAX_INCLUDES} times. Does it name itself?")
         if kind == "flagfile":
             if "\0" in (text := read_text(item)):
                 raise InputError(f"{item} has NUL bytes, so it is no flag file. Write one --flag=value on each line.")

@@ -11,7 +11,7 @@ from runner.cli.output import notify
 from runner.errors import InputError
 from runner.files import as_lines, decode, parse_object, read_bytes, read_stream
 
-_PATIENCE_SECONDS = 2.0
+_NOTICE_AFTER_SECONDS = 2.0
 _Item = TypeVar("_Item")
 
 
@@ -23,7 +23,7 @@ def argument_text(text: str, name: str = "The prompt") -> str:
 def piped_text(name: str) -> str:
     """All of stdin. Under ssh or a service it may be open with nothing to come, so a long wait is explained."""
     notice = "Waiting for the input on stdin to end. If none is meant to come, run this with </dev/null."
-    timer = threading.Timer(_PATIENCE_SECONDS, notify, [notice])
+    timer = threading.Timer(_NOTICE_AFTER_SECONDS, notify, [notice])
     timer.start()
     try:
         return read_stream(sys.stdin.buffer, name)

@@ -24,7 +24,7 @@ from runner.device.memory import estimate_memory
 from runner.errors import InputError
 from runner.inspection.delegates import DelegateSurvey
 from runner.inspection.describe import describe
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import SAMPLE_QUESTION
 from runner.program.file_schemas import XNNPACK_BACKEND
 from runner.program.format import embeds
@@ -54,7 +54,7 @@ def command(model: str, android: bool, as_json: bool, loading: dict[str, Any], *
         raise click.UsageError("inspect runs nothing, so leave --runtime out.")
     messages = _messages(flags["chat"], flags["system"], flags["prompt"])
     with terminal_progress() as progress:
-        subject = Subject.find(model, progress=progress, **loading)
+        subject = InspectedModel.find(model, progress=progress, **loading)
         app = App.of(subject, flags["device_tokenizer"], flags["target"], progress) if android else None
     if loading["tokenizer"]:
         _ = subject.vocabulary  # a .pte may come without a tokenizer, but one that is named has to load
@@ -136,10 +136,10 @@ def _embedding_rows(pipeline: dict[str, Any]) -> _Rows:
 
 
 def _signature(name: str, method: dict[str, Any]) -> str:
-    def spell(spec: dict[str, Any] | None) -> str:
+    def describe_each(spec: dict[str, Any] | None) -> str:
         return f"{spec['dtype']} {'up to ' * spec['dynamic']}{list(spec['shape'])}" if spec else "a non-tensor"
 
-    inputs, outputs = (", ".join(map(spell, method[side])) for side in ("inputs", "outputs"))
+    inputs, outputs = (", ".join(map(describe_each, method[side])) for side in ("inputs", "outputs"))
     return textwrap.fill(f"{name}({inputs}) -> {outputs}", _TEXT_WIDTH, subsequent_indent="  ", max_lines=3)
 
 
@@ -152,11 +152,11 @@ def _operators(operators: dict[str, list[str]]) -> str:
 
 
 def _stop_ids(found: dict[str, Any]) -> str:
-    def spell(ids: list[int]) -> str:
+    def describe_each(ids: list[int]) -> str:
         return ", ".join(f"{token} {found['names'].get(token) or ''}".strip() for token in ids) or "none"
 
-    beside = "no tokenizer was read" if found["tokenizer"] is None else spell(found["tokenizer"])
-    return f"in the file: {spell(found['model'])}\nwith the tokenizer: {beside}"
+    beside = "no tokenizer was read" if found["tokenizer"] is None else describe_each(found["tokenizer"])
+    return f"in the file: {describe_each(found['model'])}\nwith the tokenizer: {beside}"
 
 
 def _android_rows(settings: dict[str, Any]) -> _Rows:

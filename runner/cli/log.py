@@ -13,8 +13,8 @@ _MAX_WAITING = 1000
 _STDERR = 2
 
 
-class _Lines(logging.Handler):
-    """A thread writes them, and they are dropped if too many wait: a pipe that nobody reads must not stop a server."""
+class _StderrHandler(logging.Handler):
+    """A thread writes the lines, dropping them if too many wait: a pipe that nobody reads must not stop a server."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,12 +39,12 @@ class _Lines(logging.Handler):
 
 @contextmanager
 def logging_to_stderr() -> Iterator[None]:
-    logger, lines = logging.getLogger("runner"), _Lines()
-    logger.addHandler(lines)
+    logger, handler = logging.getLogger("runner"), _StderrHandler()
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         yield
     finally:
         logger.setLevel(logging.NOTSET)
-        logger.removeHandler(lines)
-        lines.finish()
+        logger.removeHandler(handler)
+        handler.finish()

@@ -99,10 +99,10 @@ def show(pieces: Iterable["ChatPiece"], answer: AnswerWriter, known: Iterable[st
                 notify(*notices)
             if piece.reasoning:
                 in_reasoning = True
-                _write_aside(piece.reasoning)
+                _write_reasoning(piece.reasoning)
             if in_reasoning and (piece.text or piece.finish_reason):
                 in_reasoning = False
-                _write_aside("\n\n")
+                _write_reasoning("\n\n")
             answer.write(piece.text)
             if piece.finish_reason:
                 answer.close()
@@ -110,6 +110,6 @@ def show(pieces: Iterable["ChatPiece"], answer: AnswerWriter, known: Iterable[st
             yield piece
 
 
-def _write_aside(text: str) -> None:
+def _write_reasoning(text: str) -> None:
     dim = takes_colour(sys.stderr)
     print(click.style(visible(text), dim=True) if dim else visible(text), end="", file=sys.stderr, flush=True)

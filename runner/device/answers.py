@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from runner.device.differences import quoted
-from runner.device.runs.llama_main_output import Output
-from runner.inspection.subject import Subject
+from runner.device.runs.llama_main_output import RunOutput
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import RunnerPrompt
 from runner.validation.agreement import GreedyChoice
 from tokenizer import Tokenizer
@@ -16,7 +16,9 @@ class Agreement:
     detail: str
 
 
-def compare_answers(subject: Subject, prompt: RunnerPrompt, steps: list[GreedyChoice], output: Output) -> Agreement:
+def compare_answers(
+    subject: InspectedModel, prompt: RunnerPrompt, steps: list[GreedyChoice], output: RunOutput
+) -> Agreement:
     if output.prompt_tokens != len(prompt.ids):
         counts = f"{output.prompt_tokens} tokens, and the desktop {len(prompt.ids)}"
         return Agreement(False, f"its tokenizer makes the prompt {counts}")
@@ -36,7 +38,7 @@ def compare_answers(subject: Subject, prompt: RunnerPrompt, steps: list[GreedyCh
             return Agreement(False, f"from token {count + 1} it says {quoted(theirs)}, and the desktop {quoted(ours)}")
         rest = after
     if output.new_tokens > len(steps) > 1:  # the C++ runner never stops at the first token, whatever it is
-        return Agreement(False, f"it does not stop at {subject.vocabulary.spell(steps[-1].token)}")
+        return Agreement(False, f"it does not stop at {subject.vocabulary.describe_token(steps[-1].token)}")
     return Agreement(True, f"the same {len(steps)} tokens")
 
 

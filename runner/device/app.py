@@ -16,7 +16,7 @@ from runner.device.releases import (
 )
 from runner.device.tokenizer_folder import DEVICE_FOLDER, TOKENIZER_FILE, RewriteSettings, write_device_folder
 from runner.errors import InputError
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import RunnerPrompt
 from runner.program.format import embeds
 from runner.sequences.convention import declared_ids
@@ -31,14 +31,14 @@ from tokenizer.wrong_files import opening_text
 class App:
     """`release` is the ExecuTorch that it is built on, if the user named one."""
 
-    subject: Subject
+    subject: InspectedModel
     tokenizer: Path
     release: Release | None = None
 
     @classmethod
     def of(
         cls,
-        subject: Subject,
+        subject: InspectedModel,
         tokenizer: Path | None = None,
         release: Release | None = None,
         progress: Progress | None = None,
@@ -73,13 +73,13 @@ class App:
         return [*model_needs(self.subject.running_methods), *several, *_needs_of_file(self.tokenizer)]
 
 
-def rewrite_settings(subject: Subject, release: Release | None, assume_nfc: bool = False) -> RewriteSettings:
+def rewrite_settings(subject: InspectedModel, release: Release | None, assume_nfc: bool = False) -> RewriteSettings:
     return RewriteSettings(
         release=release, needs_eos=not declared_ids(subject.program, "get_eos_ids"), assume_nfc=assume_nfc
     )
 
 
-def _default_tokenizer(subject: Subject, release: Release | None, progress: Progress | None) -> Path:
+def _default_tokenizer(subject: InspectedModel, release: Release | None, progress: Progress | None) -> Path:
     """That of `llama-main export` if there is one, or else the original file."""
     if embeds(subject.program):
         return subject.vocabulary.file

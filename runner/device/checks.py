@@ -10,9 +10,9 @@ from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.device.differences import compare_tokenizers, quoted
 from runner.device.memory import check_memory
 from runner.device.releases import NEWEST, Need, lacking, oldest_with
-from runner.device.runs.llama_main_output import Output, RunFailure
+from runner.device.runs.llama_main_output import RunFailure, RunOutput
 from runner.device.runs.targets import run_as_app, run_on_picture
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import SAMPLE_QUESTION, RunnerPrompt
 from runner.sequences.convention import declared_ids
 from runner.validation.check import Checker
@@ -35,14 +35,14 @@ def all_verdicts(app: App, desktop: Checker, memory: int | None) -> Checks:
         yield "memory", check_memory(subject, memory)
         try:
             yield "device tokenizer", Verdict("pass", f"it loads {device.path}", data={"eos_id": device.eos_id})
-            yield "device ids", encoding(subject, device)
-            yield "device text", decoding(subject, device)
-            yield "device bos", device_bos(subject, device)
-            yield "device stop", stopping(subject, device)
+            yield "device ids", check_encoding(subject, device)
+            yield "device text", check_decoding(subject, device)
+            yield "device bos", check_device_bos(subject, device)
+            yield "device stop", check_stopping(subject, device)
         except DeviceTokenizerError as error:
             yield "device tokenizer", Verdict("fail", str(error), FIX)
             return
-    yield "device release", release(app, app.needs())
+    yield "device release", check_release(app, app.needs())
     if not desktop.answer:
         return
     if subject.method not in (None, "forward") or len(subject.data_paths) > 1:
@@ -53,7 +53,7 @@ def all_verdicts(app: App, desktop: Checker, memory: int | None) -> Checks:
         yield "device picture", _picture(app, desktop.picture)
 
 
-def release(app: App, needs: list[Need]) -> Verdict:
+def check_release(app: App, needs: list[Need]) -> Verdict:
     """The other checks run the newest release. This one reads the table of what the older ones lack."""
     oldest = oldest_with(needs)
     data = {"oldest": str(oldest), "needs": [asdict(need) | {"since": str(need.since)} for need in needs]}
@@ -76,7 +76,7 @@ def _listed(needs: list[Need]) -> str:
     return "; ".join(map(str, needs))
 
 
-def encoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
+def check_encoding(subject: InspectedModel, device: DeviceTokenizer) -> Verdict:
     vocabulary = subject.vocabulary
     found = compare_tokenizers(vocabulary.tokenizer, device, [vocabulary.question(SAMPLE_QUESTION).text])
     if found.everyday:
@@ -87,14 +87,14 @@ def encoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
     return Verdict("pass", f"the same ids on {found.tried} texts", data=asdict(found))
 
 
-def prompt_ids(prompt: RunnerPrompt, device: DeviceTokenizer) -> Verdict:
+def check_prompt_ids(prompt: RunnerPrompt, device: DeviceTokenizer) -> Verdict:
     (ids,) = device.encode([prompt.text], prompt.num_bos)
     if ids != prompt.ids:
         return Verdict("fail", "it gives other ids for this very prompt", "Take any rare text out of the messages.")
     return Verdict("pass", f"the same {len(prompt.ids)} ids")
 
 
-def decoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
+def check_decoding(subject: InspectedModel, device: DeviceTokenizer) -> Verdict:
     tokenizer = subject.vocabulary.tokenizer
     ids = tokenizer.encode(_DECODED, False)
     ours, theirs = b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace"), device.decode(ids)
@@ -103,22 +103,24 @@ def decoding(subject: Subject, device: DeviceTokenizer) -> Verdict:
     return Verdict("pass", "a token at a time, it prints the same text")
 
 
-def device_bos(subject: Subject, device: DeviceTokenizer) -> Verdict:
+def check_device_bos(subject: InspectedModel, device: DeviceTokenizer) -> Verdict:
     prompt = subject.vocabulary.raw_prompt("a")
     if not prompt.num_bos:
         return Verdict("pass", "none is needed: pass numBos 0")
     (ids,) = device.encode([prompt.text], prompt.num_bos)
     if (ids or [])[: prompt.num_bos] != prompt.ids[: prompt.num_bos]:
-        return Verdict("fail", f"numBos {prompt.num_bos} does not add {subject.vocabulary.spell(prompt.ids[0])}", FIX)
+        return Verdict(
+            "fail", f"numBos {prompt.num_bos} does not add {subject.vocabulary.describe_token(prompt.ids[0])}", FIX
+        )
     return Verdict("pass", f"pass numBos {prompt.num_bos} with a raw prompt, and 0 with a chat template's")
 
 
-def stopping(subject: Subject, device: DeviceTokenizer) -> Verdict:
+def check_stopping(subject: InspectedModel, device: DeviceTokenizer) -> Verdict:
     """The runner reads get_eos_ids, or else takes its tokenizer's one EOS."""
-    spell, end = subject.vocabulary.spell, subject.vocabulary.answer_end_id
+    describe_token, end = subject.vocabulary.describe_token, subject.vocabulary.answer_end_id
     declared = declared_ids(subject.program, "get_eos_ids")
     stops = declared or [device.eos_id]
-    detail = f"it stops at {', '.join(map(spell, stops))}"
+    detail = f"it stops at {', '.join(map(describe_token, stops))}"
     if end in stops or (end is None and declared):
         return Verdict("pass", detail, data={"stop_ids": stops})
     if end is None:
@@ -127,7 +129,10 @@ def stopping(subject: Subject, device: DeviceTokenizer) -> Verdict:
     in_model = f"Add {end} to get_eos_ids (for `llama-main export`, to eos_token_id in generation_config.json)."
     remedy = f"{in_model} Then export again." if declared else FIX
     return Verdict(
-        "fail", f"{detail}, so it runs past an answer, which ends with {spell(end)}", remedy, {"stop_ids": stops}
+        "fail",
+        f"{detail}, so it runs past an answer, which ends with {describe_token(end)}",
+        remedy,
+        {"stop_ids": stops},
     )
 
 
@@ -155,7 +160,7 @@ def _picture(app: App, sample: "PictureSample") -> Verdict:
     return replace(verdict, detail=f"in MultimodalRunner, with {len(sample.tiles)} tiles: {verdict.detail}")
 
 
-def _answer(subject: Subject, desktop: "Checker | PictureSample", output: Output) -> Verdict:
+def _answer(subject: InspectedModel, desktop: "Checker | PictureSample", output: RunOutput) -> Verdict:
     found = compare_answers(subject, desktop.prompt, desktop.answer, output)
     if not found.agrees:
         return Verdict(
@@ -165,7 +170,7 @@ def _answer(subject: Subject, desktop: "Checker | PictureSample", output: Output
     return Verdict("pass", found.detail + stopped, data={"text": output.text.decode(errors="replace")})
 
 
-def _prompt_of(subject: Subject, length: int) -> RunnerPrompt:
+def _prompt_of(subject: InspectedModel, length: int) -> RunnerPrompt:
     """Prose of at most this many tokens, and within a word of it."""
     tokenizer = subject.vocabulary.tokenizer
     ids = tokenizer.encode(" ".join([PROSE] * (length // 20 + 1)), False)

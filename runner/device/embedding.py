@@ -4,12 +4,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from runner.device.app import App
-from runner.device.checks import encoding, release
+from runner.device.checks import check_encoding, check_release
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.device.memory import check_memory
 from runner.device.releases import model_needs, oldest_with
 from runner.embedding.embedder import markers
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.program.format import ENCODER_METADATA
 from runner.program.pipeline import Pipeline
 from runner.validation.verdicts import Checks, Verdict
@@ -66,15 +66,15 @@ def device_verdicts(app: App, memory: int | None) -> Checks:
     fit = check_memory(subject, memory)
     yield "memory", replace(fit, remedy=fit.remedy and "Use a smaller model, fewer bits or a shorter --context.")
     yield "device tokenizer", _tokenizer(subject, app)
-    needs = release(app, model_needs([subject.program.methods["forward"]]))
+    needs = check_release(app, model_needs([subject.program.methods["forward"]]))
     yield "device release", replace(needs, detail=needs.detail.replace("and the tokenizer are", "is"))
 
 
-def _tokenizer(subject: Subject, app: App) -> Verdict:
+def _tokenizer(subject: InspectedModel, app: App) -> Verdict:
     """An app that calls the methods itself is free to use another tokenizer, so this only warns."""
     try:
         with DeviceTokenizer(app.tokenizer) as device:
-            found = encoding(subject, device)
+            found = check_encoding(subject, device)
     except DeviceTokenizerError as error:
         return Verdict("warn", str(error), _OTHER_TOKENIZER)
     return found if found.status == "pass" else replace(found, status="warn", remedy=_OTHER_TOKENIZER)

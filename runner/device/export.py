@@ -12,7 +12,7 @@ from runner.errors import InputError, ModelError, RunnerError
 from runner.exporter import Recipe
 from runner.exporter.budget import Budget
 from runner.exporter.file_names import PROGRAM
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import ChatVocabulary
 from runner.program import read_program
 from runner.program.format import NOTES_METADATA, embeds
@@ -90,7 +90,7 @@ def export_for_app(
     notices: list[str] = []
 
     def finish(stage: Path) -> None:
-        subject = Subject(read_program(stage / PROGRAM), stage)
+        subject = InspectedModel(read_program(stage / PROGRAM), stage)
         notices.extend(subject.program.metadata.get(NOTES_METADATA, ()))
         notices.extend(_confirm_operators(subject, target))
         if memory is not None:
@@ -112,7 +112,7 @@ def _limit(memory: object) -> int:
         raise InputError(f'memory is {memory!r}, but must be a number of bytes or an amount such as "1.5G".') from None
 
 
-def _confirm_fit(subject: Subject, limit: int) -> str:
+def _confirm_fit(subject: InspectedModel, limit: int) -> str:
     """The config settled the cache, but a fine-tune's tensors can be larger than its config says."""
     verdict = check_memory(subject, limit)
     if verdict.status == "fail":
@@ -120,7 +120,7 @@ def _confirm_fit(subject: Subject, limit: int) -> str:
     return f"It takes {verdict.detail}."
 
 
-def _confirm_operators(subject: Subject, release: Release | None) -> list[str]:
+def _confirm_operators(subject: InspectedModel, release: Release | None) -> list[str]:
     needs = model_needs(subject.running_methods)
     if release and (missing := lacking(needs, release)):
         raise ModelError(

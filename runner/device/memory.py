@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 from runner.errors import ModelError
 from runner.exporter.memory import CacheChoice, Footprint, runner_bytes
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.sequences.convention import declared_ids
 from runner.sizes import spell_bytes
 from runner.validation.verdicts import Verdict
@@ -32,7 +32,7 @@ class Estimate:
         return f"about {total} on the stock runtime (weights {weights}, {cache} {planned}, the rest {loading})"
 
 
-def estimate_memory(subject: Subject) -> Estimate:
+def estimate_memory(subject: InspectedModel) -> Estimate:
     """For our own export, the very numbers that `export --memory` worked out from its config."""
     program = subject.program
     if footprint := Footprint.read(program):
@@ -46,7 +46,7 @@ def estimate_memory(subject: Subject) -> Estimate:
     return Estimate(weights, planned, max(segments, default=0) + runner_bytes(_vocab_size(subject)))
 
 
-def check_memory(subject: Subject, limit: int | None) -> Verdict:
+def check_memory(subject: InspectedModel, limit: int | None) -> Verdict:
     needs = estimate_memory(subject)
     if limit is None:
         return Verdict("skip", f"{needs}; --memory sets a limit", data=needs.data())
@@ -63,7 +63,7 @@ def check_memory(subject: Subject, limit: int | None) -> Verdict:
     return Verdict("fail", detail, remedy, needs.data())
 
 
-def _vocab_size(subject: Subject) -> int:
+def _vocab_size(subject: InspectedModel) -> int:
     try:
         return subject.convention.step.vocab_size
     except ModelError:

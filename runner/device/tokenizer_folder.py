@@ -102,7 +102,7 @@ def rewrite_for(vocabulary: ChatVocabulary, settings: RewriteSettings) -> tuple[
     # those releases may be meant, another of the model's end markers will do if its name needs no change.
     spares_oldest = not may_rename or (settings.release is None and not settings.needs_eos)
     if spares_oldest and not holds_word(eos, EOS_WORDS):
-        markers = (names.get(token) for token in sorted({*tokenizer.stop_ids, *_texts_ends(names)}))
+        markers = (names.get(token) for token in sorted({*tokenizer.stop_ids, *_end_of_text_ids(names)}))
         eos = next((name for name in markers if holds_word(name, EOS_WORDS)), eos)
     try:
         result = rewrite(spec, bos, eos, assume_nfc=settings.assume_nfc, may_rename=may_rename)
@@ -118,7 +118,7 @@ def _as_json(contents: Any) -> bytes:
         return json.dumps(contents).encode()
 
 
-def _texts_ends(names: dict[int, str]) -> list[int]:
+def _end_of_text_ids(names: dict[int, str]) -> list[int]:
     """A chat model's config files often leave out the token that ended a text in its base."""
     return [token for token, name in names.items() if name in ("<|end_of_text|>", "<|endoftext|>")]
 

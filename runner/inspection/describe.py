@@ -7,8 +7,8 @@ from typing import Any
 
 from runner.errors import ModelError
 from runner.inspection.delegates import survey_delegates
+from runner.inspection.model import InspectedModel
 from runner.inspection.quantization import quantization
-from runner.inspection.subject import Subject
 from runner.installation import is_full
 from runner.program import Method, Program, TensorSpec
 from runner.program.file_schemas import XNNPACK_BACKEND
@@ -28,7 +28,7 @@ _EXPORTERS = {
 }
 
 
-def describe(subject: Subject) -> dict[str, Any]:
+def describe(subject: InspectedModel) -> dict[str, Any]:
     """Plain data. `generation` is None, and `problem` says why, for a file that no generate loop of ours can drive."""
     program = subject.program
     embedding = asdict(Pipeline.read(program)) if embeds(program) else None
@@ -98,7 +98,7 @@ def _operators(program: Program) -> dict[str, list[str]]:
     return {name: [runtime for runtime, names in runtimes.items() if name in names] for name in needed}
 
 
-def _stop_ids(subject: Subject) -> dict[str, Any]:
+def _stop_ids(subject: InspectedModel) -> dict[str, Any]:
     found: dict[str, Any] = {"model": subject.declared_stop_ids, "tokenizer": None, "names": {}}
     with suppress(ModelError):  # a .pte may come without its tokenizer
         tokenizer = subject.vocabulary.tokenizer

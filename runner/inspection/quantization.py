@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 
 _WEIGHT_TYPES = {
     "qbint4": "4-bit in groups",
@@ -21,7 +21,7 @@ _QUANTIZED_OPERATORS = {
 }
 
 
-def quantization(subject: Subject) -> list[str]:
+def quantization(subject: InspectedModel) -> list[str]:
     """Only XNNPACK's delegates and the operator list show it: other backends keep theirs in opaque blobs."""
     methods = subject.running_methods
     counts = sum((method.delegate_weights() for method in methods), Counter())
@@ -36,7 +36,7 @@ def quantization(subject: Subject) -> list[str]:
     return found + list(dict.fromkeys(seen))
 
 
-def is_float32(subject: Subject) -> bool:
+def is_float32(subject: InspectedModel) -> bool:
     methods = subject.running_methods
     narrow = any(spec and spec.dtype != "float32" for method in methods for spec in method.outputs)
     return not narrow and all(each.startswith("fp32") for each in quantization(subject))

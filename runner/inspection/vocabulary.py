@@ -73,7 +73,7 @@ class ChatVocabulary:
     def name_of(self, token_id: int) -> str | None:
         return self.tokenizer.id_to_token(token_id) if token_id < self.tokenizer.vocab_size else None
 
-    def spell(self, token_id: int) -> str:
+    def describe_token(self, token_id: int) -> str:
         return f"{token_id} {self.name_of(token_id) or ''}".rstrip(" ")
 
     def raw_prompt(self, text: str) -> RunnerPrompt:

@@ -54,9 +54,9 @@ def _decodable(text: str) -> str:
     root = json.loads(text)
 
     def rewrite(part: Schema) -> Schema:
-        _spell_format(part)
-        _spell_unique_items(part, resolved(part.get("items"), root))
-        _spell_property_names(part, resolved(part.get("propertyNames"), root))
+        _rewrite_format(part)
+        _rewrite_unique_items(part, resolved(part.get("items"), root))
+        _rewrite_property_names(part, resolved(part.get("propertyNames"), root))
         _loosen_patterns(part)
         _limit_numbers(part)
         return part
@@ -66,14 +66,14 @@ def _decodable(text: str) -> str:
     return json.dumps(schema | {"x-guidance": _SETTINGS | (own if isinstance(own, dict) else {})})
 
 
-def _spell_format(part: Schema) -> None:
-    spelt = _FORMATS.get(str(part.get("format")))
-    if spelt and not spelt.keys() & (part.keys() - {"format"}):
+def _rewrite_format(part: Schema) -> None:
+    equivalent = _FORMATS.get(str(part.get("format")))
+    if equivalent and not equivalent.keys() & (part.keys() - {"format"}):
         del part["format"]
-        part |= spelt
+        part |= equivalent
 
 
-def _spell_unique_items(part: Schema, item: Schema) -> None:
+def _rewrite_unique_items(part: Schema, item: Schema) -> None:
     choices = item.get("enum")
     if part.get("uniqueItems") is not True or not isinstance(choices, list) or part.keys() & {"enum", "prefixItems"}:
         return
@@ -82,7 +82,7 @@ def _spell_unique_items(part: Schema, item: Schema) -> None:
         part["enum"] = [list(each) for size in range(len(choices) + 1) for each in permutations(choices, size)]
 
 
-def _spell_property_names(part: Schema, names: Schema) -> None:
+def _rewrite_property_names(part: Schema, names: Schema) -> None:
     if not names or part.get("properties") or part.get("patternProperties"):
         return
     values = part.get("additionalProperties", True)

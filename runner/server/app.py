@@ -21,14 +21,14 @@ from runner.chat import Chat
 from runner.errors import RunnerError
 from runner.generation import Engine
 from runner.server.access import AccessControl
-from runner.server.delivery import Delivery, error_response
-from runner.server.jobs import JobQueue
+from runner.server.delivery import QueuedResponse, error_response
 from runner.server.monitoring import Metrics, Monitor
+from runner.server.queueing import RequestQueue
 
 if TYPE_CHECKING:
     from runner.api.embeddings import ServedEmbedder
 
-_EMBEDDING_JOBS = 4  # they take turns on the model, so that a question need not wait for a pile of documents
+_PARALLEL_EMBEDDINGS = 4  # they take turns on the model, so that a question need not wait for a pile of documents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +60,12 @@ class Service:
                 engine=engine, chat=chat, name=settings.model_name, think=settings.think, defaults=settings.defaults
             )
         self._started = int(time.time())
-        self.queue = JobQueue(engine.parallel if engine else 0, settings.max_waiting)
-        self._embedding_queue = JobQueue(_EMBEDDING_JOBS if embedding else 0, settings.max_waiting)
+        self.queue = RequestQueue(engine.parallel if engine else 0, settings.max_waiting)
+        self._embedding_queue = RequestQueue(_PARALLEL_EMBEDDINGS if embedding else 0, settings.max_waiting)
         self._queues = queues = self.queue, self._embedding_queue
-        self._metrics = Metrics(lambda: sum(map(JobQueue.running, queues)), lambda: sum(map(JobQueue.waiting, queues)))
+        self._metrics = Metrics(
+            lambda: sum(map(RequestQueue.running, queues)), lambda: sum(map(RequestQueue.waiting, queues))
+        )
         routes = [
             Route("/v1/chat/completions", self._generate, methods=["POST"]),
             Route("/v1/completions", self._generate, methods=["POST"]),
@@ -85,7 +87,7 @@ class Service:
         )
 
     def close(self) -> None:
-        """End every job, and wait until the models are no longer in use."""
+        """End every request, and wait until the models are no longer in use."""
         for queue in self._queues:
             queue.close()
 
@@ -96,7 +98,7 @@ class Service:
             way_out = f"Ask for {served.name}" if served else "Start the server with a language model too"
             raise _wrong_kind(f"{embedding.name} is an embedding model, and does not generate text. {way_out}")
         assert self._served
-        return Delivery(self.queue, EXCHANGES[http.scope["route"].path](self._served, body))
+        return QueuedResponse(self.queue, EXCHANGES[http.scope["route"].path](self._served, body))
 
     async def _embed(self, http: Request) -> Response:
         body = parse_body(await self._body(http), "The request's body")
@@ -104,7 +106,7 @@ class Service:
         if not embedding or body.get("model") == name != embedding.name:
             way_out = f"Ask for {embedding.name}" if embedding else "Start the server with --embedding-model too"
             raise _wrong_kind(f"{name} generates text, and is not an embedding model. {way_out}")
-        return Delivery(self._embedding_queue, embedding.exchange(body))
+        return QueuedResponse(self._embedding_queue, embedding.exchange(body))
 
     async def _report_metrics(self, http: Request) -> Response:
         return self._metrics.response()

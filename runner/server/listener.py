@@ -31,7 +31,7 @@ class Server(uvicorn.Server):
         self._service = service
         config = uvicorn.Config(
             service.app,
-            http=_impatient_protocol(service.settings.timeout_seconds),
+            http=_protocol_with_timeouts(service.settings.timeout_seconds),
             loop="asyncio",
             ws="none",
             lifespan="off",
@@ -47,8 +47,8 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _impatient_protocol(seconds: float) -> type[H11Protocol]:
-    class ImpatientProtocol(H11Protocol):
+def _protocol_with_timeouts(seconds: float) -> type[H11Protocol]:
+    class ProtocolWithTimeouts(H11Protocol):
         """uvicorn waits for ever for a request's headers, and for a client to read."""
 
         _stalled: asyncio.TimerHandle | None = None
@@ -56,17 +56,17 @@ def _impatient_protocol(seconds: float) -> type[H11Protocol]:
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
             transport.set_write_buffer_limits(0)  # so that any byte the kernel will not take counts as a stall
-            self._silent = self.loop.call_later(seconds, self._close_if_idle)
+            self._idle = self.loop.call_later(seconds, self._close_if_idle)
 
         def connection_lost(self, exc: Exception | None) -> None:
-            self._silent.cancel()
+            self._idle.cancel()
             if self._stalled:
                 self._stalled.cancel()
             super().connection_lost(exc)
 
         def on_response_complete(self) -> None:
-            self._silent.cancel()
-            self._silent = self.loop.call_later(seconds, self._close_if_idle)
+            self._idle.cancel()
+            self._idle = self.loop.call_later(seconds, self._close_if_idle)
             super().on_response_complete()
 
         def pause_writing(self) -> None:
@@ -82,4 +82,4 @@ def _impatient_protocol(seconds: float) -> type[H11Protocol]:
             if self.cycle is None or self.cycle.response_complete:
                 self.transport.close()
 
-    return ImpatientProtocol
+    return ProtocolWithTimeouts

@@ -18,41 +18,41 @@ from runner.exporter import (
 from runner.files import read_object
 from runner.sources import layout
 from runner.sources.layout import ADAPTER_CONFIG, CONFIG, Progress
-from runner.sources.places import Folder, Place, Repository, existing_path, open_repository
+from runner.sources.locations import Folder, Location, Repository, existing_path, open_repository
 
 Name = str | os.PathLike[str]
 
 
-def holds_checkpoint(place: Place) -> bool:
-    return ADAPTER_CONFIG in place.files or (
-        CONFIG in place.files and any(name.endswith((".safetensors", *WEIGHT_FILES)) for name in place.files)
+def holds_checkpoint(location: Location) -> bool:
+    return ADAPTER_CONFIG in location.files or (
+        CONFIG in location.files and any(name.endswith((".safetensors", *WEIGHT_FILES)) for name in location.files)
     )
 
 
 @dataclass
 class CheckpointSource:
-    place: Place
-    base: "CheckpointSource | None" = None  # set when `place` holds an adapter
+    location: Location
+    base: "CheckpointSource | None" = None  # set when `location` holds an adapter
 
     @classmethod
     def open(
-        cls, place: Place, progress: Progress | None, refresh: bool = False, base: Name | None = None
+        cls, location: Location, progress: Progress | None, refresh: bool = False, base: Name | None = None
     ) -> "CheckpointSource":
         """`base` takes the place of the one that an adapter names."""
-        if not holds_checkpoint(place):
-            raise ModelError(_describe_lack(place))
-        if base is not None and ADAPTER_CONFIG not in place.files:
-            raise not_an_adapter(place.name)
-        if base is None and not _is_adapter(place):
-            return cls(place)
-        if not any(name in place.files for name in ADAPTER_FILES):
-            raise ModelError(f"{place.name} has no {ADAPTER_FILES[0]}. Save the adapter with save_pretrained.")
-        return cls(place, cls(_open_base(place, base, progress, refresh)))
+        if not holds_checkpoint(location):
+            raise ModelError(_describe_lack(location))
+        if base is not None and ADAPTER_CONFIG not in location.files:
+            raise not_an_adapter(location.name)
+        if base is None and not _is_adapter(location):
+            return cls(location)
+        if not any(name in location.files for name in ADAPTER_FILES):
+            raise ModelError(f"{location.name} has no {ADAPTER_FILES[0]}. Save the adapter with save_pretrained.")
+        return cls(location, cls(_open_base(location, base, progress, refresh)))
 
     @property
     def public_name(self) -> str:
         """For files that may be shipped: a folder is named without the path to it."""
-        return self.place.name if isinstance(self.place, Repository) else self.place.folder.name
+        return self.location.name if isinstance(self.location, Repository) else self.location.folder.name
 
     @property
     def export_label(self) -> str:
@@ -60,26 +60,26 @@ class CheckpointSource:
 
     def version(self) -> str:
         """Differs whenever an export would."""
-        names = self._small_files() + [name for name in self.place.files if name.endswith(".safetensors")]
-        if isinstance(self.place, Folder):
+        names = self._small_files() + [name for name in self.location.files if name.endswith(".safetensors")]
+        if isinstance(self.location, Folder):
             # Shards may be named anything. One that is missing, or outside the folder, is the exporter's to refuse.
             names += [
-                name for name in self._weights() if name not in names and os.path.exists(self.place.folder / name)
+                name for name in self._weights() if name not in names and os.path.exists(self.location.folder / name)
             ]
-        return key_of(self.place.version(names), self.base and self.base.version())
+        return key_of(self.location.version(names), self.base and self.base.version())
 
     def config(self) -> tuple[dict[str, Any], str]:
         """config.json, and the name of the model that it belongs to. Nothing else is downloaded."""
         if self.base:
             return self.base.config()
-        self.place.fetch([CONFIG])
-        return read_object(self.place.folder / CONFIG), self.place.name
+        self.location.fetch([CONFIG])
+        return read_object(self.location.folder / CONFIG), self.location.name
 
     def embeds(self) -> bool:
         """Whether it is an embedding model. Only a few small files are downloaded."""
         config, _ = self.config()
-        self.place.fetch([CONFIG] * (not self.base) + layout.embedding_files(self.place.files))
-        return is_embedding_model([self.place.folder], config) or bool(self.base and self.base.embeds())
+        self.location.fetch([CONFIG] * (not self.base) + layout.embedding_files(self.location.files))
+        return is_embedding_model([self.location.folder], config) or bool(self.base and self.base.embeds())
 
     def fetch(self, context: int | None = None) -> None:
         """Download what an export needs; but no weights until the config is known to be one that we can export."""
@@ -88,27 +88,29 @@ class CheckpointSource:
         elif self.embeds():
             from runner.exporter.embedding_export import plan_embedding
 
-            plan_embedding(self.config()[0], self.place.folder, self.place.name, Recipe(context=context))
+            plan_embedding(self.config()[0], self.location.folder, self.location.name, Recipe(context=context))
         else:
             check_config(*self.config(), context)
-        self.place.fetch(self._small_files())
+        self.location.fetch(self._small_files())
         weights = self._weights()
-        if isinstance(self.place, Repository) and (lacking := [n for n in weights if n not in self.place.files]):
+        if isinstance(self.location, Repository) and (lacking := [n for n in weights if n not in self.location.files]):
             why = (
-                "the repository" if self.place.complete else "the files downloaded so far, and the Hub is out of reach"
+                "the repository"
+                if self.location.complete
+                else "the files downloaded so far, and the Hub is out of reach"
             )
-            raise ModelError(f"{self.place.name} needs {lacking[0]}, which is not in {why}.")
-        self.place.fetch(self._small_files() + weights)
+            raise ModelError(f"{self.location.name} needs {lacking[0]}, which is not in {why}.")
+        self.location.fetch(self._small_files() + weights)
 
     def export(self, out: Path, recipe: Recipe, progress: Progress | None) -> None:
         """Write the .pte and the tokenizer's files into an empty folder. `fetch` comes first."""
         before = self.version()
         export_checkpoint(
-            self.place.folder,
+            self.location.folder,
             out,
             quant=recipe.quant,
             context=recipe.context,
-            base=self.base.place.folder if self.base else None,
+            base=self.base.location.folder if self.base else None,
             calibrate=recipe.calibrate,
             calibration_data=recipe.calibration_data,
             kv=recipe.kv,
@@ -116,42 +118,42 @@ class CheckpointSource:
             progress=progress and (lambda done, total: progress(self.export_label, done, total)),
         )
         if self.version() != before:
-            raise ModelError(f"{self.place.name} changed while it was being exported. Try again once it is saved.")
+            raise ModelError(f"{self.location.name} changed while it was being exported. Try again once it is saved.")
 
     def remember(self) -> None:
-        self.place.remember()
+        self.location.remember()
         if self.base:
             self.base.remember()
 
     def _small_files(self) -> list[str]:
         own = [ADAPTER_CONFIG] if self.base else [self._weight_file] if self._weight_file.endswith(".json") else []
-        return own + layout.tokenizer_files(self.place.files) + layout.embedding_files(self.place.files)
+        return own + layout.tokenizer_files(self.location.files) + layout.embedding_files(self.location.files)
 
     @property
     def _weight_file(self) -> str:
         names = ADAPTER_FILES if self.base else WEIGHT_FILES
-        return next((name for name in names if name in self.place.files), names[0])
+        return next((name for name in names if name in self.location.files), names[0])
 
     def _weights(self) -> list[str]:
         if not self._weight_file.endswith(".json"):
             return [self._weight_file]
-        index = self.place.folder / self._weight_file
+        index = self.location.folder / self._weight_file
         shards = read_object(index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise ModelError(f"{index} has no weight_map of tensor names to file names. Download it again.")
         return sorted(set(shards.values()))
 
 
-def _is_adapter(place: Place) -> bool:
+def _is_adapter(location: Location) -> bool:
     """A merged model often keeps its adapter's config, and then its own weights are the truth."""
-    return ADAPTER_CONFIG in place.files and not any(name in place.files for name in WEIGHT_FILES)
+    return ADAPTER_CONFIG in location.files and not any(name in location.files for name in WEIGHT_FILES)
 
 
 def not_an_adapter(name: Name) -> InputError:
     return InputError(f"{name} has no {ADAPTER_CONFIG}, so it is no adapter and takes no base. Leave --base out.")
 
 
-def _open_base(adapter: Place, given: Name | None, progress: Progress | None, refresh: bool) -> Place:
+def _open_base(adapter: Location, given: Name | None, progress: Progress | None, refresh: bool) -> Location:
     adapter.fetch([ADAPTER_CONFIG])
     config = read_object(adapter.folder / ADAPTER_CONFIG)
     name: Any = config.get("base_model_name_or_path")
@@ -173,21 +175,21 @@ def _open_base(adapter: Place, given: Name | None, progress: Progress | None, re
     return base
 
 
-def _describe_lack(place: Place) -> str:
+def _describe_lack(location: Location) -> str:
     def has(*suffixes: str) -> bool:
-        return any(name.endswith(suffixes) for name in place.files)
+        return any(name.endswith(suffixes) for name in location.files)
 
-    if isinstance(place, Repository) and not place.complete:
-        return f"{place.name} is only partly downloaded, and the Hub is out of reach. Connect and try again."
+    if isinstance(location, Repository) and not location.complete:
+        return f"{location.name} is only partly downloaded, and the Hub is out of reach. Connect and try again."
     if has(".pte"):
-        return f"{place.name} holds a .pte but no checkpoint to export. Give the model that it was made from."
+        return f"{location.name} holds a .pte but no checkpoint to export. Give the model that it was made from."
     if has(".gguf"):
-        return f"{place.name} holds GGUF files, which are llama.cpp's. Give the model that they were made from."
+        return f"{location.name} holds GGUF files, which are llama.cpp's. Give the model that they were made from."
     if has(".safetensors", *WEIGHT_FILES):
-        return f"{place.name} has weights but no {CONFIG}. Give the whole folder that save_pretrained wrote."
+        return f"{location.name} has weights but no {CONFIG}. Give the whole folder that save_pretrained wrote."
     if has(".pth", ".pt"):
         return (
-            f"{place.name} has only pickled weights, in a layout other than transformers'. "
+            f"{location.name} has only pickled weights, in a layout other than transformers'. "
             "Save the model as safetensors with transformers' save_pretrained."
         )
-    return f"{place.name} holds no model: it has neither a .pte nor a {CONFIG} with safetensors weights."
+    return f"{location.name} holds no model: it has neither a .pte nor a {CONFIG} with safetensors weights."

@@ -16,7 +16,7 @@ _KINDS = {"tokenizers": "tokenizer", "packed": "packed weights", "timings": "ker
 
 
 @dataclass(frozen=True)
-class Item:
+class CachedItem:
     entry: cache.Entry
     kind: str  # export, unfinished, damaged, prompt, one of _KINDS, or name: the commit of a Hub name
     model: str | None = None
@@ -30,28 +30,28 @@ class Item:
         return self.model is not None and name.rstrip("/") in (self.model, self.model.partition("@")[0])
 
 
-def items() -> list[Item]:
+def items() -> list[CachedItem]:
     """The most recently used first."""
     return [_identify(entry) for entry in reversed(cache.entries())]
 
 
-def _identify(entry: cache.Entry) -> Item:
+def _identify(entry: cache.Entry) -> CachedItem:
     if entry.unfinished:
-        return Item(entry, "unfinished")
+        return CachedItem(entry, "unfinished")
     if entry.section in _KINDS:
-        return Item(entry, _KINDS[entry.section])
+        return CachedItem(entry, _KINDS[entry.section])
     if entry.section == "prompts":
         with suppress(OSError, ValueError), entry.path.open("rb") as file:
             header = Header.read(file)
-            return Item(entry, "prompt", header.model, context=len(header.tokens))
+            return CachedItem(entry, "prompt", header.model, context=len(header.tokens))
     elif entry.section == "names":
         with suppress(OSError, ModelError, KeyError):
-            return Item(entry, "name", str(read_object(entry.path)["name"]))
+            return CachedItem(entry, "name", str(read_object(entry.path)["name"]))
     elif manifest := Manifest.read(entry.path):
         with suppress(ModelError, LookupError):
             metadata = read_program(entry.path / PROGRAM).metadata
             quant = metadata["get_llama_main_quant"][0]
             names = "get_llama_main_context", "get_max_context_len", "get_max_seq_len"  # an encoder has only the last
             context = [metadata[name] for name in names if name in metadata][0][0]
-            return Item(entry, "export", manifest.source, quant, context)
-    return Item(entry, "damaged")
+            return CachedItem(entry, "export", manifest.source, quant, context)
+    return CachedItem(entry, "damaged")

@@ -36,7 +36,7 @@ class Manifest:
     def write(self, folder: Path) -> None:
         write_record(folder / EXPORT_MANIFEST, asdict(self))
 
-    def vouches_for(self, folder: Path, name: str) -> bool:
+    def matches(self, folder: Path, name: str) -> bool:
         """Whether the file is as we wrote it. It is read only if it has been touched since."""
         file = folder / name
         # A manifest may have come with a download, so it cannot speak for a file that is elsewhere.

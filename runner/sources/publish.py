@@ -13,8 +13,8 @@ from runner.exporter.budget import Budget
 from runner.exporter.file_names import PROGRAM
 from runner.sources.checkpoint import CheckpointSource, Name
 from runner.sources.layout import CONFIG, Progress, tokenizer_files
+from runner.sources.locations import Folder
 from runner.sources.manifest import Manifest
-from runner.sources.places import Folder
 from runner.sources.resolution import find_checkpoint
 
 _STAGE, _LOCK = ".llama-main.partial", ".llama-main.lock"
@@ -59,10 +59,10 @@ def publish(
 
 def _refuse_early(checkpoint: CheckpointSource, output: Path) -> None:
     """The refusals that need not wait for the download and the export."""
-    if any(part and part.place.folder == output.resolve() for part in (checkpoint, checkpoint.base)):
+    if any(part and part.location.folder == output.resolve() for part in (checkpoint, checkpoint.base)):
         raise ModelError(f"{output} is the checkpoint's own folder. Export to another one.")
     old = Manifest.read(output)
-    if os.path.lexists(output / PROGRAM) and not (old and old.vouches_for(output, PROGRAM)):
+    if os.path.lexists(output / PROGRAM) and not (old and old.matches(output, PROGRAM)):
         raise _not_ours(output / PROGRAM)
 
 
@@ -92,10 +92,10 @@ def _staged(output: Path) -> Iterator[Path]:
 
 def _move_in(stage: Path, output: Path, new: Manifest) -> None:
     old = Manifest.read(output) or replace(new, hashes={}, signatures={})
-    ours = {name for name in old.hashes if old.vouches_for(output, name)}
+    ours = {name for name in old.hashes if old.matches(output, name)}
     kept = {name for name in new.hashes if name not in ours and os.path.lexists(output / name)}
     for name in sorted(kept):
-        if not new.vouches_for(output, name):  # a copy of what we would write can stay, and stays the user's
+        if not new.matches(output, name):  # a copy of what we would write can stay, and stays the user's
             raise _not_ours(output / name)
     # Another model's template or tokenizer would be read as this one's.
     for name in tokenizer_files(Folder.open(output).files):

@@ -11,7 +11,7 @@ from runner.program.format import Job
 from runner.sources import layout
 from runner.sources.checkpoint import CheckpointSource, Name, Recipe, holds_checkpoint, not_an_adapter
 from runner.sources.layout import ModelFiles, Progress
-from runner.sources.places import Folder, Place, existing_path, open_repository
+from runner.sources.locations import Folder, Location, existing_path, open_repository
 from runner.sources.store import cached_export
 
 _LISTED_PROGRAMS = 30
@@ -42,14 +42,14 @@ def resolve(
         data = path.with_suffix(".ptd")
         files = ModelFiles(path, path.parent, (data,) if path.suffix == ".pte" and data.is_file() else ())
     else:
-        place, file = (Folder.open(path), None) if path else open_repository(name_or_path, revision, progress)
-        if not file and (not layout.programs(place.files) or (has_options and holds_checkpoint(place))):
-            checkpoint = CheckpointSource.open(place, progress, base=base)
+        location, file = (Folder.open(path), None) if path else open_repository(name_or_path, revision, progress)
+        if not file and (not layout.programs(location.files) or (has_options and holds_checkpoint(location))):
+            checkpoint = CheckpointSource.open(location, progress, base=base)
             files = replace(cached_export(checkpoint, recipe, progress, context, job), from_checkpoint=True)
             checkpoint.remember()
         else:
-            files = _ready_made(place, file)
-        files = replace(files, source=place.name)
+            files = _exported_already(location, file)
+        files = replace(files, source=location.name)
     if base is not None and not files.from_checkpoint:
         raise not_an_adapter(name_or_path)
     fixed = {} if files.from_checkpoint else {"quant": quant, "context": None if runtime else context}
@@ -59,27 +59,29 @@ def resolve(
     return replace(files, notices=(*files.notices, *notices))
 
 
-def _ready_made(place: Place, file: str | None) -> ModelFiles:
-    program = _choose_program(place, file)
-    data = layout.data_files(place.files, program)
-    folder = layout.tokenizer_folder(place.files, program)
-    place.fetch([*layout.tokenizer_files(place.files, folder), program, *data])
-    place.remember()
-    return ModelFiles(place.folder / program, place.folder / folder, tuple(place.folder / name for name in data))
+def _exported_already(location: Location, file: str | None) -> ModelFiles:
+    program = _choose_program(location, file)
+    data = layout.data_files(location.files, program)
+    folder = layout.tokenizer_folder(location.files, program)
+    location.fetch([*layout.tokenizer_files(location.files, folder), program, *data])
+    location.remember()
+    return ModelFiles(
+        location.folder / program, location.folder / folder, tuple(location.folder / name for name in data)
+    )
 
 
-def _choose_program(place: Place, file: str | None) -> str:
-    programs = layout.programs(place.files)
+def _choose_program(location: Location, file: str | None) -> str:
+    programs = layout.programs(location.files)
     if file in programs:
         return file
     if not programs:
-        raise ModelError(f"{place.name} has no .pte file {file}. Give the name {place.name} alone to export it.")
+        raise ModelError(f"{location.name} has no .pte file {file}. Give the name {location.name} alone to export it.")
     if len(programs) == 1 and not file:
         return programs[0]
     problem = f"has no .pte file {file}" if file else f"holds {len(programs)} .pte files"
-    prefix = place.name if isinstance(place, Folder) else place.repo
+    prefix = location.name if isinstance(location, Folder) else location.repo
     choices = ", ".join(f"{prefix}/{name}" for name in programs[:_LISTED_PROGRAMS])
-    raise ModelError(f"{place.name} {problem}. Name one: {choices}{', ...' * (len(programs) > _LISTED_PROGRAMS)}")
+    raise ModelError(f"{location.name} {problem}. Name one: {choices}{', ...' * (len(programs) > _LISTED_PROGRAMS)}")
 
 
 def resolve_tokenizer(name_or_path: str | os.PathLike[str], revision: str | None = None) -> Path:
@@ -135,4 +137,4 @@ def resolve_checkpoint(
     checkpoint = find_checkpoint(name_or_path, revision, progress)
     checkpoint.fetch()
     checkpoint.remember()
-    return checkpoint.place.folder, checkpoint.base.place.folder if checkpoint.base else None
+    return checkpoint.location.folder, checkpoint.base.location.folder if checkpoint.base else None

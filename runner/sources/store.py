@@ -24,12 +24,12 @@ def cached_export(
     checkpoint: CheckpointSource, recipe: Recipe, progress: Progress | None, context: int | None, job: Job | None = None
 ) -> ModelFiles:
     """`context` is the one that it will be loaded with. One that is too long is refused before the weights come."""
-    key = key_of(checkpoint.place.name, recipe.quant, recipe.cache_length)
+    key = key_of(checkpoint.location.name, recipe.quant, recipe.cache_length)
     folder = cache.cache_dir() / "exports" / f"{key}-{key_of(checkpoint.version(), FORMAT_VERSION)}"
     notices: tuple[str, ...] = ()
     if not _is_whole(folder):
         cache.size_limit()  # a mistake in it should not wait for the end of the export
-        require_job(job, checkpoint.embeds(), checkpoint.place.name)
+        require_job(job, checkpoint.embeds(), checkpoint.location.name)
         checkpoint.fetch(context or recipe.context)
         try:
             _build(folder, key, checkpoint, recipe, progress)
@@ -46,7 +46,7 @@ def cached_export(
 def _is_whole(folder: Path) -> bool:
     manifest = Manifest.read(folder)
     try:
-        if not manifest or not all(manifest.vouches_for(folder, name) for name in manifest.hashes):
+        if not manifest or not all(manifest.matches(folder, name) for name in manifest.hashes):
             return False
         signatures = {name: signature(folder / name) for name in manifest.hashes}
     except OSError:
@@ -72,7 +72,7 @@ def _build(folder: Path, key: str, checkpoint: CheckpointSource, recipe: Recipe,
         partial.mkdir()
         try:
             checkpoint.export(partial, recipe, progress)
-            Manifest.of(partial, checkpoint.place.name).write(partial)
+            Manifest.of(partial, checkpoint.location.name).write(partial)
             partial.rename(folder)
         finally:
             cache.delete(partial)

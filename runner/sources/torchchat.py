@@ -1,7 +1,7 @@
 """torchchat's short names for models."""
 
 from runner.errors import ModelError
-from runner.sources.places import existing_path
+from runner.sources.locations import existing_path
 
 _ALIASES = {
     "meta-llama/Llama-2-7b-hf": "llama2-base llama2-7b",

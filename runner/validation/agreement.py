@@ -6,8 +6,8 @@ import numpy as np
 
 from runner.generation import Session
 from runner.generation.task import PlacedTiles
+from runner.inspection.model import InspectedModel
 from runner.inspection.quantization import is_float32
-from runner.inspection.subject import Subject
 
 # How far two right implementations' logits may be apart, in standard deviations of those logits. In float32 only the
 # order of sums differs; with 8-bit activations or 16-bit floats that order also moves values across rounding steps.
@@ -20,7 +20,7 @@ class GreedyChoice:
     rivals: list[int]  # those within the noise of it
 
 
-def noise_of(subject: Subject) -> float:
+def noise_of(subject: InspectedModel) -> float:
     return _FLOAT32_NOISE if is_float32(subject) else _ROUNDED_NOISE
 
 
@@ -31,7 +31,7 @@ def _step(logits: np.ndarray, noise: float) -> GreedyChoice:
 
 
 def greedy(
-    subject: Subject, session: Session, ids: list[int], max_tokens: int, tiles: PlacedTiles = ()
+    subject: InspectedModel, session: Session, ids: list[int], max_tokens: int, tiles: PlacedTiles = ()
 ) -> list[GreedyChoice]:
     """The desktop's answer, with its stop token if it reaches one."""
     noise, stop_ids, size = noise_of(subject), subject.stop_ids, subject.vocabulary.tokenizer.vocab_size

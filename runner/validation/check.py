@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from runner.corpus import Corpus
 from runner.errors import ModelError, RunnerError
 from runner.generation import Session
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import SAMPLE_QUESTION, RunnerPrompt
 from runner.program.format import takes_pictures
 from runner.runtime import refuse_other_backends
@@ -33,7 +33,7 @@ class CheckSettings:
 class Checker:
     """Once `verdicts` has ended, `answer` is the greedy reply to `prompt`, of at most `budget` tokens."""
 
-    def __init__(self, subject: Subject, settings: CheckSettings) -> None:
+    def __init__(self, subject: InspectedModel, settings: CheckSettings) -> None:
         self._subject, self._settings = subject, settings
         self.prompt = subject.vocabulary.question(SAMPLE_QUESTION)
         self.answer: list[GreedyChoice] = []  # the desktop's; empty until the model has run here
@@ -46,15 +46,15 @@ class Checker:
         yield "model", runnable
         fitting = self._fitting()
         yield "vocabulary", fitting
-        yield "bos", desktop_checks.bos(subject)
-        yield "stop ids", desktop_checks.stop_ids(subject)
+        yield "bos", desktop_checks.check_bos(subject)
+        yield "stop ids", desktop_checks.check_stop_ids(subject)
         if {runnable.status, fitting.status} <= {"pass", "warn"}:
             yield from self._on_desktop()
         else:
             yield "generation", Verdict("skip", "the model was not run, here or by the C++ runner")
         if settings.reference and self.answer:
             arguments = settings.reference, settings.base, settings.corpus, settings.progress
-            yield "reference", attempt(desktop_checks.reference, subject, *arguments)
+            yield "reference", attempt(desktop_checks.check_reference, subject, *arguments)
 
     def _runnable(self) -> Verdict:
         try:
@@ -65,7 +65,7 @@ class Checker:
 
     def _fitting(self) -> Verdict:
         try:
-            return desktop_checks.vocabulary(self._subject)
+            return desktop_checks.check_vocabulary(self._subject)
         except ModelError:
             return Verdict("skip", "the model's signature does not show its vocabulary")
 
@@ -82,8 +82,8 @@ class Checker:
                 self.answer = greedy(subject, session, prompt.ids, self.budget)
                 runtime, notice = session.runtime.name, session.runtime.notice
                 yield "generation", Verdict("pass", f"{len(self.answer)} tokens on the {runtime} runtime")
-                yield "prose", attempt(desktop_checks.prose, subject, session)
-                yield "long prompt", attempt(desktop_checks.long_prompt, subject, session)
+                yield "prose", attempt(desktop_checks.check_prose, subject, session)
+                yield "long prompt", attempt(desktop_checks.check_long_prompt, subject, session)
                 if takes_pictures(subject.program):
                     yield "picture", attempt(self._on_picture, session)
         except RunnerError as error:
@@ -110,4 +110,4 @@ class Checker:
     def _on_stock(self, prompt: RunnerPrompt) -> Verdict:
         with closing(self._subject.open_session("stock")) as session:
             stock = greedy(self._subject, session, prompt.ids, self.budget)
-        return desktop_checks.runtimes(self._subject, prompt.ids, self.answer, stock)
+        return desktop_checks.check_runtimes(self._subject, prompt.ids, self.answer, stock)

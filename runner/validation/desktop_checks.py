@@ -10,7 +10,7 @@ import numpy as np
 from runner.corpus import Corpus
 from runner.generation import Engine, Session
 from runner.generation.engine import is_too_small
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.program.format import format_version
 from runner.sequences.convention import declared_ids
 from runner.sources import Progress
@@ -22,58 +22,64 @@ PROSE = (
     "The baker opens her shop early in the morning. She puts the fresh bread in the window, and the first people "
     "come in on their way to work. In the evening she closes the door and walks home."
 )
-_GUESSING = 0.75  # of the surprise of an even guess; real models are below 0.4 on this prose
+_GUESSING = 0.75  # as a share of the cross-entropy of a uniform guess; real models are below 0.4 on this prose
 _BROKEN_KL, _POOR_KL = 1.0, 0.3  # nats; 4-bit exports are near 0.1
 
 
-def vocabulary(subject: Subject) -> Verdict:
+def check_vocabulary(subject: InspectedModel) -> Verdict:
     tokenizer, size = subject.vocabulary.tokenizer, subject.convention.step.vocab_size
     detail = f"the tokenizer has {tokenizer.vocab_size:,} tokens and the model {size:,}"
     if tokenizer.base_vocab_size > size or is_too_small(tokenizer, size):
         return Verdict("fail", detail, OWN_TOKENIZER)
     if tokenizer.vocab_size > size:
-        return Verdict("warn", detail, f"Keep {subject.vocabulary.spell(size)} and later tokens out of prompts.")
+        return Verdict(
+            "warn", detail, f"Keep {subject.vocabulary.describe_token(size)} and later tokens out of prompts."
+        )
     return Verdict("pass", detail)
 
 
-def bos(subject: Subject) -> Verdict:
-    spell, added = subject.vocabulary.spell, subject.vocabulary.added_bos
+def check_bos(subject: InspectedModel) -> Verdict:
+    describe_token, added = subject.vocabulary.describe_token, subject.vocabulary.added_bos
     declared = declared_ids(subject.program, "get_bos_id")
     # Release 1 took the id from config.json, which a distilled model inherits from its base. No runner reads it.
     came_together = format_version(subject.program) == 1 and subject.vocabulary.folder == subject.program.path.parent
     if added and declared and added[0] not in declared and not came_together:
         return Verdict(
-            "fail", f"the tokenizer adds {spell(added[0])}, but the model's is {spell(declared[0])}", OWN_TOKENIZER
+            "fail",
+            f"the tokenizer adds {describe_token(added[0])}, but the model's is {describe_token(declared[0])}",
+            OWN_TOKENIZER,
         )
     # A declared id does not mean that one is wanted: recipes for models with none set it too.
-    return Verdict("pass", f"a raw prompt starts with {spell(added[0])}" if added else "the tokenizer adds none")
+    return Verdict(
+        "pass", f"a raw prompt starts with {describe_token(added[0])}" if added else "the tokenizer adds none"
+    )
 
 
-def stop_ids(subject: Subject) -> Verdict:
-    spell, tokenizer = subject.vocabulary.spell, subject.vocabulary.tokenizer
+def check_stop_ids(subject: InspectedModel) -> Verdict:
+    describe_token, tokenizer = subject.vocabulary.describe_token, subject.vocabulary.tokenizer
     markers = {*tokenizer.added_tokens.values(), *tokenizer.stop_ids}
     if ordinary := [token for token in subject.declared_stop_ids if token not in markers]:
-        detail = f"the model stops at {spell(ordinary[0])}, which is no end marker in this tokenizer"
+        detail = f"the model stops at {describe_token(ordinary[0])}, which is no end marker in this tokenizer"
         return Verdict("fail", detail, f"{OWN_TOKENIZER} If it is that one, correct get_eos_ids in the export.")
     if not subject.stop_ids:
         return Verdict("fail", "no token ends an answer", "Put the model's tokenizer_config.json beside the tokenizer.")
     if marker := subject.vocabulary.unknown_turn_end:
         remedy = "If the model was trained with that token, put its added_tokens.json or tokenizer.json here."
         return Verdict("warn", f"the chat template ends a reply with {marker}, which is no token", remedy)
-    return Verdict("pass", ", ".join(map(spell, sorted(subject.stop_ids))))
+    return Verdict("pass", ", ".join(map(describe_token, sorted(subject.stop_ids))))
 
 
-def prose(subject: Subject, session: Session) -> Verdict:
+def check_prose(subject: InspectedModel, session: Session) -> Verdict:
     """Two tokenizers can be of one size. A model that is given the wrong one can only guess."""
     ids = subject.vocabulary.raw_prompt(PROSE).ids[: session.capacity]
-    surprise = float(-Engine(subject.vocabulary.tokenizer, session).score(ids).mean())
-    detail = f"perplexity {math.exp(min(surprise, 50)):,.1f} on plain English"
-    if surprise > _GUESSING * math.log(session.vocab_size):
+    cross_entropy = float(-Engine(subject.vocabulary.tokenizer, session).score(ids).mean())
+    detail = f"perplexity {math.exp(min(cross_entropy, 50)):,.1f} on plain English"
+    if cross_entropy > _GUESSING * math.log(session.vocab_size):
         return Verdict("warn", f"{detail}, which is guessing", f"{OWN_TOKENIZER} If it is that one, see --reference.")
     return Verdict("pass", detail)
 
 
-def long_prompt(subject: Subject, session: Session) -> Verdict:
+def check_long_prompt(subject: InspectedModel, session: Session) -> Verdict:
     chunk = subject.convention.chunk
     length = min(chunk + 5, session.context - 1)
     if length <= chunk:
@@ -87,19 +93,23 @@ def long_prompt(subject: Subject, session: Session) -> Verdict:
     return Verdict("pass", f"{length:,} tokens, in chunks of {chunk:,}")
 
 
-def runtimes(subject: Subject, ids: list[int], native: list[GreedyChoice], stock: list[GreedyChoice]) -> Verdict:
+def check_runtimes(
+    subject: InspectedModel, ids: list[int], native: list[GreedyChoice], stock: list[GreedyChoice]
+) -> Verdict:
     for count, (ours, theirs) in enumerate(zip(native, stock, strict=False), 1):
         if theirs.token in ours.rivals:
             return Verdict("pass", f"native and stock agree up to a near-tie at token {count}")
         if theirs.token != ours.token:
-            spell = subject.vocabulary.spell
-            detail = f"token {count} is {spell(ours.token)} on native but {spell(theirs.token)} on stock"
+            describe_token = subject.vocabulary.describe_token
+            detail = (
+                f"token {count} is {describe_token(ours.token)} on native but {describe_token(theirs.token)} on stock"
+            )
             return Verdict("fail", detail, "Use --runtime stock for this file, and report it.", {"prompt_ids": ids})
     return Verdict("pass", f"native and stock give the same {len(native)} tokens")
 
 
-def reference(
-    subject: Subject, checkpoint: str, base: str | None, corpus: Corpus | None, progress: Progress | None
+def check_reference(
+    subject: InspectedModel, checkpoint: str, base: str | None, corpus: Corpus | None, progress: Progress | None
 ) -> Verdict:
     with closing(subject.open_session()) as session:
         engine = Engine(subject.vocabulary.tokenizer, session)

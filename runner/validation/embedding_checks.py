@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.embedding import Embedder
 from runner.embedding.pooling import unit_length
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.loading import open_for
 from runner.validation.check import CheckSettings
 from runner.validation.fidelity import SAMPLE
@@ -27,7 +27,7 @@ _MAX_TEXTS = 256
 
 
 class EmbeddingChecker:
-    def __init__(self, subject: Subject, settings: CheckSettings) -> None:
+    def __init__(self, subject: InspectedModel, settings: CheckSettings) -> None:
         self._subject, self._settings = subject, settings
         self._texts = [*(text for triple in _TRIPLES for text in triple), SAMPLE.read_text("utf-8")]
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from runner.generation import Session
 from runner.images.processor import Processor
 from runner.images.tiles import Tile, place
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import RunnerPrompt
 from runner.validation.agreement import GreedyChoice, greedy
 
@@ -29,7 +29,7 @@ class PictureSample:
     answer: list[GreedyChoice]  # the desktop's
 
     @classmethod
-    def answered(cls, subject: Subject, session: Session) -> Self:
+    def answered(cls, subject: InspectedModel, session: Session) -> Self:
         processor, picture = Processor.read(subject.program), _two_shapes()
         layout = processor.layout(picture.size, min(_TILES, processor.tiles_within(session.context)))
         pixels, vocabulary = processor.cut(picture, layout), subject.vocabulary

@@ -34,11 +34,11 @@ def load_tiktoken(path: str) -> Encode:
 
     import tiktoken
 
-    from tokenizer.byte_level import unspell
+    from tokenizer.byte_level import from_alphabet
 
     with open(path, "rb") as file:
         settings = json.load(file)
-    ranks = {unspell(token): rank for token, rank in settings["model"]["vocab"].items()}
+    ranks = {from_alphabet(token): rank for token, rank in settings["model"]["vocab"].items()}
     pattern = settings["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"]
     return tiktoken.Encoding(path, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
 

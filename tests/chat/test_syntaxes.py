@@ -213,7 +213,9 @@ def test_what_a_real_template_writes_is_read_back(name, tmp_path):
     assert syntax is REAL_TEMPLATES[name]
     made = [{"id": f"call_{i}", "function": {"name": f, "arguments": given}} for i, (f, given) in enumerate(both)]
     results = [{"role": "tool", "tool_call_id": call["id"], "content": f"Result {call['id']}"} for call in made]
-    messages, tools = syntax.show([user("Set off"), assistant("") | {"tool_calls": made}, *results], TOOLSET, template)
+    messages, tools = syntax.template_input(
+        [user("Set off"), assistant("") | {"tool_calls": made}, *results], TOOLSET, template
+    )
     text = template.render(messages, tools=tools)
     variables = {"add_generation_prompt": True, **template.special_tokens}
     assert [text] == render_jinja_template([messages], tools, chat_template=template.source(), **variables)[0]

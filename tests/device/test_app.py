@@ -15,10 +15,10 @@ from runner.device.app import App
 from runner.device.children import child_command
 from runner.device.cpp_tokenizer import DeviceTokenizer
 from runner.device.guide.kotlin import kotlin_string
-from runner.device.guide.turns import read_turns
-from runner.device.runs.llama_main_output import Output
+from runner.device.guide.turns import read_turn_format
+from runner.device.runs.llama_main_output import RunOutput
 from runner.device.runs.targets import run_as_app
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from tests.exporter import tiny
 from tests.support import PTE, assert_refused, unpack_tokenizer
 from tests.validation.support import MODEL, command, tiny_tokenizer
@@ -110,7 +110,9 @@ def test_later_turns_of_real_templates(shared, tmp_path, family, thinking):
 
     template = load_template(unpack_tokenizer(family, tmp_path))
     history = [{"role": "system", "content": "Be brief."}, *as_messages(["Hi", "Hello"])]
-    turns = read_turns(lambda messages: template.render(messages, arguments={"enable_thinking": thinking}), history)
+    turns = read_turn_format(
+        lambda messages: template.render(messages, arguments={"enable_thinking": thinking}), history
+    )
     for texts in (["One"], ["One", "Two", "Three"], list("abcdefghi")):
         options = {"add_generation_prompt": True, "enable_thinking": thinking, **template.special_tokens}
         expected, _ = render_jinja_template([history + as_messages(texts)], chat_template=template.source(), **options)
@@ -118,11 +120,11 @@ def test_later_turns_of_real_templates(shared, tmp_path, family, thinking):
 
 
 def test_a_second_long_prompt_needs_the_reset(export):
-    subject = Subject.find(str(export), threads=1)
+    subject = InspectedModel.find(str(export), threads=1)
     prompt = subject.vocabulary.raw_prompt("Once" + " a time" * 50)
     assert 200 < len(prompt.ids) < 390
     first, second = run_as_app(App.of(subject), [(prompt, 4)] * 2)
-    assert isinstance(second, Output) and second.text == first.text
+    assert isinstance(second, RunOutput) and second.text == first.text
 
 
 def test_a_reply_that_reaches_the_end_of_the_context_ends_in_an_error_and_no_crash(export):

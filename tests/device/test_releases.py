@@ -19,7 +19,7 @@ from runner.device.runs.llama_main_output import RunFailure
 from runner.device.runs.targets import run_as_app
 from runner.device.tokenizer_folder import RewriteSettings, write_device_folder
 from runner.errors import InputError, ModelError
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.program.file_schemas import XNNPACK
 from runner.validation.agreement import greedy
 from tests.exporter import families, tiny
@@ -102,7 +102,7 @@ def test_the_operators_and_nodes_of_each_wheel(use_release, exports):
 def test_our_exports_run_on_each_release_with_its_seq_len(use_release, exports, release):
     use_release(release)
     for model in exports:
-        subject = Subject.find(str(model), threads=1)
+        subject = InspectedModel.find(str(model), threads=1)
         app = App(subject, subject.vocabulary.file, release)
         assert oldest_with(app.needs()) == V1_0
         prompts = [subject.vocabulary.raw_prompt("Once upon" + " a time" * count) for count in (1, 60)]
@@ -121,14 +121,14 @@ def test_bf16_embedding_scales_need_1_4(use_release, tmp_path, monkeypatch, capf
     monkeypatch.setattr(
         plan.Plan, "constant", lambda self, c: written(self, c._replace(dtype=c.dtype.replace("HALF", "BFLOAT16")))
     )
-    subject = Subject.find(str(tiny.export(tiny.make(tmp_path / "checkpoint"), quant="q4")), threads=1)
+    subject = InspectedModel.find(str(tiny.export(tiny.make(tmp_path / "checkpoint"), quant="q4")), threads=1)
     assert oldest_with(App(subject, subject.vocabulary.file).needs()) == V1_4
     assert "lacks bf16 scales" in command(capfd, "check", subject.program.path, "--target", "1.3").stdout
     assert_fails_only_before(V1_4, use_release, subject)
 
 
 def test_16_bit_attention_needs_1_4(use_release):
-    subject = Subject.find(str(PTE / "bf16.pte"), threads=1)
+    subject = InspectedModel.find(str(PTE / "bf16.pte"), threads=1)
     assert oldest_with(App(subject, subject.vocabulary.file).needs()) == V1_4
     assert_fails_only_before(V1_4, use_release, subject)
 

@@ -14,7 +14,7 @@ import runner
 from runner.device import checks
 from runner.device.app import App
 from runner.exporter.memory import Footprint
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.program import read_program
 from runner.validation.picture_sample import PictureSample
 from tests.exporter import tiny
@@ -32,7 +32,7 @@ def test_check_runs_the_multimodal_runner(capfd, exact):
 
 def test_that_check_fails_on_other_pixels_and_takes_a_text_longer_than_a_chunk(checkpoint, monkeypatch):
     monkeypatch.setattr("runner.validation.picture_sample._QUESTION", "a, " * 140)
-    subject = Subject.find(str(tiny.export(checkpoint, "long", context=512)), threads=1)
+    subject = InspectedModel.find(str(tiny.export(checkpoint, "long", context=512)), threads=1)
     app, sample = App(subject, subject.vocabulary.file), PictureSample.answered(subject, subject.open_session())
     assert len(subject.vocabulary.tokenizer.encode(sample.texts[-1])) > 256
     assert checks._picture(app, sample).status == "pass"

@@ -7,8 +7,8 @@ import runner
 from runner.device import checks as device_checks
 from runner.device.answers import compare_answers
 from runner.device.cpp_tokenizer import DeviceTokenizer
-from runner.device.runs.llama_main_output import Output
-from runner.inspection.subject import Subject
+from runner.device.runs.llama_main_output import RunOutput
+from runner.inspection.model import InspectedModel
 from runner.validation import desktop_checks
 from runner.validation.agreement import GreedyChoice
 from tests.support import PTE, assert_refused
@@ -56,17 +56,19 @@ def test_a_file_for_another_backend_gets_the_tokenizer_checks_and_the_fix(capfd,
 
 
 def test_shortest_difference_is_shown(tmp_path):
-    subject = Subject.find(str(MODEL), tokenizer=str(tiny_tokenizer(tmp_path, normalizer={"type": "NFC"})))
+    subject = InspectedModel.find(str(MODEL), tokenizer=str(tiny_tokenizer(tmp_path, normalizer={"type": "NFC"})))
     with DeviceTokenizer(tmp_path / "tokenizer.json") as device:
-        verdict = device_checks.encoding(subject, device)
+        verdict = device_checks.check_encoding(subject, device)
     shortest = verdict.data["everyday"][0]
     assert verdict.status == "fail" and len(shortest["text"]) == 1 and shortest["text"] in verdict.detail
 
 
 def test_a_runner_that_would_not_stop():
-    subject = Subject.find(str(PTE / "optimum-custom.pte"))  # it has get_eos_id, which the C++ runner never reads
+    subject = InspectedModel.find(
+        str(PTE / "optimum-custom.pte")
+    )  # it has get_eos_id, which the C++ runner never reads
     with DeviceTokenizer(PTE / "tokenizer.json") as device:
-        verdict = device_checks.stopping(subject, device)
+        verdict = device_checks.check_stopping(subject, device)
     assert verdict.status == "fail" and "stops at 0 <|bos|>" in verdict.detail and "3 <|im_end|>" in verdict.detail
 
 
@@ -78,7 +80,7 @@ def test_a_decoder_that_eats_spaces(tmp_path):
     ]
     tiny_tokenizer(tmp_path, decoder={"type": "Sequence", "decoders": steps})
     with DeviceTokenizer(tmp_path / "tokenizer.json") as device:
-        verdict = device_checks.decoding(Subject.find(str(MODEL), tokenizer=str(tmp_path)), device)
+        verdict = device_checks.check_decoding(InspectedModel.find(str(MODEL), tokenizer=str(tmp_path)), device)
     assert verdict.status == "fail" and "Twowords" in verdict.detail
 
 
@@ -89,12 +91,15 @@ def test_tokenizers_that_do_not_belong(capfd, tmp_path):
     assert failed == {"vocabulary"} and "562" in checks["vocabulary"]["detail"]
 
     tiny_tokenizer(tmp_path / "plain", added_tokens=spec["added_tokens"][:2])
-    assert desktop_checks.stop_ids(Subject.find(str(MODEL), tokenizer=str(tmp_path / "plain"))).status == "fail"
+    assert (
+        desktop_checks.check_stop_ids(InspectedModel.find(str(MODEL), tokenizer=str(tmp_path / "plain"))).status
+        == "fail"
+    )
 
     framing = {"type": "BertProcessing", "cls": ["<|im_start|>", 2], "sep": ["<|eos|>", 1]}
     tiny_tokenizer(tmp_path / "bos", post_processor=framing)
-    subject = Subject.find(str(PTE / "optimum-custom.pte"), tokenizer=str(tmp_path / "bos"))
-    assert desktop_checks.bos(subject).status == "fail"
+    subject = InspectedModel.find(str(PTE / "optimum-custom.pte"), tokenizer=str(tmp_path / "bos"))
+    assert desktop_checks.check_bos(subject).status == "fail"
 
 
 def test_a_config_that_names_another_bos_than_its_tokenizer_adds(capfd, tmp_path):
@@ -104,8 +109,8 @@ def test_a_config_that_names_another_bos_than_its_tokenizer_adds(capfd, tmp_path
         checkpoint, post_processor={"type": "BertProcessing", "cls": ["<|im_start|>", 2], "sep": ["<|eos|>", 1]}
     )
     assert json.loads((checkpoint / "config.json").read_bytes())["bos_token_id"] == 0
-    subject = Subject.find(str(runner.export(checkpoint, tmp_path / "out")))
-    assert subject.program.metadata["get_bos_id"] == [2] and desktop_checks.bos(subject).status == "pass"
+    subject = InspectedModel.find(str(runner.export(checkpoint, tmp_path / "out")))
+    assert subject.program.metadata["get_bos_id"] == [2] and desktop_checks.check_bos(subject).status == "pass"
 
 
 def test_missing_weights_fail_with_a_remedy(capfd, tmp_path):
@@ -126,7 +131,7 @@ def test_missing_weights_fail_with_a_remedy(capfd, tmp_path):
     ],
 )
 def test_near_ties(pieces, rivals, extra_tokens, agrees, words):
-    subject = Subject.find(str(MODEL))
+    subject = InspectedModel.find(str(MODEL))
     token = subject.vocabulary.tokenizer.token_to_id
     prompt = subject.vocabulary.raw_prompt("Once")
     steps = [
@@ -134,15 +139,16 @@ def test_near_ties(pieces, rivals, extra_tokens, agrees, words):
         GreedyChoice(token("b"), list(map(token, rivals))),
         GreedyChoice(token("c"), []),
     ]
-    output = Output("".join(pieces).encode(), len(prompt.ids), len(pieces) + extra_tokens, None, None)
+    output = RunOutput("".join(pieces).encode(), len(prompt.ids), len(pieces) + extra_tokens, None, None)
     found = compare_answers(subject, prompt, steps, output)
     assert found.agrees == agrees and words in found.detail
 
 
 def test_runtimes_that_disagree():
-    subject, native = Subject.find(str(MODEL)), [GreedyChoice(70, []), GreedyChoice(71, [72])]
+    subject, native = InspectedModel.find(str(MODEL)), [GreedyChoice(70, []), GreedyChoice(71, [72])]
     statuses = [
-        desktop_checks.runtimes(subject, [5], native, [native[0], GreedyChoice(n, [])]).status for n in (71, 72, 73)
+        desktop_checks.check_runtimes(subject, [5], native, [native[0], GreedyChoice(n, [])]).status
+        for n in (71, 72, 73)
     ]
     assert statuses == ["pass", "pass", "fail"]
 
@@ -165,5 +171,5 @@ def test_refusals(capfd, flags, words):
 def test_a_turns_end_that_the_tokenizer_lacks_is_a_warning(tmp_path):
     tiny_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|eot_id|>{% endfor %}")
-    verdict = desktop_checks.stop_ids(Subject.find(str(MODEL), tokenizer=str(tmp_path)))
+    verdict = desktop_checks.check_stop_ids(InspectedModel.find(str(MODEL), tokenizer=str(tmp_path)))
     assert verdict.status == "warn" and "<|eot_id|>, which is no token" in verdict.detail

@@ -10,7 +10,7 @@ from tokenizer.models.merging import NO_MERGE, WINDOW, merge_in_windows, word_cu
 from tokenizer.models.vocabulary import as_bytes
 
 _BULK_CHARACTERS = 25_000  # with fewer, importing numpy takes longer than it saves
-_BULK_LONGEST, _BULK_FEWEST, _BULK_CELLS = 512, 32, 2**17
+_BULK_MAX_SYMBOLS, _BULK_MIN_WORDS, _BULK_CELLS = 512, 32, 2**17
 
 
 def _rank_finder(tables: Tables) -> Callable[[int, int], int]:
@@ -63,7 +63,7 @@ class BPE(SubwordModel):
             for start in range(0, len(indices), step):
                 batch = indices[start : start + step]
                 rows = [encoded[index] for index in batch]
-                in_bulk = size <= _BULK_LONGEST and len(rows) >= _BULK_FEWEST
+                in_bulk = size <= _BULK_MAX_SYMBOLS and len(rows) >= _BULK_MIN_WORDS
                 for index, ids in zip(batch, merger.merge(rows) if in_bulk else map(self._finish, rows), strict=True):
                     encoded[index] = ids
         return encoded

@@ -10,7 +10,7 @@ from runner.chat.calls.prompted import PromptedCalls
 from runner.chat.calls.qwen3_5 import Qwen35Calls
 from runner.chat.calls.syntax import CallSyntax
 
-# The first that a template teaches is taken, and the last suits any.
+# The first that matches a model's template is used. The last matches any template.
 _SYNTAXES: tuple[type[CallSyntax], ...] = (
     HermesCalls,
     Qwen35Calls,
@@ -26,4 +26,4 @@ CALL_TAGS = tuple(dict.fromkeys(tag for syntax in _SYNTAXES for tag in syntax.ta
 
 
 def syntax_of(template_source: str) -> type[CallSyntax]:
-    return next(syntax for syntax in _SYNTAXES if syntax.suits(template_source))
+    return next(syntax for syntax in _SYNTAXES if syntax.matches_template(template_source))

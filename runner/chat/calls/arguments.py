@@ -118,5 +118,5 @@ def _pattern(schema: Schema) -> str:
         inner = re.sub(r"\\.|/", lambda found: r"\/" if found[0] == "/" else found[0], whole[1])
         if not LLMatcher.validate_grammar(f"start: /{inner}/"):
             return inner
-    least, most = (schema.get(key) if type(schema.get(key)) is int else None for key in ("minLength", "maxLength"))
-    return f"(.|\\n){{{least or 0},{'' if most is None else most}}}"
+    minimum, maximum = (schema.get(key) if type(schema.get(key)) is int else None for key in ("minLength", "maxLength"))
+    return f"(.|\\n){{{minimum or 0},{'' if maximum is None else maximum}}}"

@@ -1,4 +1,4 @@
-"""The options that hold a reply to its tools."""
+"""The options that constrain a reply to valid tool calls."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,7 +27,7 @@ def constrain_calls(
     return replace(options, json_schema=None, grammar=f"start: {start}\n{syntax.grammar(toolset, special_tokens)}")
 
 
-def instead_of_repeating(
+def retry_options(
     options: Options, toolset: Toolset, syntax: type[CallSyntax], special_tokens: Mapping[str, int]
 ) -> Options | None:
     """For a second try, after a reply that only repeated calls which were answered. None if there is no other reply."""

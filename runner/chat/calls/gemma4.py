@@ -25,7 +25,7 @@ class Gemma4Calls(TaggedCalls):
     quoted = rf"{re.escape(QUOTE)}.*?(?:{re.escape(QUOTE)}|\Z)"
 
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return OPEN in template_source
 
     @classmethod
@@ -79,14 +79,14 @@ class _Values:
         fixed = [{"const": each} for each in schema["const"]] if "const" in schema else schema.get("prefixItems")
         if isinstance(fixed, list):
             return ' "," '.join(map(self._value, fixed))
-        least, most = (schema.get(key) for key in ("minItems", "maxItems"))
-        least = min(least, _MAX_COUNTED_ITEMS) if type(least) is int else 0
-        if most == 0:
+        minimum, maximum = (schema.get(key) for key in ("minItems", "maxItems"))
+        minimum = min(minimum, _MAX_COUNTED_ITEMS) if type(minimum) is int else 0
+        if maximum == 0:
             return ""
-        limit = most - 1 if type(most) is int and most <= _MAX_COUNTED_ITEMS else ""
+        limit = maximum - 1 if type(maximum) is int and maximum <= _MAX_COUNTED_ITEMS else ""
         item = self._value(schema.get("items"))
-        more = f'("," {item}){{{max(least - 1, 0)},{limit}}}' if limit != 0 else ""
-        return f"({item} {more}){'' if least > 0 else '?'}"
+        more = f'("," {item}){{{max(minimum - 1, 0)},{limit}}}' if limit != 0 else ""
+        return f"({item} {more}){'' if minimum > 0 else '?'}"
 
     def _members(self, schema: Schema) -> str:
         if "const" in schema:

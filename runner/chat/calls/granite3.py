@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from runner.chat.calls.syntax import Shown, json_list_rules
+from runner.chat.calls.syntax import TemplateInput, json_list_rules
 from runner.chat.calls.tagged import TaggedCalls, with_content
 from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
@@ -17,11 +17,11 @@ class Granite3Calls(TaggedCalls):
     tags = (OPEN,)
 
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return OPEN in template_source and "<|start_of_role|>" in template_source
 
     @classmethod
-    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+    def template_input(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> TemplateInput:
         return list(map(_with_calls_in_content, messages)), toolset.tools or None
 
     @classmethod

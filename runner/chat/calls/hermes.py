@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from runner.chat.calls.syntax import Shown, function_rules
+from runner.chat.calls.syntax import TemplateInput, function_rules
 from runner.chat.calls.tagged import TaggedCalls, with_content
 from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
@@ -17,11 +17,11 @@ class HermesCalls(TaggedCalls):
     between = "\n"
 
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return OPEN in template_source and "<function=" not in template_source and "<arg_key>" not in template_source
 
     @classmethod
-    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+    def template_input(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> TemplateInput:
         if "tool_calls" not in template.source(bool(toolset.tools)):  # SmolLM3's
             messages = list(map(with_calls_in_content, messages))
         return messages, toolset.tools or None

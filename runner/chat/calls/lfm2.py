@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.chat.calls.arguments import Rules, alternatives, properties_of
-from runner.chat.calls.syntax import Shown
+from runner.chat.calls.syntax import TemplateInput
 from runner.chat.calls.tagged import JSON_STRING, TaggedCalls, lark_string, with_content
 from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
@@ -24,11 +24,11 @@ class Lfm2Calls(TaggedCalls):
     quoted = _STRING
 
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return OPEN in template_source or '"List of tools: ' in template_source
 
     @classmethod
-    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+    def template_input(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> TemplateInput:
         if "tool_calls" not in template.source(bool(toolset.tools)):
             messages = [
                 with_content(each, _written(each["tool_calls"])) if "tool_calls" in each else each for each in messages
@@ -57,13 +57,13 @@ def _function_rule(rules: Rules, name: str, schema: Schema) -> str:
 
 
 def _written(calls: list[ToolCall]) -> str:
-    def spell(name: str, arguments: dict[str, Any]) -> str:
+    def format_call(name: str, arguments: dict[str, Any]) -> str:
         values = (
             json.dumps(each, ensure_ascii=False) if isinstance(each, str) else each for each in arguments.values()
         )
         return f"{name}({', '.join(map('{}={}'.format, arguments, values))})"
 
-    return f"{OPEN}[{', '.join(spell(**call['function']) for call in calls)}]{CLOSE}"
+    return f"{OPEN}[{', '.join(format_call(**call['function']) for call in calls)}]{CLOSE}"
 
 
 def _as_dicts(text: str) -> str:

@@ -6,7 +6,7 @@ The `<|python_tag|>` that may come first is a special token, so it is not in the
 from collections import deque
 from collections.abc import Mapping
 
-from runner.chat.calls.syntax import CallSyntax, Shown, function_rules
+from runner.chat.calls.syntax import CallSyntax, TemplateInput, function_rules
 from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
 from runner.chat.tools import Toolset
@@ -14,11 +14,11 @@ from runner.chat.tools import Toolset
 
 class Llama3Calls(CallSyntax):
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return "ipython" in template_source and '"parameters"' in template_source
 
     @classmethod
-    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+    def template_input(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> TemplateInput:
         """The template takes one call a message, so several become a message each, followed by its result."""
         shown, waiting = [], deque(messages)
         while waiting:

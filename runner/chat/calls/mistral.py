@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from runner.chat.calls.syntax import Shown, json_list_rules, json_rule
+from runner.chat.calls.syntax import TemplateInput, json_list_rules, json_rule
 from runner.chat.calls.tagged import TaggedCalls, lark_string, tag_rule
 from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
@@ -20,11 +20,11 @@ class MistralCalls(TaggedCalls):
     tags = OPEN, CALL_ID, ARGUMENTS
 
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return OPEN in template_source and ARGUMENTS in template_source
 
     @classmethod
-    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+    def template_input(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> TemplateInput:
         return list(map(_with_short_ids, messages)), toolset.tools or None
 
     @classmethod
@@ -43,7 +43,7 @@ class MistralCalls(TaggedCalls):
 
 class MistralListCalls(MistralCalls):
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return OPEN in template_source
 
     @classmethod

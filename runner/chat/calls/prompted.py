@@ -3,13 +3,13 @@
 import json
 
 from runner.chat.calls.hermes import CLOSE, OPEN, HermesCalls, with_calls_in_content
-from runner.chat.calls.syntax import Shown
+from runner.chat.calls.syntax import TemplateInput
 from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
 from runner.chat.tools import Function, Toolset
 
 # With no example, SmolLM2-360M never calls. With one given as turns of the chat, it calls whatever it is asked.
-_LESSON = """\
+_INSTRUCTIONS = """\
 You can call these functions:
 <tools>
 {functions}
@@ -34,26 +34,26 @@ class PromptedCalls(HermesCalls):
     untrained = True
 
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return True
 
     @classmethod
-    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+    def template_input(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> TemplateInput:
         shown = _results_as_user_turns(list(map(with_calls_in_content, messages)))
         if not toolset.allowed:
             return shown, None
         functions = "\n".join(map(_described, toolset.allowed.values()))
-        lesson, first = _LESSON.format(functions=functions, opening=OPEN, closing=CLOSE), shown[0]
+        instructions, first = _INSTRUCTIONS.format(functions=functions, opening=OPEN, closing=CLOSE), shown[0]
         if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{lesson}"}, *shown[1:]], None
+            return [first | {"content": f"{first['content']}\n\n{instructions}"}, *shown[1:]], None
         if template.shows_system_prompt:
-            return [{"role": "system", "content": lesson}, *shown], None
-        return [first | {"content": f"{lesson}\n\n{first['content']}"}, *shown[1:]], None
+            return [{"role": "system", "content": instructions}, *shown], None
+        return [first | {"content": f"{instructions}\n\n{first['content']}"}, *shown[1:]], None
 
 
 def _described(function: Function) -> str:
-    told = {key: function[key] for key in ("name", "description", "parameters") if function.get(key)}
-    return json.dumps(told, ensure_ascii=False)
+    fields = {key: function[key] for key in ("name", "description", "parameters") if function.get(key)}
+    return json.dumps(fields, ensure_ascii=False)
 
 
 def _results_as_user_turns(messages: list[Message]) -> list[Message]:

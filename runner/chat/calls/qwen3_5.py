@@ -26,7 +26,7 @@ class Qwen35Calls(TaggedCalls):
     quoted = r"<parameter=.*?(?:</parameter>|\Z)"
 
     @staticmethod
-    def suits(template_source: str) -> bool:
+    def matches_template(template_source: str) -> bool:
         return OPEN in template_source and "<parameter=" in template_source
 
     @classmethod

@@ -10,8 +10,8 @@ from runner.chat.messages import Message
 from runner.chat.template import ChatTemplate
 from runner.chat.tools import ToolCall, Toolset
 
-Found = tuple[str, list[ToolCall]]  # the text to show, and the calls taken out of it
-Shown = tuple[list[Message], list[dict[str, Any]] | None]  # the messages and tools for the template
+TextAndCalls = tuple[str, list[ToolCall]]  # the text to show, and the calls taken out of it
+TemplateInput = tuple[list[Message], list[dict[str, Any]] | None]  # the messages and tools for the template
 
 
 class CallSyntax(ABC):
@@ -27,12 +27,12 @@ class CallSyntax(ABC):
 
     @staticmethod
     @abstractmethod
-    def suits(template_source: str) -> bool:
-        """The template teaches its model this syntax."""
+    def matches_template(template_source: str) -> bool:
+        """Whether the template writes calls in this syntax, which is then the one that its model was trained on."""
 
     @classmethod
     @abstractmethod
-    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+    def template_input(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> TemplateInput:
         """A conversation, put so that the template shows its tools, calls and results."""
 
     @classmethod
@@ -44,7 +44,7 @@ class CallSyntax(ABC):
         self._toolset = toolset
         self._start: str | None = ""  # the reply so far, while all of it may be calls
 
-    def push(self, text: str) -> Found:
+    def push(self, text: str) -> TextAndCalls:
         if self._start is not None:
             self._start += text
             if may_become_calls(self._start, self._toolset):
@@ -52,7 +52,7 @@ class CallSyntax(ABC):
             text, self._start = self._start, None
         return self._scan(text, last=False)
 
-    def flush(self) -> Found:
+    def flush(self) -> TextAndCalls:
         held, self._start = self._start or "", None
         calls = self._read(held, tagged=False)
         return ("", calls) if calls else self._scan(held, last=True)
@@ -61,7 +61,7 @@ class CallSyntax(ABC):
         """The calls that make up all of `text`, or none."""
         return read_calls(text, self._toolset, tagged=tagged)
 
-    def _scan(self, text: str, last: bool) -> Found:
+    def _scan(self, text: str, last: bool) -> TextAndCalls:
         """Take tagged calls out of the next text. Unless it is the `last`, some may be held back."""
         return text, []
 

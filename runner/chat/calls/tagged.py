@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Mapping
 
-from runner.chat.calls.syntax import CallSyntax, Found, Shown
+from runner.chat.calls.syntax import CallSyntax, TemplateInput, TextAndCalls
 from runner.chat.messages import Message
 from runner.chat.reasoning import split_before
 from runner.chat.template import ChatTemplate
@@ -26,7 +26,7 @@ class TaggedCalls(CallSyntax):
         """Lark rules for `body`: what follows the opening tag, short of any closing one."""
 
     @classmethod
-    def show(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> Shown:
+    def template_input(cls, messages: list[Message], toolset: Toolset, template: ChatTemplate) -> TemplateInput:
         return messages, toolset.tools or None
 
     @classmethod
@@ -47,7 +47,7 @@ class TaggedCalls(CallSyntax):
         self._held = ""
         self._after_call = False  # whitespace there is layout, not text
 
-    def _scan(self, text: str, last: bool) -> Found:
+    def _scan(self, text: str, last: bool) -> TextAndCalls:
         self._held += text
         shown = ""
         calls: list[ToolCall] = []

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from string import Template
 
-from runner.device.guide.turns import REASONING_END, Turns
+from runner.device.guide.turns import REASONING_END, TurnFormat
 
 _LONGEST_LITERAL = 10_000  # characters; a class file holds 65,535 bytes of one constant, at up to six a character
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "$": "\\$", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
@@ -55,7 +55,9 @@ _CHAT_PROMPT = Template("""\
 _RAW_PROMPT = "    private fun prompt(message: String) = {} + message"
 
 
-def conversation_class(turns: Turns | str, *, context: int, stops: Sequence[str], data_files: int, num_bos: int) -> str:
+def conversation_class(
+    turns: TurnFormat | str, *, context: int, stops: Sequence[str], data_files: int, num_bos: int
+) -> str:
     """`turns` is a text for a model with no chat template: what goes before each prompt, which then stands alone."""
     parameters, arguments = _constructor(data_files, num_bos)
     if isinstance(turns, str):

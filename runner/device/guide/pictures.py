@@ -4,9 +4,9 @@ from string import Template
 from typing import Any
 
 from runner.device.guide.kotlin import kotlin_string
-from runner.device.guide.turns import Turns
+from runner.device.guide.turns import TurnFormat
 from runner.images.processor import Processor
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 
 _MARK = "\U0010fe00"
 _STEPS = {
@@ -14,7 +14,7 @@ _STEPS = {
     "  turn": "the picture upright by its EXIF orientation, and put what is transparent on white",
     "  scale": "it to a longest edge of {longest_edge} (or less, for fewer tiles), then stretch it to whole tiles of "
     "{tile_size} by {tile_size}",
-    "  cut": "it row by row, and add the whole picture as one more tile: up to {most_tiles} tiles of {tile_tokens} "
+    "  cut": "it row by row, and add the whole picture as one more tile: up to {max_tiles} tiles of {tile_tokens} "
     "tokens. A grid of one tile is only that last one",
     "  normalise": "each level as (level * {rescale:.9g} - mean) / std, with mean {mean} and std {std}, into floats "
     "[3, {tile_size}, {tile_size}]: all red, all green, all blue",
@@ -90,7 +90,7 @@ class PictureChat(modulePath: String, tokenizerPath: String, temperature: Float 
 """)
 
 
-def picture_settings(subject: Subject) -> dict[str, Any]:
+def picture_settings(subject: InspectedModel) -> dict[str, Any]:
     """The processor's settings, with the longest edge at which any picture fits the export's context."""
     processor, context = Processor.read(subject.program), subject.convention.context
     square = processor.layout((1, 1), processor.tiles_within(context))
@@ -98,7 +98,7 @@ def picture_settings(subject: Subject) -> dict[str, Any]:
         "tile_size": processor.tile_size,
         "tile_tokens": processor.tile_tokens,
         "longest_edge": square.scaled[0] if processor.splits else processor.tile_size,
-        "most_tiles": square.tiles,
+        "max_tiles": square.tiles,
         "rescale": processor.rescale,
         "mean": processor.mean,
         "std": processor.std,
@@ -113,7 +113,9 @@ def picture_steps(settings: dict[str, Any]) -> list[tuple[str, str]]:
     return [(label, step.format_map(settings)) for label, step in _STEPS.items()]
 
 
-def with_picture_class(source: str, subject: Subject, settings: dict[str, Any], turns: Turns, stops: list[str]) -> str:
+def with_picture_class(
+    source: str, subject: InspectedModel, settings: dict[str, Any], turns: TurnFormat, stops: list[str]
+) -> str:
     """`source` is that of the class for text, which has the other imports."""
     opening, _, ask = subject.vocabulary.picture_question(_MARK, settings["image_token"]).partition(_MARK)
     before, _, after = opening.partition(settings["image_token"])

@@ -9,7 +9,7 @@ from runner.device.app import App
 from runner.device.cpp_tokenizer import DeviceTokenizer, DeviceTokenizerError
 from runner.device.guide.kotlin import conversation_class
 from runner.device.guide.pictures import picture_settings, with_picture_class
-from runner.device.guide.turns import Turns, read_turns
+from runner.device.guide.turns import TurnFormat, read_turn_format
 from runner.device.releases import NEWEST, NUM_BOS, Need, oldest_with
 from runner.errors import InputError, ModelError
 from runner.inspection.vocabulary import RunnerPrompt
@@ -22,18 +22,18 @@ def android_settings(app: App, messages: Sequence[Message], arguments: Mapping[s
     is_raw = vocabulary.template is None and len(messages) == 1
     prompt = _raw_prompt(app, messages[0]["content"]) if is_raw else vocabulary.chat_prompt(messages, arguments)
     room = subject.room_after(prompt)
-    needs = _prove(app, prompt)
+    needs = _verify(app, prompt)
     kotlin, problem = None, None
     pictures = picture_settings(subject) if takes_pictures(subject.program) else None
     try:
         if is_raw:
-            turns: Turns | str = prompt.text.removesuffix(messages[0]["content"])
+            turns: TurnFormat | str = prompt.text.removesuffix(messages[0]["content"])
         else:
-            turns = read_turns(lambda each: vocabulary.chat_prompt(each, arguments).text, messages[:-1])
+            turns = read_turn_format(lambda each: vocabulary.chat_prompt(each, arguments).text, messages[:-1])
         stops = [name for token in sorted(subject.stop_ids) if (name := vocabulary.name_of(token))]
         files, context = len(subject.data_paths), subject.convention.context
         kotlin = conversation_class(turns, context=context, stops=stops, data_files=files, num_bos=prompt.num_bos)
-        if pictures and isinstance(turns, Turns):
+        if pictures and isinstance(turns, TurnFormat):
             kotlin = with_picture_class(kotlin, subject, pictures, turns, stops)
     except (ModelError, InputError) as error:
         problem = f"There is no snippet for later turns, because {str(error).rstrip('.')}."
@@ -67,15 +67,15 @@ def _raw_prompt(app: App, text: str) -> RunnerPrompt:
     return spelt
 
 
-def _prove(app: App, prompt: RunnerPrompt) -> list[Need]:
+def _verify(app: App, prompt: RunnerPrompt) -> list[Need]:
     """Nothing is printed for an app to copy unless the C++ tokenizer is right with it. Returns `app.needs()`."""
     try:
         with DeviceTokenizer(app.tokenizer) as device:
-            verdicts = [checks.encoding(app.subject, device), checks.prompt_ids(prompt, device)]
+            verdicts = [checks.check_encoding(app.subject, device), checks.check_prompt_ids(prompt, device)]
     except DeviceTokenizerError as error:
         raise ModelError(f"{app.tokenizer} is no use to an app. {error}. {checks.FIX}") from None
     needs = app.needs()
-    for verdict in (*verdicts, checks.release(app, needs)):
+    for verdict in (*verdicts, checks.check_release(app, needs)):
         if verdict.status == "fail":
             raise ModelError(f"An app would go wrong with {app.tokenizer}: {verdict.detail}. {verdict.remedy}")
     return needs

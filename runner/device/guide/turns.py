@@ -12,7 +12,7 @@ REASONING_END = "</think>"
 
 
 @dataclass(frozen=True)
-class Turns:
+class TurnFormat:
     """With no earlier turn a prompt is `first + message + ask`. Otherwise it is `opening`, then each earlier turn as
     `message + answer + reply` with `between` between them, then `last + message + ask`.
     """
@@ -33,7 +33,7 @@ class Turns:
         return (self.opening + self.between.join(turns) + self.last if earlier else self.first) + message + self.ask
 
 
-def read_turns(render: Callable[[list[Message]], str], history: Sequence[Message]) -> Turns:
+def read_turn_format(render: Callable[[list[Message]], str], history: Sequence[Message]) -> TurnFormat:
     """`render` gives the prompt for a list of messages. Every prompt starts with those of `history`."""
 
     def prompt(texts: Sequence[str]) -> str:
@@ -46,7 +46,7 @@ def read_turns(render: Callable[[list[Message]], str], history: Sequence[Message
         opening, answer, between, _, last, ask = three
         trims = prompt([f" {marks[0]}\n"]) == prompt(marks[:1])
         drops_reasoning = prompt([marks[0], _REASONING + marks[1], marks[2]]) == prompt(marks[:3])
-        turns = Turns(one[0], opening, answer, between, last, ask, trims, drops_reasoning)
+        turns = TurnFormat(one[0], opening, answer, between, last, ask, trims, drops_reasoning)
         if all(turns.prompt(marks[:count]) == prompt(marks[:count]) for count in (1, 3, 5, 7)):
             return turns
     raise ModelError("its chat template does not write every turn alike")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from runner.device.rewrite.rules import FENCE, HIDDEN, RESUME, WHITESPACE, Stage, escape, replace, replace_pattern
-from tokenizer.byte_level import ALPHABET, spell
+from tokenizer.byte_level import ALPHABET, to_alphabet
 
 BOS_WORDS, EOS_WORDS = ("bos", "begin"), ("eos", "end")
 _FIRST_CODE = 0x100000
@@ -68,7 +68,7 @@ class MovedTokens:
                 pattern = left + escape(matched_text(token, self._normalizers)) + right
                 yield replace_pattern(pattern, _code(index) + (RESUME if resume else ""))
 
-    def spell(self) -> Iterator[Stage]:
+    def to_words(self) -> Iterator[Stage]:
         """The last normalizers: from codes to the words that the vocabulary has."""
         if self._routed:
             yield replace("\0", FENCE + self._nul + FENCE)
@@ -90,7 +90,7 @@ class MovedTokens:
         return word
 
     def _as_key(self, text: str) -> str:
-        return spell(text) if self._byte_level else text
+        return to_alphabet(text) if self._byte_level else text
 
     def _unknown_is_free(self) -> bool:
         """Whether no text has a character that the vocabulary lacks, other than NUL once it is taken out."""

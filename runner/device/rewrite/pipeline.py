@@ -99,7 +99,7 @@ def _rules(
         *moved.find(normalized=True, resume=scheme == "always"),
         *(_metaspace_rules(metaspace) if metaspace else ()),
         *[replace_pattern(_BEGINNING, "")] * marked,
-        *moved.spell(),
+        *moved.to_words(),
     ]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from runner.device.app import App
 from runner.device.runs.adb import Adb, DeviceError, seconds_for
-from runner.device.runs.llama_main_output import Output, RunFailure, read_output
+from runner.device.runs.llama_main_output import RunFailure, RunOutput, read_output
 from runner.device.runs.targets import Paths, llama_main_flags, too_slow
 from runner.errors import InputError
 from runner.inspection.vocabulary import RunnerPrompt
@@ -46,7 +46,7 @@ class Android:
         adb.output(f"{self._enter} && chmod 755 llama_main")
         self._write("watch.sh", _WATCH_MEMORY)
 
-    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
+    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> RunOutput:
         flags = llama_main_flags(app.subject, self._install(app), prompt, max_tokens)
         # In a script, the prompt meets one shell and no limit on the length of an adb command.
         launch = f"LD_LIBRARY_PATH=. exec {shlex.join(['./llama_main', *flags])}"

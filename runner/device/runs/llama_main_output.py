@@ -52,7 +52,7 @@ class RunFailure(RunnerError):
 
 
 @dataclass(frozen=True)
-class Output:
+class RunOutput:
     text: bytes  # after the echo, with any end marker; it can stop inside a character
     prompt_tokens: int
     new_tokens: int
@@ -62,7 +62,7 @@ class Output:
     peak_memory: int | None = None  # resident bytes
 
 
-def read_output(prompt: str, status: int, stdout: bytes, stderr: bytes) -> Output:
+def read_output(prompt: str, status: int, stdout: bytes, stderr: bytes) -> RunOutput:
     """`status` is the exit status, as either `subprocess` or a shell reports it."""
     printed, found, line = stdout.rpartition(_OBSERVER)
     if status != 0:
@@ -79,7 +79,7 @@ def read_output(prompt: str, status: int, stdout: bytes, stderr: bytes) -> Outpu
     if not echoed:
         raise RunFailure("it did not echo the prompt, so it did not receive it unchanged. Build a newer llama_main")
     new_tokens = steps + 1  # prefill gives one too
-    return Output(text, prompt_tokens, new_tokens, prefill_rate, decode_rate, first_token_ms, _peak_memory(stderr))
+    return RunOutput(text, prompt_tokens, new_tokens, prefill_rate, decode_rate, first_token_ms, _peak_memory(stderr))
 
 
 def split_runs(stdout: bytes) -> list[bytes]:

@@ -11,9 +11,9 @@ import numpy as np
 
 from runner.device.app import App
 from runner.device.children import child_command
-from runner.device.runs.llama_main_output import Output, RunFailure, read_output, split_runs
+from runner.device.runs.llama_main_output import RunFailure, RunOutput, read_output, split_runs
 from runner.errors import InputError
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import RunnerPrompt
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Target(Protocol):
     name: str
     is_device: bool  # it reads the tokenizer as an app does
 
-    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
+    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> RunOutput:
         """One greedy generation. Raises RunFailure if only this run is lost."""
 
 
@@ -42,7 +42,7 @@ class Paths:
     prompt_file: str
 
 
-def llama_main_flags(subject: Subject, paths: Paths, prompt: RunnerPrompt, max_tokens: int) -> list[str]:
+def llama_main_flags(subject: InspectedModel, paths: Paths, prompt: RunnerPrompt, max_tokens: int) -> list[str]:
     """The same on every target, so that their answers can be compared."""
     if "\0" in prompt.text:
         raise InputError("The prompt holds a NUL character, which no llama_main can be given. Remove it.")
@@ -68,7 +68,7 @@ class Desktop:
     def __init__(self, binary: Sequence[str] | None, timeout: float, name: str) -> None:
         self._binary, self._timeout, self.name, self.is_device = binary, timeout, name, bool(binary)
 
-    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
+    def run(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> RunOutput:
         subject = app.subject
         with tempfile.NamedTemporaryFile(buffering=0) as file:
             file.write(prompt.text.encode())
@@ -78,14 +78,14 @@ class Desktop:
         return read_output(prompt.text, done.returncode, done.stdout, done.stderr)
 
 
-def run_as_app(app: App, turns: Sequence[tuple[RunnerPrompt, int]]) -> list[Output | RunFailure]:
+def run_as_app(app: App, turns: Sequence[tuple[RunnerPrompt, int]]) -> list[RunOutput | RunFailure]:
     """Each prompt with its most new tokens, on one TextLLMRunner of the wheel, given LlmModule's arguments."""
     subject = app.subject
     flags = [f"--model_path={subject.program.path}", f"--tokenizer_path={app.tokenizer}", "--temperature=0"]
     flags += [f"--cpu_threads={subject.threads or -1}", *(f"--data_paths={path}" for path in subject.data_paths)]
     for prompt, count in turns:
         flags += [f"--prompt={prompt.text}", f"--num_bos={prompt.num_bos}", f"--seq_len={app.seq_len(prompt, count)}"]
-    results: list[Output | RunFailure] = []
+    results: list[RunOutput | RunFailure] = []
     try:
         done = _execute(child_command("stock_llama_main"), flags, _APP_SECONDS, "TextLLMRunner")
         printed = split_runs(done.stdout)
@@ -97,7 +97,7 @@ def run_as_app(app: App, turns: Sequence[tuple[RunnerPrompt, int]]) -> list[Outp
     return results
 
 
-def run_on_picture(app: App, sample: "PictureSample") -> Output:
+def run_on_picture(app: App, sample: "PictureSample") -> RunOutput:
     """On the wheel's MultimodalRunner, whose seqLen always counts the prompt. Raises RunFailure."""
     subject = app.subject
     with tempfile.NamedTemporaryFile(suffix=".npy") as tiles:

@@ -12,10 +12,10 @@ from runner.device.app import App
 from runner.device.differences import quoted
 from runner.device.runs.adb import DeviceError
 from runner.device.runs.cases import Case
-from runner.device.runs.llama_main_output import Output
+from runner.device.runs.llama_main_output import RunOutput
 from runner.device.runs.targets import Target
 from runner.errors import ModelError, RunnerError
-from runner.inspection.subject import Subject
+from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import RunnerPrompt
 from runner.sizes import spell_bytes
 from runner.sources import Progress
@@ -55,7 +55,7 @@ class Outcome:
         return "error" if self.error else "fail" if self.failures else "pass"
 
 
-class Validation:
+class CaseRunner:
     """After `outcomes` ends, `lost` is the error that cut it short, if one did. Cases not reached are errors too."""
 
     def __init__(self, target: Target, settings: RunSettings) -> None:
@@ -98,7 +98,7 @@ class Validation:
         if self._settings.compare:
             _compare(subject, prompt, budget, first, outcome)
 
-    def _run_once(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> Output:
+    def _run_once(self, app: App, prompt: RunnerPrompt, max_tokens: int) -> RunOutput:
         if self._has_run:
             sleep(self._settings.cooldown)
         self._has_run = True
@@ -108,13 +108,13 @@ class Validation:
         files: dict[str, Any] = {"tokenizer": case.tokenizer, "data_paths": case.data_paths, "method": case.method}
         if self._app is None or self._app[0] != (case.model, files):
             progress = self._settings.progress
-            subject = Subject.find(case.model, threads=self._settings.threads, progress=progress, **files)
+            subject = InspectedModel.find(case.model, threads=self._settings.threads, progress=progress, **files)
             app = App.of(subject, progress=progress) if self._target.is_device else App(subject, subject.tokenizer_path)
             self._app = (case.model, files), app
         return self._app[1]
 
 
-def _budget(subject: Subject, prompt: RunnerPrompt, max_tokens: int) -> int:
+def _budget(subject: InspectedModel, prompt: RunnerPrompt, max_tokens: int) -> int:
     """The C++ runner can write past the cache, so it is never asked for more than fits."""
     try:
         return min(max_tokens, subject.room_after(prompt))
@@ -142,7 +142,9 @@ def _unmet(case: Case, text: str, outcome: Outcome) -> Iterator[str]:
         yield f"its peak was {spell_bytes(outcome.peak_memory)}, over the limit of {spell_bytes(case.max_memory)}"
 
 
-def _compare(subject: Subject, prompt: RunnerPrompt, max_tokens: int, output: Output, outcome: Outcome) -> None:
+def _compare(
+    subject: InspectedModel, prompt: RunnerPrompt, max_tokens: int, output: RunOutput, outcome: Outcome
+) -> None:
     try:
         session = subject.open_session()
     except ModelError as error:

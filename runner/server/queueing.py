@@ -1,4 +1,4 @@
-"""The queue in front of the model: a few threads each run one job at a time, in the order of arrival.
+"""The queue in front of the model: a few threads each run one request at a time, in the order of arrival.
 
 The engine's scheduler joins their replies into one call of the model.
 """
@@ -17,7 +17,7 @@ Work = Callable[[Callable[[], bool]], Iterator[Iterator[Any]]]
 _Output = tuple[int, Any] | ApiError | None  # a piece with the index of its choice, or the end
 
 
-class Job:
+class QueuedRequest:
     """Made on the event loop, run on one of the queue's threads. The model never waits for the reader: the context
     bounds how many pieces can pile up."""
 
@@ -47,78 +47,80 @@ class Job:
                     return
                 self._send(item)
             self._send(None)
-        except Exception as error:  # whatever it was, the thread must live for the next job
+        except Exception as error:  # whatever it was, the thread must live for the next request
             self._send(as_api_error(error))
 
     def _send(self, item: _Output) -> None:
         self._loop.call_soon_threadsafe(self._output.put_nowait, item)
 
 
-class JobQueue:
+class RequestQueue:
     def __init__(self, parallel: int, max_waiting: int) -> None:
         self._parallel, self._max_waiting = parallel, max_waiting
-        self._jobs: deque[Job] = deque()  # waiting
-        self._running: set[Job] = set()
+        self._waiting: deque[QueuedRequest] = deque()
+        self._running: set[QueuedRequest] = set()
         self._closed = False
         self._changed = threading.Condition()
-        self._threads = [threading.Thread(target=self._run_jobs, name="job", daemon=True) for _ in range(parallel)]
+        self._threads = [
+            threading.Thread(target=self._run_requests, name="request", daemon=True) for _ in range(parallel)
+        ]
         for thread in self._threads:
             thread.start()
 
     def __len__(self) -> int:
-        """The jobs that are running or waiting."""
+        """The requests that are running or waiting."""
         with self._changed:
-            return len(self._jobs) + len(self._running)
+            return len(self._waiting) + len(self._running)
 
     def running(self) -> int:
         return len(self._running)
 
     def waiting(self) -> int:
-        return len(self._jobs)
+        return len(self._waiting)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, request: QueuedRequest) -> None:
         with self._changed:
             if self._closed:
                 raise _shutting_down()
             if len(self) >= self._parallel + self._max_waiting:
                 message = f"The model is busy and {self._max_waiting} requests are waiting. Try again shortly."
                 raise ApiError(429, message, code="queue_full")
-            self._jobs.append(job)
+            self._waiting.append(request)
             self._changed.notify()
 
-    def cancel(self, job: Job) -> None:
-        """A waiting job gives up its place at once. For a finished one this does nothing."""
-        job.end(ApiError(499, "The client hung up."))
+    def cancel(self, request: QueuedRequest) -> None:
+        """A waiting request gives up its place at once. For a finished one this does nothing."""
+        request.end(ApiError(499, "The client hung up."))
         with self._changed:
-            if job in self._jobs:
-                self._jobs.remove(job)
+            if request in self._waiting:
+                self._waiting.remove(request)
 
     def close(self) -> None:
-        """End every job, and wait until the model is no longer in use."""
+        """End every request, and wait until the model is no longer in use."""
         with self._changed:
             self._closed = True
-            for job in [*self._running, *self._jobs]:
-                job.end(_shutting_down())
-            self._jobs.clear()
+            for request in [*self._running, *self._waiting]:
+                request.end(_shutting_down())
+            self._waiting.clear()
             self._changed.notify_all()
         for thread in self._threads:
             thread.join()
 
-    def _run_jobs(self) -> None:
+    def _run_requests(self) -> None:
         while self._run_next():
             pass
 
     def _run_next(self) -> bool:
         """False once the queue is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closed)
+            self._changed.wait_for(lambda: self._waiting or self._closed)
             if self._closed:
                 return False
-            job = self._jobs.popleft()
-            self._running.add(job)
-        job.run(self._parallel)
+            request = self._waiting.popleft()
+            self._running.add(request)
+        request.run(self._parallel)
         with self._changed:
-            self._running.remove(job)
+            self._running.remove(request)
         return True
 
 

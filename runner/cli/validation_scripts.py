@@ -15,7 +15,7 @@ from runner.cli.progress import terminal_progress
 from runner.device.runs import reports
 from runner.device.runs.cases import Case, make_cases, read_cases
 from runner.device.runs.targets import Target
-from runner.device.runs.validate import RunSettings, Validation
+from runner.device.runs.validate import CaseRunner, RunSettings
 
 _DAY_SECONDS = 86_400
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -69,17 +69,17 @@ def validate(open_target: Callable[[], Target], flags: dict[str, Any], **setting
     cases = _cases(flags)
     target = open_target()
     with terminal_progress() as progress:
-        validation = Validation(
+        case_runner = CaseRunner(
             target, RunSettings(repeats=flags["repeats"], threads=flags["threads"], progress=progress, **settings)
         )
-        outcomes = list(validation.outcomes(cases))
+        outcomes = list(case_runner.outcomes(cases))
     files = {flags["json_path"]: reports.as_json, flags["junit_path"]: reports.as_junit}
     write(files.pop(Path("-"), reports.as_table)(target.name, outcomes))
     for path, report in files.items():
         if path:
             disk.write_output(path, report(target.name, outcomes))
-    if validation.lost:
-        raise validation.lost
+    if case_runner.lost:
+        raise case_runner.lost
     if any(outcome.status != "pass" for outcome in outcomes):
         raise click.exceptions.Exit(1)
 

@@ -1,4 +1,4 @@
-"""What clients of other servers send out of habit: other spellings, harmless extras, and features that we lack."""
+"""The parameters of other servers: aliases of ours, harmless extras, and features that we lack."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -6,8 +6,8 @@ from typing import Any
 
 from runner.api.errors import refuse
 
-# Our name, and its spellings from the strongest to the weakest.
-_SPELLINGS = {
+# Our name, and the names that clients use for it. If several are given, the first in this list wins.
+_ALIASES = {
     "max_tokens": (
         "max_completion_tokens",
         "max_output_tokens",
@@ -25,7 +25,7 @@ _SPELLINGS = {
     "stop": ("stop", "stop_sequences"),
 }
 # These change nothing in the answer, or only tune a feature that is refused below.
-_WITHOUT_EFFECT = {
+_IGNORED = {
     *("model", "user", "metadata", "store", "service_tier", "prediction", "safety_identifier", "max_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "mirostat_tau", "mirostat_eta"),
     *("dynatemp_exponent", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "xtc_threshold"),
@@ -48,11 +48,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def respelt(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The parameters under our names, and how the client spelt each of those."""
+def resolve_aliases(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The parameters under our names, and the name that the client used for each."""
     fields, used = dict(given), {}
-    for name, spellings in _SPELLINGS.items():
-        values = {spelling: fields.pop(spelling) for spelling in spellings if spelling in fields}
+    for name, aliases in _ALIASES.items():
+        values = {alias: fields.pop(alias) for alias in aliases if alias in fields}
         if values:
             used[name], fields[name] = next(iter(values.items()))
     return fields, used
@@ -67,4 +67,4 @@ def refuse_unsupported(fields: Mapping[str, Any], on_this_route: Mapping[str, tu
 
 
 def unknown_names(fields: Mapping[str, Any], declared: Collection[str]) -> list[str]:
-    return [name for name in fields if not (name in declared or name in _WITHOUT_EFFECT or name in _UNSUPPORTED)]
+    return [name for name in fields if not (name in declared or name in _IGNORED or name in _UNSUPPORTED)]

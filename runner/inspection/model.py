@@ -17,7 +17,7 @@ from runner.sources import Progress, resolve, resolve_tokenizer
 
 
 @dataclass
-class Subject:
+class InspectedModel:
     program: Program
     tokenizer_path: Path
     data_paths: tuple[Path, ...] = ()

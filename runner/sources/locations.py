@@ -1,4 +1,4 @@
-"""The two places that a model can be, a folder and a Hub repository, behind one interface."""
+"""The two locations of a model, a folder and a Hub repository, behind one interface."""
 
 import os
 import re
@@ -105,7 +105,7 @@ class Repository:
                 cache.write_record(_record_path(self.repo, self.revision), record)
 
 
-Place = Folder | Repository
+Location = Folder | Repository
 
 
 def _record_path(repo: str, revision: str) -> Path:

@@ -1,4 +1,4 @@
-"""Sorts a reply's text into reasoning, answer and tool calls as it streams, and checks what was held to a schema."""
+"""Splits a reply's text into reasoning, answer and tool calls as it streams, and checks them against any schema."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,24 +18,29 @@ _ALL_REASONING = (
 _ONLY_REASONING = "The model ended its turn after its reasoning, with no answer. Ask again, or turn reasoning off."
 
 
-class ReplySorter:
+class ReplyParser:
     """Makes one `ChatPiece` of each piece. Whatever is in `notices` goes with the next."""
 
     def __init__(
         self,
-        thoughts: ReasoningParser | None,
+        reasoning_parser: ReasoningParser | None,
         syntax: type[CallSyntax],
         toolset: Toolset,
         answer_schema: Mapping[str, Any] | None,
         notices: Sequence[str],
-        lead_in: str = "",
+        answer_prefix: str = "",
     ) -> None:
-        """`lead_in` is left out if the answer starts with it."""
-        self._thoughts, self._syntax, self._toolset, self._answer_schema = thoughts, syntax, toolset, answer_schema
+        """`answer_prefix` is left out if the answer starts with it."""
+        self._reasoning_parser, self._syntax, self._toolset, self._answer_schema = (
+            reasoning_parser,
+            syntax,
+            toolset,
+            answer_schema,
+        )
         self._calls = syntax(toolset) if toolset.allowed else None
         self.notices = list(notices)
-        self._doubtful = ""  # reasoning from a call's opening tag on
-        self._answer, self._lead_in = "", lead_in
+        self._held_reasoning = ""  # reasoning from a call's opening tag on
+        self._answer, self._answer_prefix = "", answer_prefix
         self._called = self._repeated = False
 
     @property
@@ -43,11 +48,11 @@ class ReplySorter:
         """All that the model wrote were calls that have been answered already, and they were dropped."""
         return self._repeated and not (self._called or self._answer.strip())
 
-    def sort(self, piece: Piece) -> ChatPiece:
+    def parse(self, piece: Piece) -> ChatPiece:
         finish = piece.finish_reason
         reasoning, answer = self._split_reasoning(piece)
-        if answer and self._lead_in:
-            answer, self._lead_in = answer.removeprefix(self._lead_in), ""
+        if answer and self._answer_prefix:
+            answer, self._answer_prefix = answer.removeprefix(self._answer_prefix), ""
         reasoning, early_calls = self._calls_in_reasoning(reasoning, bool(answer), finish)
         text, calls = self._split_calls(answer, finish)
         calls = self._accepted(early_calls + calls)
@@ -60,17 +65,17 @@ class ReplySorter:
         return ChatPiece(text, piece.token_id, piece.logprob, finish, piece.stats, reasoning, tuple(calls), notices)
 
     def _split_reasoning(self, piece: Piece) -> tuple[str, str]:
-        if self._thoughts is None:
+        if self._reasoning_parser is None:
             return "", piece.text
-        reasoning, answer = self._thoughts.push(piece.text)
-        last_reasoning, last_answer = self._thoughts.flush() if piece.finish_reason else ("", "")
+        reasoning, answer = self._reasoning_parser.push(piece.text)
+        last_reasoning, last_answer = self._reasoning_parser.flush() if piece.finish_reason else ("", "")
         return reasoning + last_reasoning, answer + last_answer
 
     def _calls_in_reasoning(self, reasoning: str, answered: bool, finish: str | None) -> tuple[str, list[ToolCall]]:
         """A call inside the reasoning is only a thought, unless the model then ends its turn with no answer."""
         if self._calls is None or not self._syntax.tags:
             return reasoning, []
-        held, opening, self._doubtful = self._doubtful + reasoning, self._syntax.tags[0], ""
+        held, opening, self._held_reasoning = self._held_reasoning + reasoning, self._syntax.tags[0], ""
         if finish == "stop" and not answered and opening in held:
             parser = self._syntax(self._toolset)
             (text, calls), (last_text, last_calls) = parser.push(held), parser.flush()
@@ -78,7 +83,7 @@ class ReplySorter:
         if answered or finish:
             return held, []
         shown = held.partition(opening)[0].rstrip() if opening in held else split_before(held, opening)[0]
-        self._doubtful = held[len(shown) :]
+        self._held_reasoning = held[len(shown) :]
         return shown, []
 
     def _split_calls(self, answer: str, finish: str | None) -> tuple[str, list[ToolCall]]:
@@ -103,7 +108,7 @@ class ReplySorter:
     def _check_end(self, last: Piece) -> None:
         if self._called or self.only_repeated or last.finish_reason == "cancelled":
             return
-        if self._thoughts and self._thoughts.only_reasoned and last.stats:
+        if self._reasoning_parser and self._reasoning_parser.only_reasoned and last.stats:
             used_all = _ALL_REASONING.format(tokens=last.stats.generated_tokens)
             self.notices.append(used_all if last.finish_reason == "length" else _ONLY_REASONING)
         if last.finish_reason != "stop":
