@@ -3,9 +3,10 @@
 from runner.api.chat import ChatExchange
 from runner.api.completions import CompletionExchange
 from runner.api.errors import ApiError, as_api_error
-from runner.api.exchange import EmbeddingUsage, Exchange, Usage
+from runner.api.exchange import Exchange
 from runner.api.responses import ResponseExchange
 from runner.api.served import ServedModel
+from runner.api.usage import EmbeddingUsage, Usage
 
 __all__ = [
     "EXCHANGES",

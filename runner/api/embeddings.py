@@ -9,10 +9,10 @@ import numpy as np
 
 from runner.api.bodies import EmbeddingBody, Json, read_body
 from runner.api.errors import refuse
-from runner.api.exchange import EmbeddingUsage
 from runner.api.openai_ids import text_of
 from runner.api.parameters import text_or_ids
 from runner.api.served import ServedBase
+from runner.api.usage import EmbeddingUsage
 from runner.chat.turn import Cancelled
 from runner.embedding import Embedder, Style, Tokens
 from runner.errors import InputError

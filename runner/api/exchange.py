@@ -4,58 +4,25 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from runner.api.bodies import Body, Json, read_body
 from runner.api.errors import ApiError
 from runner.api.served import ServedModel
+from runner.api.usage import Usage
 from runner.chat.turn import Cancelled
-from runner.generation import Logprob, Options, Piece, Stats
-from runner.generation.results import tokens_per_second
+from runner.generation import Logprob, Options, Piece
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-@dataclass
-class Usage:
-    """The counts and times of a request's finished choices. Choices of one prompt count it once."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    choices: int = 0
-    prefill_ms: float = 0.0  # of the slowest choice, since they run side by side
-    decode_ms: float = 0.0
-
-    def add(self, stats: Stats, new_prompt: bool) -> None:
-        if new_prompt:
-            self.prompt_tokens += stats.prompt_tokens
-            self.cached_tokens += stats.reused_tokens
-        self.generated_tokens += stats.generated_tokens
-        self.choices += 1
-        self.prefill_ms, self.decode_ms = max(self.prefill_ms, stats.prefill_ms), max(self.decode_ms, stats.decode_ms)
-
-    @property
-    def prefill_rate(self) -> float:
-        return tokens_per_second(self.prompt_tokens - self.cached_tokens, self.prefill_ms)
-
-    @property
-    def decode_rate(self) -> float:
-        """The time of each choice's first token is part of its prompt's."""
-        return tokens_per_second(self.generated_tokens - self.choices, self.decode_ms)
-
-
-@dataclass
-class EmbeddingUsage:
-    texts: int = 0
-    tokens: int = 0  # that the model read
-    cut: int = 0  # texts that were too long
-
-
 class Exchange(ABC):
-    """Made from a body, which it checks. `open` gives a stream for each choice, and every piece is then given to
-    `add`, in any order of the choices. `whole` is the reply, and a streamed one is the events of `add` and `end`."""
+    """One request and its reply. The constructor checks the request's body.
+
+    The caller gets a stream for each choice from `open`, and gives every piece to `add`, interleaving the choices as
+    it likes. `whole` then returns the reply. A streamed reply is instead the events that `add` and `end` return.
+    """
 
     body_type: ClassVar[type[Body]]
     id_prefix: ClassVar[str]
@@ -69,7 +36,7 @@ class Exchange(ABC):
         self.streamed: bool = self._body.stream
         self.usage = Usage()
         self.choices = 1
-        self.cut_short = False  # a choice that had to fit a schema or a grammar ended before it was whole
+        self.cut_short = False  # a choice with a schema or a grammar ran out of tokens before it was complete
         self._choices_per_prompt, self._constrained = 1, False
         self._id, self._created = new_id(self.id_prefix), int(time.time())
 

@@ -1,6 +1,5 @@
 """The model that answers requests, with what the command line has set for all of them."""
 
-import hashlib
 import logging
 import os
 import platform
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from runner.cache import key_of
 from runner.chat import Chat
 from runner.chat.turn import Turn
 from runner.generation import Engine, Options
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class ServedBase:
-    """A model of either kind."""
+    """What a served language model and a served embedding model share."""
 
     name: str
     _logged: set[str] = field(default_factory=set, init=False)
@@ -44,13 +44,14 @@ class ServedModel(ServedBase):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with what could change a seeded reply: the file, the release, the runtime or the kind of machine."""
+        """Changes with what could change a seeded reply: the file, release, runtime, KV cache or kind of machine."""
         session = self.engine.session
-        parts: list[object] = [self.name, session.runtime.name, platform.machine(), name_and_version()]
+        parts: list[object] = [self.name, name_and_version(), session.runtime.name, session.stepper.kv]
+        parts.append(platform.machine())
         with suppress(OSError):
             status = os.stat(session.program.path)
             parts += [status.st_size, status.st_mtime_ns]
-        return "fp_" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
+        return "fp_" + key_of(*parts)[:10]
 
     def options(self, given: Mapping[str, Any]) -> Options:
         """`given` over the defaults. None in it stands for "no limit"."""

@@ -21,7 +21,7 @@ class InputLine:
     data: bytes  # cut short if it is over the limit
 
     def result_id(self, job_hash: str) -> str:
-        """The same whenever this line is run with the same model and flags, which is how a job recognises its own results."""
+        """The same whenever this line is run with one model and flags. By it, a job recognises its own results."""
         return "batch_req_" + hashlib.sha256(f"{job_hash} {self.position} ".encode() + self.data).hexdigest()[:24]
 
     def read(self) -> Json:

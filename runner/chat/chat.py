@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,19 +10,16 @@ from typing import Any
 
 from runner.chat.calls import CallSyntax, syntax_of
 from runner.chat.calls.constraints import constrain_calls, retry_options
-from runner.chat.history import drop_oldest_turns
-from runner.chat.messages import PICTURE, Message, check_messages, plain_data
+from runner.chat.history import History
+from runner.chat.messages import Message, check_messages, plain_data
 from runner.chat.prompt import Prompt, PromptEncoder
 from runner.chat.reasoning import ReasoningMarkers, check_effort, markers_of, reasoning_budget
 from runner.chat.reply import ChatPiece, ChatResult
 from runner.chat.template import ChatTemplate, load_template
 from runner.chat.tools import Toolset, answered_calls, check_tools
 from runner.chat.turn import Cancelled, Turn
-from runner.errors import ContextError, InputError
+from runner.errors import InputError
 from runner.generation import Engine, Options
-from runner.tokenizing import MAX_CHARACTERS_PER_TOKEN
-
-_Encode = Callable[[list[Message]], Prompt]
 
 
 class Chat:
@@ -67,7 +64,7 @@ class Chat:
         toolset, template = check_tools(tools, tool_choice, parallel_tool_calls), self._require_template()
         source = template.source(bool(toolset.tools))
         conversation = check_messages(messages, takes_pictures=self._engine.takes_pictures, open_paths=self._open_paths)
-        fewer_tiles = self._lay_out(conversation, options.image_tiles)
+        tiles_notice = self._lay_out(conversation, options.image_tiles)
         syntax, markers = syntax_of(source), markers_of(source)
         if continue_final_message:
             _check_unfinished(conversation[-1])
@@ -85,14 +82,17 @@ class Chat:
                 return prompt
             return self._steer_reasoning(prompt, arguments.get("enable_thinking"), options, source)
 
-        # A plain reply that fills the context drops turns then, and goes on. A constraint or half a stop string would
-        # not carry over, so such a reply gets its room beforehand.
-        context, can_go_on = self._engine.context, truncate and not (options.constrained or options.stop)
-        reserved = 1 if can_go_on else min(options.max_tokens or context, context // 8)
-        prompt, notice = self._fit(conversation, encode, reserved) if truncate else (encode(conversation), None)
-        room = min(options.max_tokens or context, max(context - len(prompt.ids), context // 4 if can_go_on else 0))
-        begun = conversation[-1]["content"] if continue_final_message else ""
-        opened = _is_unclosed(begun, markers) if begun else prompt.text.rstrip().endswith(markers.opening)
+        # A plain reply that fills the context drops old turns at that point, and continues. The state of a constraint
+        # or of a half-matched stop string would be lost by that, so such a reply has room reserved beforehand.
+        context, history = self._engine.context, History(self._engine, conversation, encode)
+        drops_later = truncate and not (options.constrained or options.stop)
+        reserved = 1 if drops_later else min(options.max_tokens or context, context // 8)
+        prompt, notice = history.fit(reserved) if truncate else (encode(conversation), None)
+        room = min(options.max_tokens or context, max(context - len(prompt.ids), context // 4 if drops_later else 0))
+
+        prefilled = conversation[-1]["content"] if continue_final_message else ""
+        in_reasoning = _is_unclosed(prefilled, markers) if prefilled else prompt.text.rstrip().endswith(markers.opening)
+        starts_freely = not (options.constrained or prefilled)
         return Turn(
             engine=self._engine,
             prompt_ids=prompt.ids,
@@ -104,14 +104,12 @@ class Chat:
             syntax=syntax,
             answer_schema=answer_schema,
             markers=markers,
-            starts_in_reasoning=opened,
-            may_reason=opened or not (options.constrained or begun),
-            answer_prefix=" "
-            if prompt.text.endswith(":") and not (options.constrained or begun)
-            else "",  # "Assistant:"
+            starts_in_reasoning=in_reasoning,
+            may_reason=in_reasoning or starts_freely,
+            answer_prefix=" " if starts_freely and prompt.text.endswith(":") else "",  # as after "Assistant:"
             reasoning_tokens=reasoning_budget(reasoning_effort, room),
-            make_room=functools.partial(self._make_room, conversation, encode) if can_go_on else None,
-            notices=tuple(filter(None, [fewer_tiles, notice])),
+            history=history if drops_later else None,
+            notices=tuple(filter(None, [tiles_notice, notice])),
         )
 
     def check_template(self) -> None:
@@ -144,36 +142,6 @@ class Chat:
             latest = notice or latest
         return latest
 
-    def _fit(self, messages: list[Message], encode: _Encode, reply_tokens: int) -> tuple[Prompt, str | None]:
-        """The prompt, less its oldest turns if they leave the reply too little room, and a notice of that."""
-        context = self._engine.context
-
-        def with_room(kept: list[Message]) -> Prompt | None:
-            try:
-                prompt = encode(kept)
-            except ContextError:
-                return None
-            return prompt if len(prompt.ids) + reply_tokens <= context else None
-
-        if prompt := with_room(messages):
-            return prompt, None
-        kept, dropped = drop_oldest_turns(messages, lambda kept: bool(with_room(kept)), self._count, context // 4)
-        turns = "turn was" if dropped == 1 else f"{dropped:,} turns were"
-        notice = f"The oldest {turns} left out to fit the context of {context:,} tokens."
-        return encode(kept), notice if dropped else None
-
-    def _make_room(self, messages: list[Message], encode: _Encode, reply_tokens: int) -> tuple[Prompt, str] | None:
-        prompt, notice = self._fit(messages, encode, reply_tokens)
-        return (prompt, notice) if notice and len(prompt.ids) + reply_tokens <= self._engine.context else None
-
-    def _count(self, message: Message) -> int:
-        """Its tokens, up to where it could not fit anyway."""
-        engine = self._engine
-        start = message["content"][: MAX_CHARACTERS_PER_TOKEN * engine.context].replace(PICTURE, "")
-        tiles = sum(each.layout.tiles for each in message.get("pictures", ()))
-        rows = tiles and tiles * engine.tile_cache.processor.tile_tokens
-        return len(engine.tokenizer.encode_parts([(start, False)])) + rows
-
     def _steer_reasoning(self, prompt: Prompt, wanted: Any, options: Options, source: str) -> Prompt:
         """Close or open a reasoning block at the prompt's end, where the template does not do as `wanted`."""
         end, (opening, closing) = prompt.text.rstrip(), markers_of(source)
@@ -189,15 +157,15 @@ class Chat:
     def _constrain_to_tools(
         self, options: Options, toolset: Toolset, syntax: type[CallSyntax], messages: list[Message]
     ) -> tuple[Options, Options | None, Toolset]:
-        """The options of the reply and of any second try, and the toolset with what they enforce."""
+        """The options of the reply and of any retry, and the toolset with what they enforce."""
         if not toolset.allowed:
             return options, None, toolset
         special = self._engine.tokenizer.special_tokens
-        held = constrain_calls(options, toolset, syntax, special)
+        for_calls = constrain_calls(options, toolset, syntax, special)
         answered = answered_calls(messages) if syntax.untrained else frozenset()
         retry = retry_options(options, replace(toolset, answered=answered), syntax, special)
-        toolset = replace(toolset, constrained=held.constrained, answered=answered if retry else frozenset())
-        return held, retry, toolset
+        toolset = replace(toolset, constrained=for_calls.constrained, answered=answered if retry else frozenset())
+        return for_calls, retry, toolset
 
 
 def _template_arguments(given: Mapping[str, Any] | None, effort: str | None, options: Options) -> dict[str, Any]:

@@ -2,8 +2,51 @@
 
 import bisect
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from runner.chat.messages import Message
+from runner.chat.messages import PICTURE, Message
+from runner.chat.prompt import Prompt
+from runner.errors import ContextError
+from runner.generation import Engine
+from runner.tokenizing import MAX_CHARACTERS_PER_TOKEN
+
+
+@dataclass(frozen=True)
+class History:
+    engine: Engine
+    messages: list[Message]
+    encode: Callable[[list[Message]], Prompt]  # raises ContextError for messages that are too long
+
+    def fit(self, reply_tokens: int) -> tuple[Prompt, str | None]:
+        """The prompt, less its oldest turns if they leave the reply too little room, and a notice of that."""
+        context = self.engine.context
+
+        def with_room(kept: list[Message]) -> Prompt | None:
+            try:
+                prompt = self.encode(kept)
+            except ContextError:
+                return None
+            return prompt if len(prompt.ids) + reply_tokens <= context else None
+
+        if prompt := with_room(self.messages):
+            return prompt, None
+        kept, dropped = drop_oldest_turns(self.messages, lambda kept: bool(with_room(kept)), self._count, context // 4)
+        turns = "turn was" if dropped == 1 else f"{dropped:,} turns were"
+        notice = f"The oldest {turns} left out to fit the context of {context:,} tokens."
+        return self.encode(kept), notice if dropped else None
+
+    def make_room(self, reply_tokens: int) -> tuple[Prompt, str] | None:
+        """`fit`, for a reply that has filled the context. None if dropping turns does not make room for it."""
+        prompt, notice = self.fit(reply_tokens)
+        return (prompt, notice) if notice and len(prompt.ids) + reply_tokens <= self.engine.context else None
+
+    def _count(self, message: Message) -> int:
+        """A message's tokens. The count stops where the message could not fit anyway."""
+        engine = self.engine
+        start = message["content"][: MAX_CHARACTERS_PER_TOKEN * engine.context].replace(PICTURE, "")
+        tiles = sum(each.layout.tiles for each in message.get("pictures", ()))
+        picture_tokens = tiles and tiles * engine.tile_cache.processor.tile_tokens
+        return len(engine.tokenizer.encode_parts([(start, False)])) + picture_tokens
 
 
 def drop_oldest_turns(

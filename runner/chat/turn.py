@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from runner.chat.calls import CallSyntax
+from runner.chat.history import History
 from runner.chat.parsing import ReplyParser
-from runner.chat.prompt import Prompt
 from runner.chat.reasoning import ReasoningMarkers, ReasoningParser
 from runner.chat.reply import ChatPiece, ChatResult, collect_reply
 from runner.chat.stops import ReplyStops
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from runner.chat.pictures import LaidOut
 
 Cancelled = Callable[[], bool] | None
-# From the tokens that a reply needs to a shorter prompt and a notice of what it lacks, if there is such a prompt.
-MakeRoom = Callable[[int], tuple[Prompt, str] | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,21 +33,21 @@ class Turn:
     prompt_ids: list[int]
     pictures: Sequence["LaidOut"]
     options: Options
-    retry: Options | None  # if the reply only repeats calls that were answered
-    end_of_turn: str | None  # the template's marker
+    retry: Options | None  # the options for another attempt, if the reply only repeats calls that were answered
+    end_of_turn: str | None  # the marker that the template writes after a reply
     toolset: Toolset
     syntax: type[CallSyntax]
-    answer_schema: Mapping[str, Any] | None  # where a grammar stands for "calls, or an answer that fits this"
+    answer_schema: Mapping[str, Any] | None  # with tools, the schema of a reply that makes no call
     markers: ReasoningMarkers
-    starts_in_reasoning: bool  # the prompt ends between them
+    starts_in_reasoning: bool  # the prompt ends after the opening marker
     may_reason: bool
     answer_prefix: str  # what the model writes before its answer, and the template writes itself in a later turn
-    reasoning_tokens: float
-    make_room: MakeRoom | None
+    reasoning_tokens: float  # the budget, which may be infinite
+    history: History | None  # set if old turns may be dropped when the reply fills the context
     notices: tuple[str, ...]
 
     def stream(self, cancelled: Cancelled = None) -> Relay[ChatPiece]:
-        """The model is asked at once, so that turns which are opened together run together."""
+        """The reply is queued now, not at the first read, so that turns which are opened together are batched."""
         reply = _ReplyRuns(self, cancelled)
         return Relay(reply.run, reply.pieces())
 
@@ -95,7 +93,7 @@ class _ReplyRuns:
         self._written: list[int] = []
         # A template that was made for another vocabulary spells its marker out.
         marker_text = None if self._stop_ids or options.constrained else turn.end_of_turn
-        reasons_first = turn.starts_in_reasoning and options.constrained  # freely: only the answer is constrained
+        reasons_first = turn.starts_in_reasoning and options.constrained  # only the answer is constrained
         self._stops = ReplyStops(
             options.stop, marker_text, self._new_reasoning_parser(), turn.reasoning_tokens, reasons_first
         )
@@ -158,7 +156,7 @@ class _ReplyRuns:
         turn = self._turn
         if len(self._prompt) + len(self._written) < turn.engine.context:
             return True
-        shorter = turn.make_room(len(self._written) + 1) if turn.make_room else None
+        shorter = turn.history.make_room(len(self._written) + 1) if turn.history else None
         if shorter:
             prompt, notice = shorter
             self._set_prompt(prompt.ids, prompt.pictures)

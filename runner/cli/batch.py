@@ -1,7 +1,5 @@
 """`llama-main batch`: a file of prompts to a file of replies."""
 
-import hashlib
-import json
 import os
 import sys
 import time
@@ -13,19 +11,30 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from runner.cache import key_of
 from runner.cli.inputs import LineSource
 from runner.cli.interrupts import exit_on_interrupt
 from runner.cli.log import logging_to_stderr
-from runner.cli.options import image_tiles_option, model_options, open_model, parallel_option, sampling_options
+from runner.cli.opening import model_name, open_chat, open_model
+from runner.cli.options import (
+    check_raw,
+    image_tiles_option,
+    model_options,
+    parallel_option,
+    sampling_options,
+    system_option,
+    template_options,
+)
 from runner.cli.output import notify
 from runner.cli.progress import line_progress
-from runner.cli.replies import check_raw, model_name, system_option, template_options
 from runner.errors import RunnerError
+from runner.files import read_text
 
 if TYPE_CHECKING:
     from runner.api import ServedModel
     from runner.api.bodies import Json
 
+_NO_TEMPLATE = "This model has no chat template, so it continues each prompt as it is. --raw hides this notice."
 _SPEED_ONLY = ("threads", "parallel", "speculate", "draft")  # a job may go on with other values of these
 
 
@@ -70,7 +79,7 @@ def command(
         for result in results.resume(lines, job_hash):
             tally.count(result)
         if (first := next(lines, None)) is not None:
-            served = _serve(stack, model, sampling, loading, flags)
+            served = _open_served(stack, model, sampling, loading, flags)
             stack.enter_context(exit_on_interrupt())
             new = run_lines(chain([first], lines), served, flags["raw"] or served.chat.template is None, job_hash)
             with logging_to_stderr(), closing(new):
@@ -79,7 +88,7 @@ def command(
     tally.conclude()
 
 
-def _serve(
+def _open_served(
     stack: ExitStack, model: str, sampling: dict[str, Any], loading: dict[str, Any], flags: dict[str, Any]
 ) -> "ServedModel":
     """Whatever is wrong with the flags or the model is said now, once, and not for each line."""
@@ -87,22 +96,20 @@ def _serve(
     from runner.chat import Chat
 
     engine = stack.enter_context(closing(open_model(model, loading)))
-    chat, options = Chat(engine, engine.folder, flags["chat_template"]), engine.options(**sampling)
+    options = engine.options(**sampling)
     if options.constrained:
         engine.check_constraint(options)
-    if not flags["raw"] and chat.template is None:
-        notify("This model has no chat template, so it continues each prompt as it is. --raw hides this notice.")
-    elif not flags["raw"]:
-        chat.check_template()
+    chat = Chat(engine, engine.folder) if flags["raw"] else open_chat(engine, flags["chat_template"], _NO_TEMPLATE)
     think, system = not flags["no_think"], flags["system"]
     return ServedModel(engine=engine, chat=chat, name=model_name(model), think=think, system=system, defaults=sampling)
 
 
 def _job_hash(model: str, flags: dict[str, Any]) -> str:
-    """Of all that the command line says about the replies."""
+    """A hash of the model's name and of every flag that can change a reply."""
     given = {name: value for name, value in flags.items() if name not in _SPEED_ONLY and value not in (None, [])}
-    named = os.path.realpath(model) if os.path.exists(model) else model
-    return hashlib.sha256(json.dumps([named, sorted(given.items())]).encode()).hexdigest()
+    if os.path.isfile(given.get("chat_template", "")):  # a pipe can be read only once, so its name has to do
+        given["chat_template"] = read_text(given["chat_template"])
+    return key_of(os.path.realpath(model) if os.path.exists(model) else model, sorted(given.items()))
 
 
 class _Tally:

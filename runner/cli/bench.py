@@ -11,7 +11,8 @@ import click
 
 from runner.bench import Machine, Timing, peak_memory, run_benchmarks, step_bytes
 from runner.cli.interrupts import exit_on_interrupt
-from runner.cli.options import model_options, open_model
+from runner.cli.opening import open_model
+from runner.cli.options import model_options
 from runner.cli.output import write
 from runner.cli.progress import terminal_progress
 from runner.generation.session import Session

@@ -8,9 +8,16 @@ from typing import Any
 import click
 
 from runner.cli.chat_input import read_messages
-from runner.cli.options import image_tiles_option, model_options, open_model, prompt_cache_option, sampling_options
+from runner.cli.opening import open_model, or_default
+from runner.cli.options import (
+    image_tiles_option,
+    model_options,
+    prompt_cache_option,
+    sampling_options,
+    system_option,
+    template_options,
+)
 from runner.cli.output import notify
-from runner.cli.replies import or_default, system_option, template_options
 from runner.errors import InputError, ReplyError
 
 # Only a system prompt goes on past its line. Any other text of several lines is a message.

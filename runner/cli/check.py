@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from runner.cli.device import device_options
-from runner.cli.options import explain_crashes, file_options
+from runner.cli.opening import explain_crashes
+from runner.cli.options import file_options
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
 from runner.corpus import read_corpus

@@ -16,9 +16,9 @@ from runner.chat import Chat, ChatResult
 from runner.chat.reply import collect_reply
 from runner.chat.saved import load_chat, save_chat
 from runner.cli.chat_input import keys_held_back
-from runner.cli.options import IMAGE_TILES_FLAG, SAMPLING_FLAGS, given_sampling
+from runner.cli.options import IMAGE_TILES_FLAG, SAMPLING_FLAGS, given_sampling, template_arguments
 from runner.cli.output import notify, report_ending, write
-from runner.cli.replies import answer_writer, require_pictures, show, template_arguments, user_message
+from runner.cli.replies import answer_writer, require_pictures, user_message
 from runner.errors import InputError
 from runner.generation import Engine
 
@@ -55,14 +55,14 @@ class Conversation:
 
     def answer(self, text: str) -> None:
         asked = [*self._messages, user_message(text, self._pictures)]
-        already_shown = (
-            self._last.notices if self._last else ()
-        )  # the same turns are left out for a while, and once is enough
+        already_shown = self._last.notices if self._last else ()  # a notice of dropped turns would repeat
         with _catching_ctrl_c() as interrupted, keys_held_back():
-            turn = self._chat.prepare(asked, self._options, chat_template_kwargs=template_arguments(not self._think))
+            turn = self._chat.prepare(
+                asked, self._options, chat_template_kwargs=template_arguments(no_think=not self._think)
+            )
             with closing(turn.stream(interrupted.is_set)) as pieces:
                 writer = answer_writer(markdown=sys.stdout.isatty() and not self._options.constrained)
-                reply = collect_reply(turn.prompt_ids, show(pieces, writer, already_shown))
+                reply = collect_reply(turn.prompt_ids, show_reply(pieces, writer, already_shown))
         self._last = reply
         report_ending(self._engine, self._options, reply.finish_reason, reply.stats)
         if sys.stdout.isatty():

@@ -11,13 +11,13 @@ import click
 from runner.cli import gflags
 from runner.cli.inputs import argument_text
 from runner.cli.interrupts import exit_on_interrupt
+from runner.cli.opening import explain_crashes
 from runner.cli.options import (
     CONTEXT_FLAG,
     DRAFT_FLAG,
     KV_FLAG,
     RUNTIME_FLAG,
     SAMPLING_FLAGS,
-    explain_crashes,
     given_sampling,
     split_paths,
 )

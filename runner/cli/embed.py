@@ -14,7 +14,8 @@ import click
 
 from runner import disk
 from runner.cli.inputs import LineSource, argument_text
-from runner.cli.options import embedder_options, open_embedding_model
+from runner.cli.opening import open_embedding_model
+from runner.cli.options import embedder_options
 from runner.cli.output import notify
 from runner.cli.progress import line_progress
 from runner.embedding import Embedder, Style

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import click
 
+from runner.cli.interrupts import INTERRUPTED
 from runner.cli.output import visible
 from runner.errors import RunnerError
 from runner.installation import version_line
@@ -29,7 +30,7 @@ _COMMANDS = {
     "cache": "List or clear exported models, saved prompts and compiled tokenizers.",
     "generate": "Generate with torchchat's names and flags.",
 }
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_PIPE_CLOSED = 141  # the exit status that SIGPIPE would give
 
 
 class _LazyGroup(click.Group):
@@ -92,7 +93,7 @@ def _invoke(command: click.Command, name: str, args: list[str]) -> None:
 
 def _tune_process() -> None:
     gc.set_threshold(100_000)  # collections during imports take a tenth of the time to the first token
-    # Or numpy's BLAS threads spin for 0.1 s after it is imported, on the cores that the model needs.
+    # Without this, numpy's BLAS threads spin for 0.1 s after it is imported, on the cores that the model needs.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
@@ -109,7 +110,7 @@ def _exit_status() -> Iterator[None]:
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except (KeyboardInterrupt, click.Abort):
-        sys.exit(_INTERRUPTED)
+        sys.exit(INTERRUPTED)
     except BrokenPipeError:
         _drop_output()
         sys.exit(_PIPE_CLOSED)
@@ -129,5 +130,5 @@ def _fail(message: object, status: int = 1) -> NoReturn:
 
 
 def _drop_output() -> None:
-    """Or the flush at exit complains."""
+    """Send what stdout still holds nowhere. Otherwise Python's own flush at exit would fail, and say so."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

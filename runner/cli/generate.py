@@ -12,7 +12,8 @@ import click
 
 from runner.cli.inputs import argument_text, json_file
 from runner.cli.interrupts import exit_on_interrupt
-from runner.cli.options import model_options, open_model, sampling_options
+from runner.cli.opening import open_model
+from runner.cli.options import model_options, sampling_options
 from runner.cli.output import notify, report_ending, write, write_json
 from runner.errors import InputError
 from runner.generation import Engine, Options, Stats, collect

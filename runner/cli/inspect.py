@@ -13,7 +13,7 @@ from runner.chat.messages import Message
 from runner.chat.saved import load_chat
 from runner.cli.device import device_options
 from runner.cli.inputs import argument_text
-from runner.cli.options import file_options
+from runner.cli.options import file_options, template_arguments
 from runner.cli.output import notify, visible, write
 from runner.cli.progress import terminal_progress
 from runner.device.app import App
@@ -27,7 +27,7 @@ from runner.inspection.describe import describe
 from runner.inspection.model import InspectedModel
 from runner.inspection.vocabulary import SAMPLE_QUESTION
 from runner.program.file_schemas import XNNPACK_BACKEND
-from runner.program.format import embeds
+from runner.program.format import QUANT_METADATA, SOURCE_METADATA, embeds
 from runner.sizes import spell_bytes
 
 _LABEL_WIDTH, _TEXT_WIDTH = 14, 100
@@ -62,7 +62,7 @@ def command(model: str, android: bool, as_json: bool, loading: dict[str, Any], *
     if app and embeds(subject.program):
         report, text = _embedding_app(app, flags)
     elif app:
-        report = android_settings(app, messages, {"enable_thinking": False} if flags["no_think"] else {})
+        report = android_settings(app, messages, template_arguments(flags["no_think"]))
         text = _table(_android_rows(report)) + "\n" + (report["kotlin"] or visible(report["kotlin_problem"]) + "\n")
     else:
         memory = estimate_memory(subject)
@@ -104,7 +104,7 @@ def _rows(report: dict[str, Any]) -> _Rows:
     yield "file", f"{report['path']} ({spell_bytes(report['bytes'])})"
     if report["needs_data_files"]:
         yield "data files", ", ".join(report["data_paths"]) or "needed, but none was given (--data-paths)"
-    origin = [value for key in ("source", "quant") for value in report["metadata"].get(f"get_llama_main_{key}", ())]
+    origin = [value for key in (SOURCE_METADATA, QUANT_METADATA) for value in report["metadata"].get(key, ())]
     yield "exporter", ", ".join(map(str, filter(None, [report["exporter"], *origin])))
     if generation := report["generation"]:
         yield "convention", generation["convention"]

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_INTERRUPTED = 130
+INTERRUPTED = 130  # the exit status
 _GRACE_SECONDS = 0.2  # for the main thread to raise KeyboardInterrupt and clean up, if it can
 
 
@@ -30,4 +30,4 @@ def _watch(watched: int, left: threading.Event) -> None:
     with open(watched, "rb", buffering=0) as pipe:
         while signals := pipe.read(64):
             if signal.SIGINT in signals and not left.wait(_GRACE_SECONDS):
-                os._exit(_INTERRUPTED)
+                os._exit(INTERRUPTED)

@@ -1,20 +1,15 @@
-"""The flags that several commands share, and opening a model from them."""
+"""The flags that several commands share."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import click
 
 from runner.cli.inputs import argument_text, json_file
-from runner.cli.output import notify
 from runner.exporter import QUANTS
 from runner.files import read_text
-from runner.program.format import KV_TYPES, Job
-
-if TYPE_CHECKING:
-    from runner.embedding import Embedder
-    from runner.generation import Engine
+from runner.program.format import KV_TYPES
 
 _Command = Callable[..., Any]
 
@@ -155,30 +150,19 @@ def _gather(command: _Command, flags: Sequence[click.Option], keyword: str, conv
     return gathered
 
 
-def explain_crashes(model: str) -> None:
-    """A damaged file can pass every check and still crash native code. Make that one line too."""
-    from runner.runtime import report_crashes
-
-    report_crashes(
-        f"llama-main: error: the runtime crashed on {model}. The file is probably damaged: download or export it again."
-    )
+system_option = click.option("--system", type=argument_text, metavar="TEXT", help="A system prompt.")
 
 
-def open_model(name_or_path: str, loading: dict[str, Any]) -> "Engine":
-    return cast("Engine", open_model_for(name_or_path, "generate", loading))
+def template_options(command: _Command) -> _Command:
+    template = click.Path(exists=True, dir_okay=False)
+    command = click.option("--chat-template", type=template, help="A Jinja template, instead of the model's.")(command)
+    return click.option("--no-think", is_flag=True, help="Ask a reasoning model to answer at once.")(command)
 
 
-def open_embedding_model(name_or_path: str, loading: dict[str, Any]) -> "Embedder":
-    return cast("Embedder", open_model_for(name_or_path, "embed", loading))
+def template_arguments(no_think: bool) -> dict[str, Any]:
+    return {"enable_thinking": False} if no_think else {}
 
 
-def open_model_for(name_or_path: str, job: Job | None, loading: dict[str, Any]) -> "Engine | Embedder":
-    """Find, export and load a model, with progress and notices on stderr."""
-    from runner.cli.progress import terminal_progress
-    from runner.loading import open_for
-
-    explain_crashes(name_or_path)
-    with terminal_progress() as progress:
-        loaded = open_for(name_or_path, job, progress=progress, **loading)
-    notify(*loaded.notices)
-    return loaded
+def check_raw(raw: bool, system: str | None, no_think: bool, chat_template: str | None) -> None:
+    if raw and (system is not None or no_think or chat_template):
+        raise click.UsageError("--raw uses no template, so it cannot go with --system, --no-think or --chat-template.")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from runner.generation import Engine, Options, Stats
     from runner.generation.results import Result
 
-# All control characters but tab and line feed. A terminal would run_command them.
+# All control characters but tab and line feed. A terminal would obey them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # The halves of surrogate pairs, less those that stand for the bytes of a file's name.
 _BROKEN = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")

@@ -1,14 +1,13 @@
-"""What `run`, `chat`, `batch` and `serve` share: the template's flags, and showing a reply as it comes."""
+"""What `run` and `chat` share: making the user's message, and showing a reply as it comes."""
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Protocol
 
 import click
 
-from runner.cli.inputs import argument_text
 from runner.cli.output import notify, takes_colour, visible, write
 from runner.errors import InputError
 
@@ -16,32 +15,6 @@ if TYPE_CHECKING:
     from runner.chat import ChatPiece
     from runner.generation import Engine
     from runner.images.pictures import Picture
-
-system_option = click.option("--system", type=argument_text, metavar="TEXT", help="A system prompt.")
-
-
-def template_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    template = click.Path(exists=True, dir_okay=False)
-    command = click.option("--chat-template", type=template, help="A Jinja template, instead of the model's.")(command)
-    return click.option("--no-think", is_flag=True, help="Ask a reasoning model to answer at once.")(command)
-
-
-def template_arguments(no_think: bool) -> dict[str, Any]:
-    return {"enable_thinking": False} if no_think else {}
-
-
-def or_default(model: str | None, for_pictures: bool = False) -> str:
-    from runner.sources import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL
-
-    if model is None:
-        model = DEFAULT_IMAGE_MODEL if for_pictures else DEFAULT_MODEL
-        notify(f"No model was named, so this is {model}.")
-    return model
-
-
-def check_raw(raw: bool, system: str | None, no_think: bool, chat_template: str | None) -> None:
-    if raw and (system is not None or no_think or chat_template):
-        raise click.UsageError("--raw uses no template, so it cannot go with --system, --no-think or --chat-template.")
 
 
 def user_message(text: str, pictures: Sequence["Picture"]) -> dict[str, Any]:
@@ -55,11 +28,6 @@ def require_pictures(engine: "Engine") -> None:
 
     if not engine.takes_pictures:
         raise InputError(TEXT_ONLY)
-
-
-def model_name(model: str) -> str:
-    """As replies give it: a path's last part, or a Hub name."""
-    return argument_text(os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model, "MODEL")
 
 
 class AnswerWriter(Protocol):
@@ -89,7 +57,7 @@ def answer_writer(markdown: bool = False) -> AnswerWriter:
     return MarkdownStream()
 
 
-def show(pieces: Iterable["ChatPiece"], answer: AnswerWriter, known: Iterable[str] = ()) -> Iterator["ChatPiece"]:
+def show_reply(pieces: Iterable["ChatPiece"], answer: AnswerWriter, known: Iterable[str] = ()) -> Iterator["ChatPiece"]:
     """Pass pieces on, writing the answer to stdout, and the reasoning and any notice not yet `known` to stderr."""
     in_reasoning = False
     with closing(answer):

@@ -11,22 +11,23 @@ import click
 
 from runner.cli.inputs import argument_text, piped_text
 from runner.cli.interrupts import exit_on_interrupt
-from runner.cli.options import image_tiles_option, model_options, open_model, prompt_cache_option, sampling_options
-from runner.cli.output import notify, report_ending, write, write_json
-from runner.cli.replies import (
-    answer_writer,
+from runner.cli.opening import open_model, or_default
+from runner.cli.options import (
     check_raw,
-    or_default,
-    require_pictures,
-    show,
+    image_tiles_option,
+    model_options,
+    prompt_cache_option,
+    sampling_options,
     system_option,
     template_arguments,
     template_options,
-    user_message,
 )
+from runner.cli.output import notify, report_ending, write, write_json
+from runner.cli.replies import answer_writer, require_pictures, user_message
 from runner.errors import ContextError
 
 if TYPE_CHECKING:
+    from runner.chat import Chat
     from runner.chat.turn import Turn
     from runner.generation import Engine, Options
     from runner.images.pictures import Picture
@@ -80,23 +81,30 @@ def command(
         from runner.chat.sandbox import sandbox
 
         sandbox.start()  # first, so that it starts up beside the imports and the load
-        from runner.chat import Chat
-
     pictures = _read_pictures(images) if images else []  # before a long download
     name = or_default(model, for_pictures=bool(pictures))
     with closing(open_model(name, loading)) as engine, exit_on_interrupt(), _naming_the_input(piped):
         if pictures:
             require_pictures(engine)
         options = engine.options(**sampling)
-        chat = None if raw else Chat(engine, engine.folder, chat_template)
-        if chat is None or (chat.template is None and not pictures):
-            if not raw:
-                notify("This model has no chat template, so it continues the prompt as it is. --raw hides this notice.")
+        chat = None if raw else _chat_if_possible(engine, chat_template, required=bool(pictures))
+        if chat is None:
             _continue(engine, f"{system}\n\n{text}" if system else text, options, as_json)
             return
         messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append(user_message(text, pictures))
         _answer(chat.prepare(messages, options, chat_template_kwargs=template_arguments(no_think)), as_json)
+
+
+def _chat_if_possible(engine: "Engine", template_path: str | None, required: bool) -> "Chat | None":
+    """None for a model with no template, unless one is `required`: the chat then explains that it has none."""
+    from runner.chat import Chat
+
+    chat = Chat(engine, engine.folder, template_path)
+    if chat.template is None and not required:
+        notify("This model has no chat template, so it continues the prompt as it is. --raw hides this notice.")
+        return None
+    return chat
 
 
 def _read_pictures(paths: tuple[str, ...]) -> list["Picture"]:
@@ -133,7 +141,7 @@ def _joined(piped: str, prompt: str) -> str:
 def _answer(turn: "Turn", as_json: bool) -> None:
     from runner.chat.reply import collect_reply
 
-    reply = turn.complete() if as_json else collect_reply(turn.prompt_ids, show(turn.stream(), answer_writer()))
+    reply = turn.complete() if as_json else collect_reply(turn.prompt_ids, show_reply(turn.stream(), answer_writer()))
     if as_json:
         write_json(turn.engine, reply, **({"reasoning": reply.reasoning} if reply.reasoning else {}))
         notify(*reply.notices)

@@ -3,20 +3,19 @@
 import ipaddress
 import signal
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from runner.cli.inputs import argument_text
 from runner.cli.log import logging_to_stderr
-from runner.cli.options import IMAGE_TILES_FLAG, model_options, open_embedding_model, open_model_for, parallel_option
+from runner.cli.opening import model_name, open_chat, open_embedding_model, open_model_for, or_default
+from runner.cli.options import IMAGE_TILES_FLAG, model_options, parallel_option, template_options
 from runner.cli.output import notify
-from runner.cli.replies import model_name, or_default, template_options
 
 if TYPE_CHECKING:
+    from runner.api import ServedModel
     from runner.api.embeddings import ServedEmbedder
-    from runner.chat import Chat
     from runner.embedding import Embedder
     from runner.generation import Engine
 
@@ -60,59 +59,62 @@ def command(
     if api_key is not None and not api_key.strip():
         raise click.UsageError("--api-key is empty. Give a key, or leave the flag out.")
 
-    from runner.generation import Engine
     from runner.server import Server, ServerSettings, Service, listen
 
+    api_key = api_key and argument_text(api_key.strip(), "--api-key")
     model = or_default(model) if embedding_model is None else model
-    settings = ServerSettings(
-        model_name=model_name(model or ""),
-        api_key=api_key and argument_text(api_key.strip(), "--api-key"),
-        origins=[origin.rstrip("/") for origin in allow_origin],
-        max_waiting=max_queue,
-        timeout_seconds=timeout,
-        think=not no_think,
-        defaults={"image_tiles": image_tiles},
-    )
     # The port comes first, so that one in use is reported before a long download.
     with listen(host, port) as listener, ExitStack() as stack:
-        engine = chat = embedding = None
-        if model is not None:
-            loaded = stack.enter_context(
-                closing(open_model_for(model, "generate" if embedding_model else None, loading))
-            )
-            if isinstance(loaded, Engine):
-                engine, chat = loaded, _checked_chat(loaded, chat_template)
-            else:
-                embedding = _served_embedder(model, loaded)
-        if embedding_model is not None:
-            # Beside a language model, the flags that describe a file are that one's.
-            own = {name: loading[name] for name in ("runtime", "threads")} if engine else loading
-            embedder = stack.enter_context(closing(open_embedding_model(embedding_model, own)))
-            embedding = _served_embedder(embedding_model, embedder)
+        engine, embedder = _open_models(stack, model, embedding_model, loading)
+        served = _served_model(engine, model, chat_template, no_think, image_tiles) if engine and model else None
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             notify(f"Anyone who can reach {address} can use this server. Set --api-key to prevent that.")
-        body_mb = max_body_mb or (64 if engine and engine.takes_pictures else 4)
-        settings = replace(settings, max_body_bytes=body_mb << 20)
-        server = Server(Service(engine, chat, settings, embedding))
+        settings = ServerSettings(
+            api_key=api_key,
+            origins=[origin.rstrip("/") for origin in allow_origin],
+            max_waiting=max_queue,
+            max_body_bytes=(max_body_mb or (64 if engine and engine.takes_pictures else 4)) << 20,
+            timeout_seconds=timeout,
+        )
+        server = Server(Service(served, embedder, settings))
         # uvicorn raises the signal again once it has shut down, and the default action would skip our own clean-up.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        names = " and ".join(model_name(each) for each in (model, embedding_model) if each is not None)
+        names = " and ".join(each.name for each in (served, embedder) if each)
         notify(f"Serving {names} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         with logging_to_stderr():
             server.run([listener])
 
 
-def _checked_chat(engine: "Engine", chat_template: str | None) -> "Chat":
-    from runner.chat import Chat
+def _open_models(
+    stack: ExitStack, model: str | None, embedding_model: str | None, loading: dict[str, Any]
+) -> tuple["Engine | None", "ServedEmbedder | None"]:
+    """Without --embedding-model, MODEL may be of either kind."""
+    from runner.generation import Engine
 
-    chat = Chat(engine, engine.folder, chat_template)
-    engine.options()  # a bad generation_config.json, like a bad template, should fail now and not per request
-    if chat.template is None:
-        notify("This model has no chat template, so only /v1/completions will work.")
-    else:
-        chat.check_template()
-    return chat
+    engine = None
+    if model is not None:
+        loaded = stack.enter_context(closing(open_model_for(model, "generate" if embedding_model else None, loading)))
+        if not isinstance(loaded, Engine):
+            return None, _served_embedder(model, loaded)
+        engine = loaded
+    if embedding_model is None:
+        return engine, None
+    # Beside a language model, the flags that describe a file are that one's.
+    own_flags = {name: loading[name] for name in ("runtime", "threads")} if engine else loading
+    embedder = stack.enter_context(closing(open_embedding_model(embedding_model, own_flags)))
+    return engine, _served_embedder(embedding_model, embedder)
+
+
+def _served_model(
+    engine: "Engine", name: str, template_path: str | None, no_think: bool, image_tiles: int | None
+) -> "ServedModel":
+    from runner.api import ServedModel
+
+    defaults = {"image_tiles": image_tiles}
+    engine.options(**defaults)  # a bad generation_config.json should fail now, and not for each request
+    chat = open_chat(engine, template_path, "This model has no chat template, so only /v1/completions will work.")
+    return ServedModel(engine=engine, chat=chat, name=model_name(name), think=not no_think, defaults=defaults)
 
 
 def _served_embedder(name: str, embedder: "Embedder") -> "ServedEmbedder":

@@ -53,7 +53,7 @@ def all_verdicts(app: App, desktop: Checker, memory: int | None) -> Checks:
         yield "device picture", _picture(app, desktop.picture)
 
 
-def check_release(app: App, needs: list[Need]) -> Verdict:
+def check_release(app: App, needs: list[Need], what: str = "the model and the tokenizer are") -> Verdict:
     """The other checks run the newest release. This one reads the table of what the older ones lack."""
     oldest = oldest_with(needs)
     data = {"oldest": str(oldest), "needs": [asdict(need) | {"since": str(need.since)} for need in needs]}
@@ -62,7 +62,7 @@ def check_release(app: App, needs: list[Need]) -> Verdict:
         again = f"`llama-main export --target {app.release}` avoids what it can."
         remedy = f"Build the app on ExecuTorch {oldest} or later. {again}"
         return Verdict("fail", f"ExecuTorch {app.release} lacks {_listed(common)}", remedy, data)
-    detail = f"the model and the tokenizer are right from ExecuTorch {oldest} on"
+    detail = f"{what} right from ExecuTorch {oldest} on"
     if reasons := [need for need in needs if not need.rare]:
         detail += f", since they need {_listed(reasons)}"
     if missing:

@@ -38,7 +38,7 @@ def app_settings(app: App) -> dict[str, Any]:
         "longest": min(pipeline.longest, app.context),
         "opening_ids": opening,
         "closing_ids": closing,
-        "oldest_release": str(oldest_with(model_needs([subject.program.methods["forward"]]))),
+        "oldest_release": str(oldest_with(model_needs(subject.running_methods))),
     }
     return settings | {"steps": _steps(pipeline, settings)}
 
@@ -66,8 +66,7 @@ def device_verdicts(app: App, memory: int | None) -> Checks:
     fit = check_memory(subject, memory)
     yield "memory", replace(fit, remedy=fit.remedy and "Use a smaller model, fewer bits or a shorter --context.")
     yield "device tokenizer", _tokenizer(subject, app)
-    needs = check_release(app, model_needs([subject.program.methods["forward"]]))
-    yield "device release", replace(needs, detail=needs.detail.replace("and the tokenizer are", "is"))
+    yield "device release", check_release(app, model_needs(subject.running_methods), "the model is")
 
 
 def _tokenizer(subject: InspectedModel, app: App) -> Verdict:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from runner.errors import ModelError
 from runner.exporter.memory import CacheChoice, Footprint, runner_bytes
 from runner.inspection.model import InspectedModel
+from runner.program.format import KV_METADATA
 from runner.sequences.convention import declared_ids
 from runner.sizes import spell_bytes
 from runner.validation.verdicts import Verdict
@@ -36,7 +37,7 @@ def estimate_memory(subject: InspectedModel) -> Estimate:
     """For our own export, the very numbers that `export --memory` worked out from its config."""
     program = subject.program
     if footprint := Footprint.read(program):
-        kv = "q8" if program.metadata.get("get_llama_main_kv") == ["q8"] else "fp32"
+        kv = "q8" if program.metadata.get(KV_METADATA) == ["q8"] else "fp32"
         choice = CacheChoice(next(iter(declared_ids(program, "get_max_context_len")), 0), kv)
         return Estimate(footprint.weights, footprint.cache(choice), footprint.loading, choice)
     # A matrix is resident twice while it is packed, and the head is the largest. A tied one is two segments.

@@ -12,14 +12,14 @@ from runner.inspection.quantization import quantization
 from runner.installation import is_full
 from runner.program import Method, Program, TensorSpec
 from runner.program.file_schemas import XNNPACK_BACKEND
-from runner.program.format import PIPELINE_METADATA, embeds
+from runner.program.format import FORMAT_METADATA, PIPELINE_METADATA, embeds
 from runner.program.pipeline import Pipeline
 from runner.runtime import native
 from runner.sequences.convention import Convention
 
 # A metadata method that only this exporter writes. The first match wins.
 _EXPORTERS = {
-    "get_llama_main_format": "llama-main",
+    FORMAT_METADATA: "llama-main",
     PIPELINE_METADATA: "llama-main",
     "get_ar_len": "ExecuTorch's Qualcomm exporter",
     "get_dtype": "optimum-executorch",

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from starlette.applications import Starlette
@@ -17,9 +17,7 @@ from starlette.routing import Route
 from runner.api import EXCHANGES, ApiError, ServedModel, as_api_error
 from runner.api.bodies import parse_body
 from runner.api.response_input import STATELESS
-from runner.chat import Chat
 from runner.errors import RunnerError
-from runner.generation import Engine
 from runner.server.access import AccessControl
 from runner.server.delivery import QueuedResponse, error_response
 from runner.server.monitoring import Metrics, Monitor
@@ -33,46 +31,31 @@ _PARALLEL_EMBEDDINGS = 4  # they take turns on the model, so that a question nee
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    model_name: str
     api_key: str | None = None
     origins: Sequence[str] = ()
     max_waiting: int = 32
     max_body_bytes: int = 4 << 20
     timeout_seconds: float = 30.0
-    think: bool = True
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # options for a request that does not give them
 
 
 class Service:
     """Each model has a queue. Only the queues' threads run the template, the tokenizers' encoders and the models."""
 
-    def __init__(
-        self,
-        engine: Engine | None,
-        chat: Chat | None,
-        settings: ServerSettings,
-        embedding: "ServedEmbedder | None" = None,
-    ) -> None:
-        self.settings, self._embedding = settings, embedding
-        self._served = None
-        if engine and chat:
-            self._served = ServedModel(
-                engine=engine, chat=chat, name=settings.model_name, think=settings.think, defaults=settings.defaults
-            )
+    def __init__(self, model: ServedModel | None, embedding: "ServedEmbedder | None", settings: ServerSettings) -> None:
+        self._model, self._embedding, self.settings = model, embedding, settings
         self._started = int(time.time())
-        self.queue = RequestQueue(engine.parallel if engine else 0, settings.max_waiting)
+        self._generation_queue = RequestQueue(model.engine.parallel if model else 0, settings.max_waiting)
         self._embedding_queue = RequestQueue(_PARALLEL_EMBEDDINGS if embedding else 0, settings.max_waiting)
-        self._queues = queues = self.queue, self._embedding_queue
+        self._queues = queues = self._generation_queue, self._embedding_queue
         self._metrics = Metrics(
-            lambda: sum(map(RequestQueue.running, queues)), lambda: sum(map(RequestQueue.waiting, queues))
+            running=lambda: sum(queue.running() for queue in queues),
+            waiting=lambda: sum(queue.waiting() for queue in queues),
         )
         routes = [
-            Route("/v1/chat/completions", self._generate, methods=["POST"]),
-            Route("/v1/completions", self._generate, methods=["POST"]),
-            Route("/v1/responses", self._generate, methods=["POST"]),
+            *(Route(path, self._generate, methods=["POST"]) for path in EXCHANGES),
             Route("/v1/embeddings", self._embed, methods=["POST"]),
-            Route("/v1/models", self._models),
-            Route("/v1/models/{name:path}", self._model),
+            Route("/v1/models", self._list_models),
+            Route("/v1/models/{name:path}", self._get_model),
             Route("/health", self._health),
             Route("/metrics", self._report_metrics),
         ]
@@ -93,28 +76,29 @@ class Service:
 
     async def _generate(self, http: Request) -> Response:
         body = parse_body(await self._body(http), "The request's body")
-        embedding, served = self._embedding, self._served
-        if embedding and (not served or body.get("model") == embedding.name != served.name):
-            way_out = f"Ask for {served.name}" if served else "Start the server with a language model too"
+        model, embedding = self._model, self._embedding
+        if embedding and (not model or body.get("model") == embedding.name != model.name):
+            way_out = f"Ask for {model.name}" if model else "Start the server with a language model too"
             raise _wrong_kind(f"{embedding.name} is an embedding model, and does not generate text. {way_out}")
-        assert self._served
-        return QueuedResponse(self.queue, EXCHANGES[http.scope["route"].path](self._served, body))
+        assert model
+        return QueuedResponse(self._generation_queue, EXCHANGES[http.scope["route"].path](model, body))
 
     async def _embed(self, http: Request) -> Response:
         body = parse_body(await self._body(http), "The request's body")
-        embedding, name = self._embedding, self.settings.model_name
-        if not embedding or body.get("model") == name != embedding.name:
+        model, embedding = self._model, self._embedding
+        if model and (not embedding or body.get("model") == model.name != embedding.name):
             way_out = f"Ask for {embedding.name}" if embedding else "Start the server with --embedding-model too"
-            raise _wrong_kind(f"{name} generates text, and is not an embedding model. {way_out}")
+            raise _wrong_kind(f"{model.name} generates text, and is not an embedding model. {way_out}")
+        assert embedding
         return QueuedResponse(self._embedding_queue, embedding.exchange(body))
 
     async def _report_metrics(self, http: Request) -> Response:
         return self._metrics.response()
 
-    async def _models(self, http: Request) -> Response:
+    async def _list_models(self, http: Request) -> Response:
         return JSONResponse({"object": "list", "data": self._describe_models()})
 
-    async def _model(self, http: Request) -> Response:
+    async def _get_model(self, http: Request) -> Response:
         models = {each["id"]: each for each in self._describe_models()}
         if http.path_params["name"] not in models:
             raise ApiError(404, f"This server has only the model {' and '.join(models)}.", code="model_not_found")
@@ -128,7 +112,7 @@ class Service:
             common = {"object": "model", "created": self._started, "owned_by": "llama-main"}
             return {"id": name, **common, "max_model_len": context, **more}
 
-        models = [entry(self._served.name, self._served.engine.context)] if self._served else []
+        models = [entry(self._model.name, self._model.engine.context)] if self._model else []
         if self._embedding:
             embedder = self._embedding.embedder
             models.append(entry(self._embedding.name, embedder.context, dimensions=embedder.dimensions))

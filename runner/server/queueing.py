@@ -12,7 +12,8 @@ from typing import Any
 from runner.api import ApiError, as_api_error
 from runner.generation.interleaving import interleave
 
-# From "is it cancelled?" to a stream for each choice. Its pieces are of a reply, or blocks of vectors.
+# `Exchange.open`. It takes a function that says whether the request was cancelled, and gives a stream for each choice.
+# A stream holds the pieces of a reply, or blocks of vectors.
 Work = Callable[[Callable[[], bool]], Iterator[Iterator[Any]]]
 _Output = tuple[int, Any] | ApiError | None  # a piece with the index of its choice, or the end
 

@@ -9,6 +9,7 @@ from runner.errors import ModelError
 from runner.exporter.file_names import PROGRAM
 from runner.files import read_object
 from runner.program import read_program
+from runner.program.format import CONTEXT_METADATA, QUANT_METADATA
 from runner.sequences.saved import Header
 from runner.sources.manifest import Manifest
 
@@ -50,8 +51,8 @@ def _identify(entry: cache.Entry) -> CachedItem:
     elif manifest := Manifest.read(entry.path):
         with suppress(ModelError, LookupError):
             metadata = read_program(entry.path / PROGRAM).metadata
-            quant = metadata["get_llama_main_quant"][0]
-            names = "get_llama_main_context", "get_max_context_len", "get_max_seq_len"  # an encoder has only the last
+            quant = metadata[QUANT_METADATA][0]
+            names = CONTEXT_METADATA, "get_max_context_len", "get_max_seq_len"  # an encoder has only the last
             context = [metadata[name] for name in names if name in metadata][0][0]
             return CachedItem(entry, "export", manifest.source, quant, context)
     return CachedItem(entry, "damaged")

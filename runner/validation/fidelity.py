@@ -15,6 +15,7 @@ from runner.errors import InputError, ModelError
 from runner.generation import Engine, Session
 from runner.inspection.vocabulary import ChatVocabulary
 from runner.program import read_program
+from runner.program.format import QUANT_METADATA
 from runner.sources import Progress, resolve
 from tokenizer import Tokenizer
 
@@ -73,7 +74,7 @@ def measure_fidelity(
     if not replies and len(ids) < MIN_TOKENS:
         raise InputError(_describe_lack(corpus, len(ids), model.capacity))
     program = read_program(resolve(checkpoint, quant="fp32", base=base, progress=progress).program)
-    if program.metadata.get("get_llama_main_quant") != ["fp32"]:
+    if program.metadata.get(QUANT_METADATA) != ["fp32"]:
         raise ModelError(f"{checkpoint} is not an fp32 reference. Give the Hugging Face checkpoint.")
     with closing(Session(program)) as reference:
         highest = max(chain(ids, *(reply.ids for reply in replies)))

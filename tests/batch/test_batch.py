@@ -166,6 +166,15 @@ def test_only_a_few_lines_are_held_at_once(folder):
     engine.close()
 
 
+def test_a_template_counts_by_its_text_and_not_its_name(batch, tmp_path):
+    for name in ("a.jinja", "b.jinja"):
+        (tmp_path / name).write_text("{{ messages[0].content }}")
+    assert batch(prompts(1), "--chat-template", "a.jinja").returncode == 0
+    assert "Going on after" in batch(prompts(2), "--chat-template", "b.jinja").stderr
+    (tmp_path / "a.jinja").write_text("Q: {{ messages[0].content }}")
+    assert_refused(batch(prompts(2), "--chat-template", "a.jinja"), "another input, model or flags")
+
+
 def test_other_files_are_never_changed(batch, cli, folder, tmp_path):
     path = tmp_path / "out.jsonl"
     batch(prompts(3))

@@ -1,12 +1,12 @@
 """A phone as a target: puts the binary and a model's files on it, and runs them."""
 
-import hashlib
 import math
 import shlex
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from runner.cache import key_of
 from runner.device.app import App
 from runner.device.runs.adb import Adb, DeviceError, seconds_for
 from runner.device.runs.llama_main_output import RunFailure, RunOutput, read_output
@@ -74,10 +74,10 @@ class Android:
 
     def _install(self, app: App) -> Paths:
         """The names on the device are ours, so no name of the user's reaches its shell or its comma-separated flag."""
-        subject, place = app.subject, _key(app.subject.program.path.resolve())
-        data = {f"{place}/{_key(path.resolve())}.ptd": path for path in subject.data_paths}
+        subject, place = app.subject, _key(app.subject.program.path)
+        data = {f"{place}/{_key(path)}.ptd": path for path in subject.data_paths}
         kind = "tekken.json" if app.tokenizer.name.endswith("tekken.json") else "tokenizer"  # the runner goes by that
-        tokenizer = f"{place}/{_key(app.tokenizer.resolve())}-{kind}"
+        tokenizer = f"{place}/{_key(app.tokenizer)}-{kind}"
         self._sync({f"{place}/model.pte": subject.program.path, **data, tokenizer: app.tokenizer})
         return Paths(f"{place}/model.pte", tokenizer, list(data), "prompt.txt")
 
@@ -115,5 +115,5 @@ class Android:
             self._adb.push(Path(file.name), f"{self._folder}/{name}")
 
 
-def _key(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+def _key(path: Path) -> str:
+    return key_of(str(path.resolve()))[:12]

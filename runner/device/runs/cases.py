@@ -1,11 +1,14 @@
 """The list that both validation scripts run: read from a TOML file, or made from flags."""
 
-import math
 import os
+import sys
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from runner.chat.messages import check_messages
 from runner.errors import InputError
@@ -13,22 +16,25 @@ from runner.files import read_text
 from runner.sizes import parse_bytes
 
 MAX_LIST_BYTES, MAX_CASES = 16 << 20, 10_000
-_TEXT, _TEXTS, _COUNT, _RATE = "text", "text or a list of texts", "a whole number from 1", "a number from 0"
-_SECONDS, _SIZE = "a number of seconds above 0", 'an amount of memory, such as "1.5G"'
-_KEYS = {
+_Text = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z")]
+# Each kind of value is its type, and the words for that in an error.
+_TEXT = _Text, "text, not empty and with no NUL"
+_TEXTS = _Text | list[_Text], "text or a list of texts, not empty and with no NUL"
+_RATE = Annotated[float, Meta(ge=0, le=sys.float_info.max)], "a number from 0"
+_KEYS: dict[str, tuple[Any, str]] = {
     "name": _TEXT,
     "model": _TEXTS,
     "tokenizer": _TEXT,
     "data_paths": _TEXTS,
     "method": _TEXT,
     "prompt": _TEXT,
-    "messages": "a list of tables",
+    "messages": (list, "a list of tables"),
     "expect": _TEXT,
-    "max_tokens": _COUNT,
+    "max_tokens": (Annotated[int, Meta(ge=1, lt=1 << 31)], "a whole number from 1"),
     "min_prefill": _RATE,
     "min_decode": _RATE,
-    "max_first_token": _SECONDS,
-    "max_memory": _SIZE,
+    "max_first_token": (Annotated[float, Meta(gt=0, le=sys.float_info.max)], "a number of seconds above 0"),
+    "max_memory": (str | float, 'an amount of memory, such as "1.5G"'),
 }
 
 
@@ -93,28 +99,13 @@ def _check(settings: dict[str, Any], where: str) -> None:
     for key, value in settings.items():
         if key not in _KEYS:
             raise InputError(f"{where} has the unknown key {key[:40]!r}. Use only {', '.join(_KEYS)}.")
-        if not _fits(value, _KEYS[key]):
-            detail = ", not empty and with no NUL" if _KEYS[key] in (_TEXT, _TEXTS) else ""
-            raise InputError(f"{where}: {key} is {value!r:.40}. It must be {_KEYS[key]}{detail}.")
-
-
-def _fits(value: Any, kind: str) -> bool:
-    if kind == _TEXT:
-        return isinstance(value, str) and value != "" and "\0" not in value
-    if kind == _TEXTS:
-        return all(_fits(item, _TEXT) for item in _listed(value))
-    if kind == _COUNT:
-        return type(value) is int and 1 <= value < 1 << 31
-    if kind == _RATE:
-        return type(value) in (int, float) and 0 <= value < math.inf
-    if kind == _SECONDS:
-        return _fits(value, _RATE) and value > 0
-    if kind == _SIZE:
+        kind, wanted = _KEYS[key]
         try:
-            return parse_bytes(str(value)) > 0
-        except ValueError:
-            return False
-    return isinstance(value, list)
+            msgspec.convert(value, kind)
+            if key == "max_memory":
+                parse_bytes(str(value))
+        except (msgspec.ValidationError, ValueError):
+            raise InputError(f"{where}: {key} is {value!r:.40}. It must be {wanted}.") from None
 
 
 def _listed(value: Any) -> list[Any]:
