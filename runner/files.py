@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -13,6 +15,13 @@ from runner.errors import InputError, ModelError, RunnerError
 MAX_BYTES = 64 << 20
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_SIGNATURES = {
+    rb"GGUF": "a GGUF file (the format of llama.cpp)",
+    rb"....ET\d\d": "an ExecuTorch .pte program",
+    rb"....FT\d\d": "an ExecuTorch .ptd data file",
+    rb"PK\x03\x04": "a zip archive (perhaps a PyTorch checkpoint)",
+    rb'....\x00{4}\{"': "a safetensors file of weights",
+}
 _Name = str | PathLike[str]
 
 
@@ -89,11 +98,22 @@ def parse_object(data: bytes, name: _Name, kind: type[RunnerError] = ModelError)
 def describe_foreign(head: bytes) -> str | None:
     """Name the kind of a file that was given by mistake, from its first 256 bytes, to follow "PATH is ".
 
-    `Tokenizer.from_file` meets the same mistakes and cannot import the runner, so the list is kept there.
+    >>> describe_foreign(b"GGUF\\x03")
+    'a GGUF file (the format of llama.cpp)'
     """
-    from tokenizer import wrong_files  # only on the way to an error
+    from tokenizer.sniffing import describe_bad_download  # only on the way to an error
 
-    return wrong_files.identify(head)
+    kinds = (kind for signature, kind in _SIGNATURES.items() if re.match(signature, head, re.DOTALL))
+    return describe_bad_download(head) or next(kinds, None)
+
+
+def describe_foreign_file(path: _Name) -> str | None:
+    """`describe_foreign` for a path. None for a folder, a pipe, or a file that cannot be read."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return describe_foreign(file.read(256))
+    return None
 
 
 def _within(limit: int, data: bytes, name: _Name, kind: type[RunnerError]) -> bytes:

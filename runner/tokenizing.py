@@ -6,6 +6,7 @@ from os import PathLike
 
 from runner.cache import tokenizers_dir
 from runner.errors import ModelError, RunnerError
+from runner.files import describe_foreign_file
 from tokenizer import Tokenizer, TokenizerError
 
 MAX_CHARACTERS_PER_TOKEN = 128  # a text with more for each position of the context is refused without being encoded
@@ -15,8 +16,11 @@ def open_tokenizer(source: Tokenizer | str | PathLike[str]) -> Tokenizer:
     """A file or a folder is read through the cache. A tokenizer that is already open passes through."""
     if isinstance(source, Tokenizer):
         return source
-    with tokenizer_errors(ModelError):
+    try:
         return Tokenizer.from_file(source, tokenizers_dir())
+    except TokenizerError as error:
+        kind = describe_foreign_file(source)
+        raise ModelError(f"{source} is {kind}, not a tokenizer. Check the path." if kind else str(error)) from error
 
 
 @contextmanager

@@ -6,9 +6,10 @@ import stat
 import pytest
 
 from runner import cache, disk
-from runner.errors import InputError
+from runner.errors import InputError, ModelError
 from runner.files import as_lines, is_text, read_lines
 from runner.sizes import bytes_from_environment
+from runner.tokenizing import open_tokenizer
 
 
 def lines_of(data, limit=100):
@@ -67,3 +68,20 @@ def test_a_size_of_no_bytes_is_refused(monkeypatch, text):
     monkeypatch.setenv("SOME_LIMIT", text)
     with pytest.raises(InputError, match="SOME_LIMIT: .* is not an amount of memory"):
         bytes_from_environment("SOME_LIMIT")
+
+
+@pytest.mark.parametrize(
+    ("head", "kind"),
+    [
+        (b"GGUF\x03\0\0\0", "a GGUF file"),
+        (b"\n\0\0\0ET12", "a.* .pte program"),
+        (b"\x1c\0\0\0FT01", "a.* .ptd data file"),
+        (b"PK\x03\x04", "a zip archive"),
+        (b'\x02\0\0\0\0\0\0\0{"', "a safetensors file"),
+        (b"\x1f\x8b\x08", "a compressed file"),
+    ],
+)
+def test_a_file_given_in_place_of_a_tokenizer_is_named(tmp_path, head, kind):
+    (tmp_path / "file").write_bytes(head + bytes(100))
+    with pytest.raises(ModelError, match=f"file is {kind}.*, not a tokenizer"):
+        open_tokenizer(tmp_path / "file")

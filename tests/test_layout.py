@@ -1,7 +1,8 @@
-"""Imports run one way, a class's name means one thing, and only the command line prints or exits."""
+"""Imports run one way, a type's name means one thing, and only the command line prints or exits."""
 
 import ast
 import graphlib
+import re
 from collections import defaultdict
 from functools import cache
 
@@ -33,7 +34,8 @@ def imports(path):
     for node in nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path}:{node.lineno} has a relative import, which these tests cannot follow"
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
@@ -71,12 +73,23 @@ def test_no_modules_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()  # its error lists a circle
 
 
-def test_no_two_classes_share_a_name():
+def type_names(path):
+    """Its classes, and the aliases of types that other modules may import."""
+    for node in nodes(path):
+        match node:
+            case ast.ClassDef(name):
+                yield name
+            case ast.Assign([ast.Name(name)], col_offset=0) if re.fullmatch(r"[A-Z]\w*[a-z]\w*", name):
+                if not ast.unparse(node.value).startswith("TypeVar("):
+                    yield name
+
+
+def test_no_two_types_share_a_name():
     homes = defaultdict(list)
     for path in SOURCES:
-        for node in nodes(path):
-            if isinstance(node, ast.ClassDef):
-                homes[node.name].append(str(path))
+        for name in type_names(path):
+            homes[name].append(str(path))
+    assert "Tokenizer" in homes and "Message" in homes  # a class and an alias
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tokenizer import wrong_files
 from tokenizer.errors import TokenizerError
+from tokenizer.sniffing import describe_bad_download
 
 MAX_FILE_BYTES = 256 * 2**20
 VOCABULARY, MERGES = "vocab.json", "merges.txt"
@@ -31,8 +31,8 @@ def locate(path: Path) -> Path:
 def read_whole(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            if foreign := wrong_files.identify(file.peek(256)):
-                raise TokenizerError(f"this is {foreign}, not a tokenizer's file.")
+            if found := describe_bad_download(file.peek(256)):
+                raise TokenizerError(f"this is {found}, not a tokenizer's file.")
             too_large = path.stat().st_size > MAX_FILE_BYTES
             data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)  # a pipe has no size
     except OSError as error:

@@ -18,7 +18,7 @@ from runner.chat.saved import load_chat, save_chat
 from runner.cli.chat_input import keys_held_back
 from runner.cli.options import IMAGE_TILES_FLAG, SAMPLING_FLAGS, given_sampling, template_arguments
 from runner.cli.output import notify, report_ending, write
-from runner.cli.replies import answer_writer, require_pictures, user_message
+from runner.cli.replies import answer_writer, require_pictures, show_reply, user_message
 from runner.errors import InputError
 from runner.generation import Engine
 

@@ -23,7 +23,7 @@ from runner.cli.options import (
     template_options,
 )
 from runner.cli.output import notify, report_ending, write, write_json
-from runner.cli.replies import answer_writer, require_pictures, user_message
+from runner.cli.replies import answer_writer, require_pictures, show_reply, user_message
 from runner.errors import ContextError
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from runner.sources import Progress
 from tokenizer.collector import collector_paused
 from tokenizer.fields import parse_json
 from tokenizer.files import read_whole
-from tokenizer.wrong_files import opening_text
+from tokenizer.sniffing import opening_text
 
 
 @dataclass(frozen=True)

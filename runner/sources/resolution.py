@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from runner.errors import ModelError
 from runner.exporter.recipe import DEFAULT_CONTEXT
-from runner.files import describe_foreign
+from runner.files import describe_foreign_file
 from runner.program.format import Job
 from runner.sources import layout
 from runner.sources.checkpoint import CheckpointSource, Name, Recipe, holds_checkpoint, not_an_adapter
@@ -119,15 +119,8 @@ def find_checkpoint(
             return CheckpointSource.open(repository, progress, refresh, base)
     elif path.is_dir():
         return CheckpointSource.open(Folder.open(path), progress, refresh, base)
-    kind = _kind_of(path) or "one file"
+    kind = (path and describe_foreign_file(path)) or "one file"
     raise ModelError(f"{name_or_path} is {kind}, not a checkpoint. Give a Hugging Face folder or an org/name.")
-
-
-def _kind_of(path: Path | None) -> str | None:
-    if path is None or not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return describe_foreign(file.read(256))
 
 
 def resolve_checkpoint(

@@ -125,6 +125,19 @@ def test_lists_as_people_save_them(tmp_path, encoding, newline):
     assert (cases[2].name, cases[2].messages) == ("café", [{"role": "user", "content": "Hi"}])
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("max_tokens = 0", "max_tokens = 1.0", "max_tokens = true", "min_decode = nan", "min_decode = inf"),
+        *("max_first_token = 0", 'max_memory = "lots"', "max_memory = true", 'expect = ""', 'data_paths = ["\\u0000"]'),
+    ],
+)
+def test_a_bad_value_in_a_list_is_named(tmp_path, setting):
+    (tmp_path / "list.toml").write_text(f'model = "m"\n[[case]]\nprompt = "a"\n{setting}')
+    with pytest.raises(InputError, match=f"case 1: {setting.split()[0]} is .*It must be"):
+        read_cases(tmp_path / "list.toml", {})
+
+
 def test_damaged_lists_are_read_or_named(tmp_path):
     chance, file = random.Random(0), tmp_path / "list.toml"
     values = ["[]", "{}", '""', "0", "-1", "true", "nan", "1979-05-27", "[[1]]", "[{}]", '"\\u0000"', "[" * 2000]

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import closing, contextmanager
 
+from runner.api import ServedModel
 from runner.chat import Chat
 from runner.server import Server, ServerSettings, Service, listen
 
@@ -30,9 +31,8 @@ def server_process(model, *flags):
 @contextmanager
 def server_thread(engine, listener=None, embedding=None, **settings):
     """A server in this process, where a test can watch and slow its model. Gives the port."""
-    server = Server(
-        Service(engine, Chat(engine, engine.folder), ServerSettings(model_name="tiny", **settings), embedding)
-    )
+    model = ServedModel(engine=engine, chat=Chat(engine, engine.folder), name="tiny")
+    server = Server(Service(model, embedding, ServerSettings(**settings)))
     with listener or listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

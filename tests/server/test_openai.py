@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from contextlib import closing
 
 import openai
 import pydantic
@@ -11,6 +12,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import runner
+from runner.api import ServedModel
+from runner.chat import Chat
+from runner.generation import Engine
 from tests.chat.support import ADD, HERMES, WEATHER, assistant, model_folder, user
 from tests.server.support import COMPLETIONS, receive, send, server_process
 from tests.support import PTE, assert_refused, llama_main
@@ -217,6 +221,14 @@ def test_the_fingerprint_and_timings(client):
         assert timings["prompt_n"] + timings["cache_n"] == whole.usage.prompt_tokens
         assert timings["predicted_n"] == whole.usage.completion_tokens
         assert timings["predicted_per_second"] == pytest.approx(11_000 / timings["predicted_ms"], rel=0.01)
+
+
+def test_the_fingerprint_follows_the_kv_cache(folder):
+    def fingerprint(kv):
+        with closing(Engine.open(folder / "model.pte", kv=kv)) as engine:
+            return ServedModel(engine=engine, chat=Chat(engine, folder), name="tiny").fingerprint
+
+    assert fingerprint("fp32") == fingerprint("fp32") != fingerprint("q8")
 
 
 YES_OR_NO = {"enum": ["yes", "no"]}

@@ -92,8 +92,8 @@ BAD_FILES = [
     (b"[" * 100_000, "nested too deeply"),
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
     (b"\n<!DOCTYPE html><html>", "HTML page"),
-    (b"GGUF\x03\0\0\0", "GGUF"),
-    (b"\x1c\0\0\0ET12", ".pte"),
+    (b"GGUF\x03\0\0\0", "not a tokenizer"),
+    (b"\x1c\0\0\0ET12", "not a tokenizer"),
     (b"AA== 0\nAQ== x\n", "line 2"),
     (b"AA== 0\nAQ== 0", "line 2 repeats a rank"),
     (

@@ -8,8 +8,8 @@ from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields, parse_json
 from tokenizer.files import VOCABULARY
 from tokenizer.formats import llama2c, sentencepiece, side_files, tiktoken, tokenizer_json, vocab_and_merges
+from tokenizer.sniffing import opening_text
 from tokenizer.source import Source
-from tokenizer.wrong_files import opening_text
 
 _EXPECTED = "Give a tokenizer.json, or a tiktoken, SentencePiece, Tekken or llama2.c tokenizer."
 
