@@ -4,6 +4,7 @@ Small errors in the weights raise the KL divergence by half of sum(error^2 * F),
 information: the mean square of a weight's gradient, for logits whose gradient has the covariance of the predictions.
 """
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,7 @@ def measure_sensitivity(
     def advance(amount: float) -> None:
         nonlocal done
         done += amount
+        _release_freed_memory()
         progress(done / steps)
 
     for sequence in sample:
@@ -46,14 +48,22 @@ def measure_sensitivity(
             signs = torch.empty_like(logits).bernoulli_(0.5, generator=random).mul_(2).sub_(1)
             # An embedding model ends in states, whose every direction counts alike.
             logits.backward(_like_predictions(signs, logits.detach()) if checkpoint.model.has_head else signs)
+        del logits, signs
+        _release_freed_memory()
     return {name: cost / sample.size / 2 for name, cost in costs.items()}
+
+
+def _release_freed_memory() -> None:
+    """Autograd's small nodes lie between a block's freed tensors, so glibc's heap would grow with every block."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _like_predictions(signs: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     """Gives random signs the covariance diag(p) - p p'. Sampled labels have the same, but vary far more."""
-    odds = logits.softmax(-1)
-    noise = signs.mul_(odds.sqrt())
-    return noise.sub_(odds.mul_(noise.sum(-1, keepdim=True)))
+    probabilities = logits.softmax(-1)
+    noise = signs.mul_(probabilities.sqrt())
+    return noise.sub_(probabilities.mul_(noise.sum(-1, keepdim=True)))
 
 
 class _Backpropagation(Evaluator):
