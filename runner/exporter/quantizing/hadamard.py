@@ -13,7 +13,6 @@ import functools
 import numpy as np
 
 SIZE = 32
-NAME = "llama-main-hadamard-32"  # of the matrix in the file. The host knows it by this
 MATRIX = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 5)  # its square is SIZE times identity
 
 

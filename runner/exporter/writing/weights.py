@@ -21,6 +21,7 @@ from runner.exporter.recipe import Recipe
 from runner.exporter.writing.constants import Constant, Constants
 from runner.exporter.writing.container import PteWriter
 from runner.exporter.writing.matrices import Matrix, MatrixWriter
+from runner.program.xnnpack import HADAMARD_KEY
 
 
 class Balance(NamedTuple):
@@ -57,7 +58,7 @@ class Weights:
 
     def hadamard_matrix(self) -> Matrix:
         span = self.constants.write(hadamard.MATRIX)
-        return Matrix("fp32", hadamard.MATRIX.shape, span._replace(digest=hadamard.NAME))
+        return Matrix("fp32", hadamard.MATRIX.shape, span._replace(digest=HADAMARD_KEY))
 
 
 class WeightWriter:
