@@ -1,6 +1,7 @@
 """What tests in several folders need."""
 
 import lzma
+import os
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,14 @@ def llama_main(*args, **options):
     """Run the command in a process of its own."""
     options = {"capture_output": True, "encoding": "utf-8", "timeout": 600} | options
     return subprocess.run([sys.executable, "-m", "runner", *map(str, args)], **options)
+
+
+def run_example(folder, *command, stdin=""):
+    """Run a command of the manual, which must succeed, with this environment's `llama-main`. Gives its stdout."""
+    environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    result = subprocess.run(command, cwd=folder, env=environment, input=stdin, capture_output=True, text=True)
+    assert result.returncode == 0, f"{command[-1]}\n{result.stdout}{result.stderr}"
+    return result.stdout
 
 
 def assert_refused(result, *words):

@@ -1,9 +1,7 @@
 """Runs the manual's examples on the smallest real model, and holds its flags and links to what exists."""
 
-import os
 import re
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -12,7 +10,7 @@ import runner
 from runner.sources.hub import Unreachable
 from tests.images.support import make_checkpoint, noise
 from tests.server.support import server_process
-from tests.support import ROOT
+from tests.support import ROOT, run_example
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +28,11 @@ def command_lines(page):
     lines = (line.removeprefix("$ ") for code in blocks(page, ("", "sh", "console")) for line in code.splitlines())
     lines = (line.rpartition("&& ")[2].removeprefix(".venv/bin/") for line in lines)
     return [line for line in lines if re.match(r"(cat \S+ \| )?llama-main |python scripts/", line)]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.fixture(scope="module")
@@ -51,26 +54,20 @@ def folder(tmp_path_factory):
     return folder
 
 
-def run(folder, *command, stdin=""):
-    environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
-    result = subprocess.run(command, cwd=folder, env=environment, input=stdin, capture_output=True, text=True)
-    assert result.returncode == 0, f"{command[-1]}\n{result.stdout}{result.stderr}"
-    return result.stdout
-
-
 def test_the_examples_run(folder):
+    pages = [page for page in PAGES if page.name != "walkthroughs.md"]  # which has tests of its own
     with server_process(folder / "smol") as (_, port):
-        for code in (code for page in PAGES for code in blocks(page, ["python"])):
-            assert run(
+        for code in (code for page in pages for code in blocks(page, ["python"])):
+            assert run_example(
                 folder, sys.executable, "-c", code.replace(":8080", f":{port}").replace(SMOLVLM, "smolvlm")
             ).strip()
-    for line in (line for page in PAGES for line in command_lines(page) if not NOT_RUN.search(line)):
+    for line in (line for page in pages for line in command_lines(page) if not NOT_RUN.search(line)):
         line = re.sub(r"HuggingFaceTB/[\w.-]+", SMALLEST, line.replace(SMOLVLM, "smolvlm")).replace(
             'run "', f'run {SMALLEST} "'
         )
         if re.search(r"llama-main (run|chat|batch) ", line):
             line += " --max-tokens 16"
-        printed = run(folder, "sh", "-c", line, stdin="Hello\n" if " chat " in line else "")
+        printed = run_example(folder, "sh", "-c", line, stdin="Hello\n" if " chat " in line else "")
         assert printed.strip() or " cache " in line or (folder / line.partition(" -o ")[2].split()[0]).stat().st_size
 
 
@@ -81,5 +78,7 @@ def test_flags_and_links_exist(page):
         words = shlex.split(re.sub(r"[][]|^cat \S+ \| |^python scripts/", "", line))
         depth = 1 if words[0].endswith(".py") or words[1].startswith("-") else 3 if words[1] == "cache" else 2
         assert {f"{' '.join(words[:depth])} {word}" for word in words if word.startswith("-")} <= surface
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists()
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
