@@ -6,7 +6,6 @@
 import dataclasses
 import importlib
 import inspect
-import re
 from pathlib import Path
 
 import click
@@ -15,7 +14,8 @@ import runner
 import tokenizer
 from runner.cli import drop_in, entry
 from runner.generation import Options
-from tests.support import PTE, ROOT
+from runner.server import ServerSettings, Service
+from tests.support import PTE
 
 
 def signature(function):
@@ -64,7 +64,7 @@ def surface():
         lines += command_flags(f"llama-main {name}", importlib.import_module(f"runner.cli.{name}").command)
     for script in ("validate_desktop", "validate_android"):
         lines += command_flags(f"{script}.py", importlib.import_module(f"scripts.{script}").command)
-    lines += [f"route {path}" for path in re.findall(r'Route\("(.+?)"', (ROOT / "runner/server/app.py").read_text())]
+    lines += [f"route {route.path}" for route in Service(None, None, ServerSettings()).app.routes]
     return sorted(set(lines))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenizer import unicode
 from tokenizer.leading import cut
-from tokenizer.patterns import Span
+from tokenizer.patterns import TextSpan
 
 
 class AddedToken(NamedTuple):
@@ -47,7 +47,7 @@ class TokenFinder:
                         yield start, end, token
                         break
 
-    def split(self, text: str, plain: Sequence[Span], special: bool) -> Iterator[tuple[int, str, int | None]]:
+    def split(self, text: str, plain: Sequence[TextSpan], special: bool) -> Iterator[tuple[int, str, int | None]]:
         """Yield (offset, the text before a token, its id), and last the rest with None.
 
         A token that touches the sorted `plain` spans stays text, and so does any special one unless `special`.
@@ -75,7 +75,7 @@ class TokenFinder:
         yield position, cut(text, position, len(text)), None
 
 
-def _overlaps(spans: Sequence[Span], start: int, end: int) -> bool:
+def _overlaps(spans: Sequence[TextSpan], start: int, end: int) -> bool:
     index = bisect_right(spans, start, key=lambda span: span[1])
     return index < len(spans) and spans[index][0] < end
 

@@ -10,7 +10,7 @@ from tokenizer.fields import Fields
 from tokenizer.leading import with_lead
 from tokenizer.models.base import SubwordModel
 from tokenizer.normalizers import build_normalizer
-from tokenizer.patterns import Span
+from tokenizer.patterns import TextSpan
 from tokenizer.pre_tokenizers import PreTokenizer
 
 MAX_CACHED_WORDS = 65_536
@@ -32,7 +32,7 @@ class EncodingPipeline:
         spellings = ((self.normalized_contents.get(token.id, token.content), token) for token in normalized)
         self._in_normalized = TokenFinder({spelling: token for spelling, token in spellings if spelling})
 
-    def encode(self, text: str, plain: Sequence[Span], special: bool) -> list[int]:
+    def encode(self, text: str, plain: Sequence[TextSpan], special: bool) -> list[int]:
         """No added token is recognised in the sorted `plain` spans, and without `special` no special one anywhere."""
         if self._pre_tokenizer.needs_lead:
             text = with_lead(text, 1)
@@ -79,7 +79,7 @@ class EncodingPipeline:
         if token_id is not None:
             words.append(token_id)
 
-    def _normalized_spans(self, segment: str, offset: int, plain: Sequence[Span]) -> list[Span]:
+    def _normalized_spans(self, segment: str, offset: int, plain: Sequence[TextSpan]) -> list[TextSpan]:
         """Where the plain spans lie in a segment once it is normalized."""
         first = bisect_right(plain, offset, key=lambda span: span[1])
         last = bisect_right(plain, offset + len(segment), key=lambda span: span[0])

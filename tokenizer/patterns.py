@@ -8,7 +8,7 @@ from tokenizer import oniguruma, unicode
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields
 
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 MAX_PATTERN_LENGTH = 1_000_000
 # A search may take this much processor time. Real patterns need about 0.1 microseconds for a character.
@@ -29,7 +29,7 @@ class Literal:
     def __init__(self, text: str) -> None:
         self.text = text
 
-    def spans(self, text: str) -> list[Span]:
+    def spans(self, text: str) -> list[TextSpan]:
         spans, end = [], 0
         while (start := text.find(self.text, end)) >= 0:
             end = start + len(self.text)
@@ -89,9 +89,9 @@ class Expression:
             raise self._endless() from None
         return words if position == len(text) and all(words) else None
 
-    def spans(self, text: str) -> list[Span]:
+    def spans(self, text: str) -> list[TextSpan]:
         compiled = self._compiled_for(text, False)
-        spans: list[Span] = []
+        spans: list[TextSpan] = []
         try:
             for match in compiled.finditer(text, concurrent=False, timeout=_time_limit(text)) if text else ():
                 start, end = span = match.span()
@@ -116,9 +116,9 @@ def _time_limit(text: str) -> float:
     return _SECONDS + _SECONDS_PER_CHARACTER * len(text)
 
 
-def _spans_with_empty_matches(compiled: regex.Pattern, text: str) -> list[Span]:
+def _spans_with_empty_matches(compiled: regex.Pattern, text: str) -> list[TextSpan]:
     """Where an empty match touches the previous one, the reference moves on a character; Python would not."""
-    spans: list[Span] = []
+    spans: list[TextSpan] = []
     position = 0
     deadline = time.process_time() + _time_limit(text)
     while position <= len(text):

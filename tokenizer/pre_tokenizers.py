@@ -9,7 +9,7 @@ from tokenizer import byte_level, unicode
 from tokenizer.errors import TokenizerError
 from tokenizer.fields import Fields
 from tokenizer.leading import Leading, cut, keeping_lead
-from tokenizer.patterns import Expression, Literal, Span, read_pattern
+from tokenizer.patterns import Expression, Literal, TextSpan, read_pattern
 
 Splitter = Callable[[str], list[str]]
 
@@ -17,7 +17,7 @@ _BEHAVIORS = ("Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Co
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _divide(text: str, matches: Iterable[Span], behavior: str, invert: bool = False) -> list[str]:
+def _divide(text: str, matches: Iterable[TextSpan], behavior: str, invert: bool = False) -> list[str]:
     """Cut text at its delimiters: the matches, or with `invert` what lies between them."""
     parts, position = [], 0  # (start, end, is a delimiter)
     for start, end in matches:

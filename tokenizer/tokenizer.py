@@ -18,7 +18,7 @@ from tokenizer.encoder import EncodingPipeline
 from tokenizer.errors import TokenizerError, naming
 from tokenizer.fields import Fields, check_unicode
 from tokenizer.models import build_model
-from tokenizer.patterns import Span
+from tokenizer.patterns import TextSpan
 from tokenizer.post_processors import build_frame
 from tokenizer.source import Source
 from tokenizer.stream import Decoding, StreamDecoder
@@ -108,7 +108,7 @@ class Tokenizer:
         >>> tok.encode_parts([("<start_of_turn>user\\n", True), (what_the_user_typed, False)])
         """
         texts: list[str] = []
-        plain: list[Span] = []
+        plain: list[TextSpan] = []
         length = 0
         for text, parse_special_tokens in parts:
             if text and not parse_special_tokens:
@@ -117,7 +117,7 @@ class Tokenizer:
             length += len(text)
         return self._encode("".join(texts), plain, special=True)
 
-    def _encode(self, text: str, plain: Sequence[Span], special: bool) -> list[int]:
+    def _encode(self, text: str, plain: Sequence[TextSpan], special: bool) -> list[int]:
         if not isinstance(text, str):
             raise TypeError(f"the text to encode should be a str, not {type(text).__name__}")
         check_unicode(text, "The text")

@@ -20,7 +20,7 @@ from runner.cli.output import notify
 from runner.cli.progress import line_progress
 from runner.embedding import Embedder, Style
 from runner.embedding.inputs import FORMATS, TextLine, read_texts
-from runner.embedding.outputs import Block, write_json_lines, write_npy
+from runner.embedding.outputs import EmbeddedTexts, write_json_lines, write_npy
 from runner.errors import InputError
 
 
@@ -74,7 +74,7 @@ class _EmbeddingRun:
         self._texts = self._cut = self._first_cut = self._last_line = 0
         self._started = time.monotonic()
 
-    def blocks(self, lines: Iterable[TextLine], advance: Callable[[int], None]) -> Iterator[Block]:
+    def blocks(self, lines: Iterable[TextLine], advance: Callable[[int], None]) -> Iterator[EmbeddedTexts]:
         for vectors in self._embedder.vectors(map(self._encode, lines), self._style):
             yield [self._waiting.popleft() for _ in vectors], vectors
             advance(len(vectors))

@@ -7,10 +7,10 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-Block = tuple[list[dict[str, Any]], np.ndarray]  # what goes with each of some texts, and their vectors
+EmbeddedTexts = tuple[list[dict[str, Any]], np.ndarray]  # what goes with each of some texts, and their vectors
 
 
-def write_json_lines(file: BinaryIO, blocks: Iterable[Block]) -> None:
+def write_json_lines(file: BinaryIO, blocks: Iterable[EmbeddedTexts]) -> None:
     for records, vectors in blocks:
         for record, vector in zip(records, vectors.tolist(), strict=True):
             record.pop("embedding", None)
@@ -20,7 +20,7 @@ def write_json_lines(file: BinaryIO, blocks: Iterable[Block]) -> None:
         file.flush()
 
 
-def write_npy(file: BinaryIO, blocks: Iterable[Block]) -> None:
+def write_npy(file: BinaryIO, blocks: Iterable[EmbeddedTexts]) -> None:
     """NumPy pads the header so that it can be written again, once the number of rows is known."""
     rows = 0
     for _, vectors in blocks:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runner.errors import ModelError
 from runner.files import describe_foreign
 from runner.program import file_schemas
-from runner.program.flatbuffer import Schema, Table, parsing
+from runner.program.flatbuffer import FileSchema, Table, parsing
 
 _KINDS = {
     file_schemas.PROGRAM.identifier: "an ExecuTorch program (.pte)",
@@ -77,7 +77,7 @@ def _require(path: Path, data: mmap.mmap, size: int) -> None:
         )
 
 
-def _whole(path: Path, data: mmap.mmap, schema: Schema, flatbuffer_end: int, segments_start: int) -> MappedFile:
+def _whole(path: Path, data: mmap.mmap, schema: FileSchema, flatbuffer_end: int, segments_start: int) -> MappedFile:
     _require(path, data, flatbuffer_end)
     with parsing(path):
         root = Table(schema, schema.root, data, 0)

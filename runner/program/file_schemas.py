@@ -6,7 +6,7 @@ The native host reads XNNPACK's graphs too, with runtime/csrc/delegate/xnnpack_s
 
 import struct
 
-from runner.program.flatbuffer import Schema
+from runner.program.flatbuffer import FileSchema
 
 # A .pte and a .ptd start with the root's offset and the identifier, then a header, and then the rest of the flatbuffer.
 # Their segments, which hold the weights and the delegates, follow it. Each header starts with a magic and its own size.
@@ -34,7 +34,7 @@ def _named_as_their_tables(*members: str) -> dict[str, str | None]:
 
 
 # schema/program.fbs
-PROGRAM = Schema(
+PROGRAM = FileSchema(
     identifier=b"ET12",
     root="Program",
     tables={
@@ -125,7 +125,7 @@ PROGRAM = Schema(
 )
 
 # extension/flat_tensor/serialize/flat_tensor.fbs
-DATA_FILE = Schema(
+DATA_FILE = FileSchema(
     identifier=b"FT01",
     root="FlatTensor",
     tables={
@@ -192,7 +192,7 @@ _NODES = {
 }
 
 # backends/xnnpack/serialization/schema.fbs
-XNNPACK = Schema(
+XNNPACK = FileSchema(
     identifier=b"XN01",
     root="XNNGraph",
     tables={

@@ -41,7 +41,7 @@ def parsing(path: Path) -> Iterator[None]:
         raise ModelError(f"{path} is damaged: its tables do not parse. Download or export it again.") from error
 
 
-class Schema:
+class FileSchema:
     """What a .fbs file declares. A type is a scalar's name, `string`, a name declared here, or `[type]` for a vector.
 
     `tables` gives each table's fields in order, up to the last that we use, and every default must be zero.
@@ -79,7 +79,7 @@ class Table:
 
     __slots__ = ("_schema", "_fields", "_data", "_start", "_offsets")
 
-    def __init__(self, schema: Schema, name: str | None, data: Bytes, pointer: int) -> None:
+    def __init__(self, schema: FileSchema, name: str | None, data: Bytes, pointer: int) -> None:
         """`pointer` is where the offset to this table is stored: 0 for a file's root."""
         self._schema, self._fields, self._data = schema, schema.tables[name] if name else {}, data
         self._start = pointer + _UINT32(data, pointer)[0]
@@ -148,7 +148,7 @@ class Table:
 class _Tables(Sequence[Table]):
     """A vector of tables, each read when it is asked for."""
 
-    def __init__(self, schema: Schema, name: str, data: Bytes, start: int, count: int) -> None:
+    def __init__(self, schema: FileSchema, name: str, data: Bytes, start: int, count: int) -> None:
         self._schema, self._name, self._data, self._start, self._count = schema, name, data, start, count
 
     def __len__(self) -> int:

@@ -14,9 +14,9 @@ from flatbuffers import number_types
 
 from runner.program import file_schemas
 from runner.program.container import open_data_file
-from runner.program.flatbuffer import SCALAR_CODES, Schema, parsing
+from runner.program.flatbuffer import SCALAR_CODES, FileSchema, parsing
 
-Fields = dict[str, Any]  # of one table
+TableFields = dict[str, Any]  # of one table
 
 ALIGNMENT = 128  # of each segment, and also the room that a header gets
 _NUMBER_TYPES = {name: getattr(number_types, f"{name.capitalize()}Flags") for name in SCALAR_CODES}
@@ -26,7 +26,7 @@ def round_up(size: int, step: int = ALIGNMENT) -> int:
     return -(-size // step) * step
 
 
-def serialize_program(program: Fields, segments_start: int, segments_size: int) -> bytes:
+def serialize_program(program: TableFields, segments_start: int, segments_size: int) -> bytes:
     """All of a .pte that comes before its segments."""
     data = _serialize(file_schemas.PROGRAM, program)
     header = (
@@ -39,7 +39,7 @@ def serialize_program(program: Fields, segments_start: int, segments_size: int) 
     return _with_header(data, file_schemas.PROGRAM_HEADER.pack(*header))
 
 
-def serialize_graph(graph: Fields) -> bytes:
+def serialize_graph(graph: TableFields) -> bytes:
     """An XNNPACK delegate whose constants all lie outside it."""
     data, start = _serialize(file_schemas.XNNPACK, graph), round_up(file_schemas.XNNPACK_HEADER.size, 16)
     end = round_up(start + len(data), 16)
@@ -52,7 +52,7 @@ def serialize_graph(graph: Fields) -> bytes:
 def merge_data_files(paths: Sequence[Path], out: BinaryIO) -> None:
     """Write one .ptd with the entries of several, for a loader that takes only one. Each is copied whole."""
     files = [open_data_file(path) for path in paths]
-    segments: list[Fields] = []
+    segments: list[TableFields] = []
     entries, size = [], 0
     for file in files:
         with parsing(file.path):
@@ -85,13 +85,13 @@ def _with_header(data: bytes, header: bytes) -> bytes:
     return struct.pack(f"<I4s{ALIGNMENT}s", root + ALIGNMENT, identifier, header) + data[file_schemas.HEADER_OFFSET :]
 
 
-def _serialize(schema: Schema, root: Fields) -> bytes:
+def _serialize(schema: FileSchema, root: TableFields) -> bytes:
     builder = flatbuffers.Builder()
     builder.Finish(_add_table(builder, schema, schema.root, root), schema.identifier)
     return bytes(builder.Output())
 
 
-def _add_table(builder: flatbuffers.Builder, schema: Schema, name: str, fields: Fields) -> int:
+def _add_table(builder: flatbuffers.Builder, schema: FileSchema, name: str, fields: TableFields) -> int:
     """What a table points to has to be built before it is started."""
     scalars, offsets = [], []
     for key, value in fields.items():
@@ -115,7 +115,7 @@ def _add_table(builder: flatbuffers.Builder, schema: Schema, name: str, fields: 
     return builder.EndObject()
 
 
-def _add_object(builder: flatbuffers.Builder, schema: Schema, kind: str, value: Any) -> int:
+def _add_object(builder: flatbuffers.Builder, schema: FileSchema, kind: str, value: Any) -> int:
     if kind == "string":
         return builder.CreateSharedString(value)
     if kind in schema.tables:

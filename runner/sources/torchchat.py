@@ -28,9 +28,9 @@ _ALIASES = {
     "mistralai/Mistral-7B-Instruct-v0.2": "mistral mistral-7b mistral-7b-instruct",
     "ibm-granite/granite-3b-code-instruct-128k": "granite-code granite-code-3b",
     "ibm-granite/granite-8b-code-instruct-128k": "granite-code-8b",
-    # The exporter says why it cannot take these; with a ready .pte, the name still finds the tokenizer.
     "ibm-granite/granite-3.0-2b-instruct": "granite3-2b",
     "openlm-research/open_llama_7b": "open-llama open-llama-7b",
+    # The exporter says why it cannot take these; with a ready .pte, the name still finds the tokenizer.
     "meta-llama/Llama-3.2-11B-Vision": "llama3.2-11b-base llama-3.2-11b-vision-base",
     "meta-llama/Llama-3.2-11B-Vision-Instruct": "llama3.2-11b llama-3.2-11b-vision llama-3.2-mm",
 }

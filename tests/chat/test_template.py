@@ -90,7 +90,7 @@ def test_text_and_ids_equal_transformers(family, tokenizer, tmp_path):
                 template.render(messages, tools=tools, arguments=arguments)
             continue
         assert template.render(messages, tools=tools, arguments=arguments) == expected
-        assert encoder.encode(messages, tools, arguments) == (expected, tokenizer.encode(expected, False))
+        assert encoder.encode(messages, tools, arguments) == (expected, tokenizer.encode(expected, False), ())
         compared += 1
     assert compared >= 24
     for begun in ("one, two, three,", "a space ", ""):
@@ -105,7 +105,7 @@ def test_every_template_takes_back_a_reply_with_two_calls(family):
     ]
     results = [{"role": "tool", "tool_call_id": f"call_{city}", "content": f"sky of {city}"} for city in "BA"]
     messages, template = [user("Weather?"), assistant("") | {"tool_calls": calls}, *results], load_template(family)
-    shown, tools = syntax_of(template.source(True)).show(messages, check_tools(TOOLS, None, True), template)
+    shown, tools = syntax_of(template.source(True)).template_input(messages, check_tools(TOOLS, None, True), template)
     text = template.render(shown, tools=tools)
     places = [text.index(part) for part in ("Zürich", '"city": "A"', "sky of A", '"city": "B"', "sky of B")]
     assert places == sorted(places) if family.name == "llama3_2" else max(places[1::2]) < min(places[2::2])

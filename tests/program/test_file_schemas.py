@@ -8,7 +8,7 @@ import pytest
 
 from runner.installation import executorch_folder
 from runner.program import file_schemas
-from runner.program.flatbuffer import Schema, Table
+from runner.program.flatbuffer import FileSchema, Table
 from tests.support import ROOT
 
 SCHEMAS = {
@@ -17,11 +17,11 @@ SCHEMAS = {
     "backends/xnnpack/serialization/schema.fbs": file_schemas.XNNPACK,
 }
 # flatc writes a parsed schema as a flatbuffer of this layout.
-REFLECTION = Schema(
+REFLECTION = FileSchema(
     b"BFBS",
-    "Schema",
+    "FileSchema",
     tables={
-        "Schema": {"objects": "[Object]", "enums": "[Enum]", "ident": "string", "ext": "string", "root": "Object"},
+        "FileSchema": {"objects": "[Object]", "enums": "[Enum]", "ident": "string", "ext": "string", "root": "Object"},
         "Object": {"name": "string", "fields": "[Field]"},
         "Field": {"name": "string", "type": "Type", "id": "uint16", "offset": "uint16", "default": "int64"},
         "Type": {"base": "int8", "element": "int8", "index": "int32"},
@@ -37,7 +37,7 @@ BASE_TYPES = "none tag bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 fl
 class Declared(NamedTuple):
     identifier: bytes
     root: str
-    tables: dict  # of (slot, type) by field. Fields whose default is not zero are left out
+    tables: dict  # of (slot, type) by field. TableFields whose default is not zero are left out
     enums: dict  # of (scalar type, number by member)
     unions: dict  # of (number, table) by member
 
@@ -46,7 +46,7 @@ def declared(name, folder):
     wheel = executorch_folder()
     subprocess.run([wheel / "data/bin/flatc", "--schema", "--binary", "-o", folder, wheel / name], check=True)
     [path] = folder.glob("*.bfbs")
-    root, base_types = Table(REFLECTION, "Schema", path.read_bytes(), 0), BASE_TYPES.split()
+    root, base_types = Table(REFLECTION, "FileSchema", path.read_bytes(), 0), BASE_TYPES.split()
 
     def short(table):
         return table["name"].rpartition(".")[2]

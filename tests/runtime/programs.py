@@ -5,9 +5,9 @@ import struct
 import numpy as np
 
 from runner.exporter.recording.plan import Plan
-from runner.exporter.recording.xnnpack import NAMED, NO_ID
 from runner.exporter.writing.container import PteWriter, Span
 from runner.program import read_program
+from runner.program.file_schemas import XNNPACK_NAMED_OFFSET, XNNPACK_NO_VALUE
 from runner.program.writer import serialize_graph
 from runner.runtime import open_runtime
 
@@ -57,7 +57,11 @@ class Graph:
 
     def value(self, shape, dtype="fp32", data=None, quantization=None, **fields):
         tensor = {"datatype": f"xnn_datatype_{dtype}", "num_dims": len(shape), "dims": list(shape)}
-        tensor |= {"external_id": NO_ID, "id_out": len(self.values), "constant_buffer_idx": self._data(data)} | fields
+        tensor |= {
+            "external_id": XNNPACK_NO_VALUE,
+            "id_out": len(self.values),
+            "constant_buffer_idx": self._data(data),
+        } | fields
         quantized = ("XNNQuantizedTensorValue", {"tensor_value": tensor, "quant_params": quantization})
         self.values.append({"xvalue_union": quantized if quantization else ("XNNTensorValue", tensor)})
         return len(self.values) - 1
@@ -96,7 +100,7 @@ class Graph:
             fields["scale_buffer_idx"] = self._data(bfloat16(scales) if bits == 4 else scales)
         scheme = ("PerChannelGroupQuant", fields | {"group_size": group}) if bits == 4 else ("PerChannelQuant", fields)
         weights = self.value([rows, columns], "qbint4" if bits == 4 else "qcint8", data, scheme)
-        bias_id = self.value([rows], data=rng.standard_normal(rows, np.float32)) if bias else NO_ID
+        bias_id = self.value([rows], data=rng.standard_normal(rows, np.float32)) if bias else XNNPACK_NO_VALUE
         fields = {"input1_id": levels, "filter_id": weights, "bias_id": bias_id}
         return self.node("FullyConnected", [*shape[:-1], rows], output=True, **fields)
 
@@ -109,7 +113,7 @@ class Graph:
             for blob in self.blobs:
                 span = container.write([blob])
                 container.name(span.digest, span)
-                data.append({"offset": NAMED, "size": span.size, "named_key": span.digest})
+                data.append({"offset": XNNPACK_NAMED_OFFSET, "size": span.size, "named_key": span.digest})
             graph = {"version": "0", "xnodes": self.nodes, "xvalues": self.values, "constant_data": data}
             graph |= {"input_ids": [i for i, _ in self.inputs], "output_ids": [i for i, _ in self.outputs]}
             blob = serialize_graph(graph | {"num_externs": len(inputs + outputs)})

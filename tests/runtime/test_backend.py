@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from runner.errors import ModelError
-from runner.exporter.recording.xnnpack import NO_ID
 from runner.program import read_program
+from runner.program.file_schemas import XNNPACK_NO_VALUE
 from runner.runtime import open_runtime
 from tests.runtime.programs import Graph
 from tests.support import PTE
@@ -74,7 +74,9 @@ def test_nodes_that_move_data(compare):
     graph.node("StaticTranspose", (6, 2, 5), x, output=True, num_dims=3, perm=[2, 0, 1])
     graph.node("StaticReshape", (10, 6), x, output=True, num_dims=2, new_shape=[0, 6])
     part = graph.node("StaticSlice", (2, 5, 1), x, num_dims=3, offsets=[0, 0, 4], sizes=[2, 5, 1])
-    joined = graph.node("Concatenate3", (2, 5, 8), part, x, part, axis=2, input4_id=NO_ID, input5_id=NO_ID)
+    joined = graph.node(
+        "Concatenate3", (2, 5, 8), part, x, part, axis=2, input4_id=XNNPACK_NO_VALUE, input5_id=XNNPACK_NO_VALUE
+    )
     graph.node("StaticReshape", (80,), joined, output=True, num_dims=1, new_shape=[80])
     graph.node("Negate", (2, 5, 8), joined, output=True)
     graph.node("BatchMatrixMultiply", (1, 4, 7), column, row, output=True)

@@ -50,15 +50,15 @@ class RankedBPE(SubwordModel):
     def _without_unused(self, tokens: list[str]) -> Iterator[str]:
         for token in tokens:
             if token in self._unused and len(token) > 1:
-                yield from self._without_unused(self._merge(token, fewest=2))
+                yield from self._without_unused(self._merge(token, min_tokens=2))
             else:
                 yield token
 
-    def _merge(self, word: str, starts: list[int] | None = None, fewest: int = 1) -> list[str]:
+    def _merge(self, word: str, starts: list[int] | None = None, min_tokens: int = 1) -> list[str]:
         rank_of = self._ranks.get
         tokens = list(word)
         ranks = [*map(rank_of, map(add, word, word[1:]), repeat(NO_MERGE)), NO_MERGE]
-        while len(tokens) > fewest and (rank := min(ranks)) != NO_MERGE:
+        while len(tokens) > min_tokens and (rank := min(ranks)) != NO_MERGE:
             index = ranks.index(rank)
             del ranks[index]
             tokens[index] += tokens.pop(index + 1)

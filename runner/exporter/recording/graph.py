@@ -16,7 +16,7 @@ from runner.exporter.writing.constants import Constants
 from runner.exporter.writing.container import PteWriter
 from runner.exporter.writing.weights import Weights
 from runner.program.file_schemas import SCALAR_TYPES
-from runner.program.writer import Fields, serialize_graph
+from runner.program.writer import TableFields, serialize_graph
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class Recorder(Ops[Traced]):
         self._open.output(result, self._output)
         self._end_delegate()
 
-    def finish(self, segments: dict[str, int]) -> Fields:
+    def finish(self, segments: dict[str, int]) -> TableFields:
         """Write the delegates. `segments` has each graph written so far, so that the methods share equal ones."""
         for delegate in self._delegates:
             graph = delegate.graph()

@@ -8,7 +8,7 @@ from typing import Any
 from runner.exporter.writing.constants import Constant
 from runner.exporter.writing.container import OVERREAD
 from runner.program.file_schemas import XNNPACK_BACKEND
-from runner.program.writer import Fields, round_up
+from runner.program.writer import TableFields, round_up
 
 SCRATCH, CACHES = 1, 2  # planned buffers; the caches have their own so that two methods can share it
 ITEM_BYTES = {"FLOAT": 4, "LONG": 8, "BOOL": 1, "CHAR": 1, "DOUBLE": 8}
@@ -24,7 +24,7 @@ def _planned_bytes(shape: Sequence[int], dtype: str) -> int:
     return round_up(math.prod(shape) * ITEM_BYTES[dtype] + OVERREAD)
 
 
-def _place(buffer: int, offset: int) -> Fields:
+def _place(buffer: int, offset: int) -> TableFields:
     high, low = divmod(offset, 2**32)
     return {"memory_id": buffer, "memory_offset_low": low, "memory_offset_high": high}
 
@@ -32,15 +32,15 @@ def _place(buffer: int, offset: int) -> Fields:
 class Plan:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._values: list[tuple[str, Fields]] = []
+        self._values: list[tuple[str, TableFields]] = []
         self._constants: dict[Constant, int] = {}
         self._operators: dict[str, int] = {}
-        self._delegates: list[Fields] = []
-        self._instructions: list[Fields] = []
+        self._delegates: list[TableFields] = []
+        self._instructions: list[TableFields] = []
         self._buffer_sizes = [0, 0, 0]
         self._temporaries: dict[int, int] = {}  # the bytes of each
 
-    def _add(self, kind: str, table: Fields) -> int:
+    def _add(self, kind: str, table: TableFields) -> int:
         self._values.append((kind, table))
         return len(self._values) - 1
 
@@ -109,7 +109,7 @@ class Plan:
         blob = {"location": "SEGMENT", "index": segment}
         self._delegates.append({"id": XNNPACK_BACKEND, "processed": blob, "compile_specs": []})
 
-    def _temporaries_of(self, instruction: Fields) -> list[int]:
+    def _temporaries_of(self, instruction: TableFields) -> list[int]:
         args = instruction["instr_args"][1].get("args", ())
         return [each for arg in args for each in self._values[arg][1].get("items", [arg]) if each in self._temporaries]
 
@@ -130,7 +130,7 @@ class Plan:
                 self._values[value][1]["allocation_info"] = _place(SCRATCH, start)
                 self._buffer_sizes[SCRATCH] = max(self._buffer_sizes[SCRATCH], start + size)
 
-    def finish(self, inputs: list[int], outputs: list[int]) -> Fields:
+    def finish(self, inputs: list[int], outputs: list[int]) -> TableFields:
         self._place_temporaries()
         operators = (operator.partition(".") for operator in self._operators)
         return {
@@ -146,7 +146,7 @@ class Plan:
         }
 
 
-def metadata_plan(name: str, value: Any) -> Fields:
+def metadata_plan(name: str, value: Any) -> TableFields:
     """A method that only returns a constant. A list becomes one output for each item."""
     plan = Plan(name)
     return plan.finish([], [plan.scalar(item) for item in (value if isinstance(value, list) else [value])])

@@ -11,7 +11,7 @@ from runner.exporter.recording.plan import Plan
 from runner.exporter.writing.container import PteWriter, Span
 from runner.exporter.writing.matrices import Matrix
 from runner.program.file_schemas import XNNPACK_INPUT, XNNPACK_NAMED_OFFSET, XNNPACK_NO_VALUE, XNNPACK_OUTPUT
-from runner.program.writer import Fields
+from runner.program.writer import TableFields
 
 
 class Value(NamedTuple):
@@ -22,10 +22,10 @@ class Value(NamedTuple):
 class Delegate:
     def __init__(self, plan: Plan, container: PteWriter) -> None:
         self._plan, self._container = plan, container
-        self._tensors: list[Fields] = []
-        self._quantization: dict[int, tuple[str, Fields]] = {}
-        self._nodes: list[Fields] = []
-        self._data: list[Fields] = [{}]  # entry 0 stands for "not a constant"
+        self._tensors: list[TableFields] = []
+        self._quantization: dict[int, tuple[str, TableFields]] = {}
+        self._nodes: list[TableFields] = []
+        self._data: list[TableFields] = [{}]  # entry 0 stands for "not a constant"
         self._inputs: dict[int, Value] = {}
         self.args: list[int] = []
 
@@ -37,7 +37,7 @@ class Delegate:
     def output(self, value: Value, tensor: int) -> None:
         self._bind(value, tensor, XNNPACK_OUTPUT)
 
-    def graph(self) -> Fields:
+    def graph(self) -> TableFields:
         values = (
             ("XNNQuantizedTensorValue", {"tensor_value": tensor, "quant_params": self._quantization[index]})
             if index in self._quantization
@@ -122,7 +122,7 @@ class Delegate:
         return len(self._data) - 1
 
     def _value(
-        self, shape: list[int], dtype: str = "fp32", quantization: tuple[str, Fields] | None = None, data: int = 0
+        self, shape: list[int], dtype: str = "fp32", quantization: tuple[str, TableFields] | None = None, data: int = 0
     ) -> Value:
         value = Value(len(self._tensors), shape)
         self._tensors.append(

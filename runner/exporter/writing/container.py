@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from runner.program.writer import Fields, round_up, serialize_program
+from runner.program.writer import TableFields, round_up, serialize_program
 
 PAGE = 16384  # the largest page size among the platforms that map the file
 OVERREAD = 16  # XNNPACK's kernels may read this far past a buffer
@@ -49,7 +49,7 @@ class PteWriter:
         if key not in self._named:
             self._named[key] = self.segment(span)
 
-    def finish(self, plans: list[Fields], constants: Span, constant_offsets: list[int]) -> None:
+    def finish(self, plans: list[TableFields], constants: Span, constant_offsets: list[int]) -> None:
         constant_segment = {"segment_index": self.segment(constants), "offsets": constant_offsets}
         program = {
             "execution_plan": plans,
