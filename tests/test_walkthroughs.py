@@ -48,7 +48,7 @@ def test_from_a_fine_tune_to_an_android_app(tmp_path):
     fine_tune(tmp_path)
     reply, exported, checked, guide = follow("From a fine-tune to an Android app", tmp_path)
     assert reply.strip() and exported.strip() == "app/model.pte"
-    assert read_program(tmp_path / "app/model.pte").metadata["get_llama_main_quant"] == "q4-calibrated"
+    assert read_program(tmp_path / "app/model.pte").metadata["get_llama_main_quant"] == ["q4-calibrated"]
     for name in ("memory", "reference", "device release", "device answer"):
         assert re.search(rf"^PASS +{name} ", checked, re.M), checked
     assert "app/device/tokenizer.json" in guide and "class Conversation" in guide
@@ -59,4 +59,5 @@ def test_questions_over_your_own_documents(tmp_path):
 
 
 def test_labelling_a_file(tmp_path):
-    assert follow("Labelling a file", tmp_path)[-1].splitlines() == ["kettle Negative", "lamp Positive"]
+    labels = follow("Labelling a file", tmp_path)[-1].splitlines()
+    assert labels == ["t1 Topic: payment", "t2 Topic: delivery", "t3 Topic: login"]
