@@ -10,6 +10,7 @@ import pytest
 
 import runner
 from runner.generation.batching import SMALL_CHUNK
+from runner.sequences import Feed
 from tests.generation.models import REPEATS, TEXT, TOKENIZER, load, open_model, prompts, record_steps
 from tests.support import PTE
 
@@ -150,8 +151,21 @@ def test_a_long_prompt_goes_in_small_chunks_beside_a_reply_and_waits_for_a_short
 def test_short_prompts_cannot_starve_a_long_one(model):
     long = model.stream(TEXT[:300], max_tokens=1)
     for number in range(20):
-        model.generate([8, 9 + number], max_tokens=1)
+        model.generate([8, 9 + number], max_tokens=1, reuse_prefix=False)  # one token left to read would be no prompt
     assert long._task.done
+
+
+def test_a_window_goes_back_as_far_as_it_says_from_every_slot_of_a_page(checkpoints):
+    with open_model(checkpoints["gemma3"]) as model:
+        stepper = model._engine.session.stepper
+        state, logits = stepper.new_state(), []
+        for token in TEXT[:420]:
+            logits.append(stepper.step([Feed(state, [token], 1)]).copy())
+            if shortest := state.sequence.shortest():
+                earlier = state.fork()
+                earlier.truncate(shortest)
+                assert (stepper.step([Feed(earlier, [TEXT[shortest]], 1)]) == logits[shortest]).all()
+        assert shortest == 420 - 256
 
 
 def test_a_newcomer_interrupts_a_long_chunk_which_leaves_no_trace(model, monkeypatch):
