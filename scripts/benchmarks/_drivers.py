@@ -9,7 +9,7 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,8 +55,9 @@ class Child:
         return json.loads(self._expect(self.process.stdout.readline()))
 
     def ask(self, *request: object) -> Any:
-        self.process.stdin.write(json.dumps(request).encode() + b"\n")
-        self.process.stdin.flush()
+        with suppress(BrokenPipeError):  # it has ended, and reading says why
+            self.process.stdin.write(json.dumps(request).encode() + b"\n")
+            self.process.stdin.flush()
         return self.read_json()
 
     def read_all(self) -> str:
@@ -74,7 +75,8 @@ class Child:
         self.process.kill()
         self.process.wait()
         for stream in (self.process.stdin, self.process.stdout, self._log):
-            stream.close()
+            with suppress(BrokenPipeError):
+                stream.close()
 
     def _expect(self, output: bytes) -> bytes:
         if not output:
