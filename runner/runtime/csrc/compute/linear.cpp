@@ -12,7 +12,8 @@ size_t bytes_of(const Matrix& m, int rows) { return size_t(rows) * m.columns * m
 Activations quantize(const float* x, int tokens, int columns, int bits, const Prelude* prelude) {
   thread_local Buffer buffers[2][2];
   const int tile = tokens <= kFewTokens ? tokens : kernels().tile_tokens;
-  uint8_t* data = buffers[bits == 8][0].reserve<uint8_t>(size_t(tokens + tile - 1) / tile * tile * columns);
+  const size_t token_bytes = size_t(columns) * (bits == 8 ? 2 : 1);  // room for the kernels that widen them
+  uint8_t* data = buffers[bits == 8][0].reserve<uint8_t>((tokens + tile - 1) / tile * tile * token_bytes);
   TokenScale* scales = buffers[bits == 8][1].reserve<TokenScale>(tokens);
   const Activations quantized{data, scales, tokens, tile};
   parallel_ranges(tokens, columns, [&](size_t begin, size_t end) {

@@ -19,6 +19,10 @@ typedef __m512i Native;
 typedef __m256i Native;
 #endif
 
+// The even (Side 0) or odd bytes as 16-bit numbers.
+template <int Side> INLINE I16 widened(U8 x) { return (I16)(Side ? (U16)x >> 8 : (U16)x & 255); }
+template <int Side> INLINE I16 widened(I8 w) { return (I16)(Side ? (U16)w : (U16)w << 8) >> 8; }
+
 #if defined(X86) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
 
 constexpr int kActivationOffset = 128;
@@ -35,15 +39,21 @@ INLINE I32 dot4(I32 sum, U8 x, I8 w) {
 }
 INLINE I32 finish4(I32 sum) { return (I32)X86(madd_epi16, (Native)sum, X86(set1_epi16, 1)); }
 
-// maddubs would saturate here, so even and odd bytes are widened first.
-INLINE I32 dot8(I32 sum, U8 x, I8 w) {
-  sum += (I32)X86(madd_epi16, (Native)((U16)x & 255), (Native)((I16)((U16)w << 8) >> 8));
-  sum += (I32)X86(madd_epi16, (Native)((U16)x >> 8), (Native)((I16)w >> 8));
+// maddubs would saturate on 8-bit weights, so their bytes are widened first. See also widened_panel.h.
+constexpr bool kWidensBytes = true;
+INLINE I32 dot16(I32 sum, I16 a, I16 b) {
+  sum = (I32)X86(add_epi32, (Native)sum, X86(madd_epi16, (Native)a, (Native)b));
   asm("" : "+v"(sum));
   return sum;
 }
+INLINE I32 dot8(I32 sum, U8 x, I8 w) {
+  return dot16(dot16(sum, widened<0>(x), widened<0>(w)), widened<1>(x), widened<1>(w));
+}
 
 #else
+
+constexpr bool kWidensBytes = false;
+INLINE I32 dot16(I32 sum, I16, I16) { return sum; }  // never called
 
 #if defined(SIMD_AVX512)
 constexpr int kActivationOffset = 128;

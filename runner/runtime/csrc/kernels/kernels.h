@@ -76,14 +76,14 @@ struct TokenScale {
 };
 
 // 8-bit activations, in tiles of the tokens that are multiplied together: [tiles, columns / kUnit, tile, kUnit].
-// For a 4-bit matrix the even columns fill the first half of each unit. See also paired_tokens.h.
+// For a 4-bit matrix the even columns fill the first half of each unit. paired_tokens.h and widened_panel.h differ.
 struct Activations {
   uint8_t* data;
   TokenScale* scales;
   int tokens, tile;
 };
 
-constexpr size_t matrix_scratch_bytes(int columns) { return size_t(columns) * 3 * kMaxLanes + 1024; }
+constexpr size_t matrix_scratch_bytes(int columns) { return size_t(columns) * 4 * kMaxLanes + 1024; }
 
 // ---- Attention
 

@@ -7,12 +7,12 @@
 
 #include "one_token.h"
 #include "paired_tokens.h"
+#include "widened_panel.h"
 
 namespace llama_main {
 namespace {
 
 constexpr int kPanelTokens = kRegisters == 16 ? 4 : W == 16 ? 8 : 6;  // as measured, or on Arm by llvm-mca
-constexpr int kUnitWords = kUnit / 4;                                 // a word is the four bytes of one lane
 constexpr size_t kLine = 64;
 
 INLINE size_t row_bytes(const Matrix& m) { return size_t(m.columns) * m.bits / 8; }
@@ -44,11 +44,18 @@ struct Block {
 // One unit of a block, in the order of the activations' words. Its vectors go `Step` apart.
 template <int Bits, int Step> INLINE void unpack_unit(Rows rows, int unit, I8* out) {
   I32 words[kUnitWords];
-  transpose(rows, unit * kUnit * Bits / 8, words);
-  if (Bits == 8) transpose(rows, unit * kUnit + 16, words + 4);
-  UNROLL for (int j = 0; j < 4; j++) {
-    out[j * Step] = Bits == 8 ? (I8)words[j] : low_nibbles((U8)words[j]);
-    out[(j + 4) * Step] = Bits == 8 ? (I8)words[j + 4] : high_nibbles((U8)words[j]);
+  transpose(rows, unit * kUnit * kStoredBits<Bits> / 8, words);
+  if (Bits != 4) transpose(rows, unit * kUnit + 16, words + 4);
+  if constexpr (Bits == 16) {
+    UNROLL for (int j = 0; j < kUnitWords; j++) {
+      out[2 * j * Step] = (I8)widened<0>((I8)words[j]);
+      out[(2 * j + 1) * Step] = (I8)widened<1>((I8)words[j]);
+    }
+  } else {
+    UNROLL for (int j = 0; j < 4; j++) {
+      out[j * Step] = Bits == 8 ? (I8)words[j] : low_nibbles((U8)words[j]);
+      out[(j + 4) * Step] = Bits == 8 ? (I8)words[j + 4] : high_nibbles((U8)words[j]);
+    }
   }
 }
 
@@ -119,7 +126,9 @@ INLINE void multiply_tile(const Activations x, int units, const F32* scales, con
   I32 sums[2 * Pairs][Blocks] = {};
   UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int b = 0; b < Blocks; b++) totals[t][b] =
       terms[b].sum * (-x.scales[t].zero_point * kNibbleScale);
-  if constexpr (kPairsTokens && Blocks == 2)
+  if constexpr (Bits == 16)
+    add_widened_units<Tokens>(x, units, weights_of, sums);
+  else if constexpr (kPairsTokens && Blocks == 2)
     add_paired_units<Bits, Pairs>(x, units, scales, weights_of, totals, sums);
   else
     add_units<Bits, Blocks, Tokens>(x, units, scales, weights_of, totals, sums);
@@ -166,7 +175,7 @@ void multiply_few(const Matrix m, Range rows, const Activations x, float* out, v
 
 // Two blocks of neighbouring rows, unpacked.
 struct Panel {
-  I8* weights;  // [units, kUnitWords, 2]
+  I8* weights;  // [units, kWords, 2]
   F32* scales;  // 4 bits: [units, 2]
   int units;
   RowTerms terms[2];
@@ -180,8 +189,8 @@ template <int Bits> void fill_panel(const Matrix m, int first, Panel& panel) {
     panel.terms[b] = RowTerms::of(m, block);
     if (Bits == 4) unpack_scales<2>(block.in(m.scales, row_scale_bytes(m)), units, panel.scales + b);
     for (int unit = 0; unit < units; unit++) {
-      unpack_unit<Bits, 2>(block.in(m.data, row_bytes(m)), unit, to + 2 * kUnitWords * unit + b);
-      if (kPairsTokens) pair_rows(to + 2 * kUnitWords * unit + b, 2);
+      unpack_unit<Bits, 2>(block.in(m.data, row_bytes(m)), unit, to + 2 * kWords<Bits> * unit + b);
+      if (kPairsTokens) pair_rows(to + 2 * kWords<Bits> * unit + b, 2);
     }
   }
 }
@@ -197,7 +206,7 @@ void multiply_panel(const Panel& panel, const Activations x, const uint8_t* ahea
       __builtin_prefetch(out + t * out_stride + at, 1);
   auto weights_of = [&, weights = panel.weights](int unit, I8*) ALWAYS_INLINE {
     for (int i = 0; i < lines; i++, ahead += kLine) __builtin_prefetch(ahead, 0, 2);
-    return weights + 2 * kUnitWords * unit;
+    return weights + 2 * kWords<Bits> * unit;
   };
   multiply_tile<Bits, 2, Tokens>(x, panel.units, panel.scales, panel.terms, weights_of,
                                  [&](int t, int b, F32 v) ALWAYS_INLINE { store(out + t * out_stride + b * W, v); });
@@ -206,9 +215,9 @@ void multiply_panel(const Panel& panel, const Activations x, const uint8_t* ahea
 template <int Bits> void multiply_many(const Matrix m, Range rows, const Activations x, float* out, void* scratch) {
   const int units = m.columns / kUnit, tiles = (x.tokens + kPanelTokens - 1) / kPanelTokens;
   I8* weights = static_cast<I8*>(scratch);
-  Panel panel{weights, reinterpret_cast<F32*>(weights + 2 * kUnitWords * units), units, {}};
+  Panel panel{weights, reinterpret_cast<F32*>(weights + 2 * kWords<Bits> * units), units, {}};
   // The next panel's bytes arrive during this one's arithmetic, a share with each tile.
-  constexpr int kUnitLines = 2 * W * kUnit * Bits / 8 / kLine;
+  constexpr int kUnitLines = 2 * W * kUnit * kStoredBits<Bits> / 8 / kLine;
   const int lines = (kUnitLines + tiles - 1) / tiles;
   for (int first = rows.begin; first < rows.end; first += 2 * W) {
     fill_panel<Bits>(m, first, panel);
@@ -217,7 +226,8 @@ template <int Bits> void multiply_many(const Matrix m, Range rows, const Activat
       for (size_t at = 0, bytes = row_scale_bytes(m); at < 2 * W * bytes; at += kLine)
         __builtin_prefetch(next.in(m.scales, bytes).first + at, 0, 2);
     for (int tile = 0, token = 0; tile < tiles; tile++, token += kPanelTokens) {
-      const Activations rest{x.data + size_t(token) * m.columns, x.scales + token, x.tokens - token, x.tile};
+      const Activations rest{x.data + size_t(token) * units * 4 * kWords<Bits>, x.scales + token, x.tokens - token,
+                             x.tile};
       const uint8_t* ahead = next.in(m.data, row_bytes(m)).first + tile * lines * units * kLine;
       multiply_panel<Bits>(panel, rest, ahead, tile * lines < kUnitLines ? lines : 0,
                            out + size_t(token) * m.rows + first, m.rows);
@@ -243,7 +253,7 @@ double spin_products(int rounds) {
 void multiply(const Matrix& m, Range rows, const Activations& x, float* out, void* scratch) {
   if (x.tokens == 1 && m.bits == 4 && m.group == kUnit) return multiply_one(m, rows, x, out, scratch);
   if (x.tokens <= kFewTokens) return (m.bits == 4 ? multiply_few<4> : multiply_few<8>)(m, rows, x, out, scratch);
-  (m.bits == 4 ? multiply_many<4> : multiply_many<8>)(m, rows, x, out, scratch);
+  (m.bits == 4 ? multiply_many<4> : multiply_many<kPanelBits>)(m, rows, x, out, scratch);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "paired_tokens.h"
+#include "widened_panel.h"
 
 namespace llama_main {
 namespace {
@@ -35,8 +36,9 @@ INLINE void store_half_unit(uint8_t* unit, int half, const void* from, bool pair
 template <int Bits> void quantize_for(const float* x, int columns, const Activations& into, int index) {
   const int tile = into.tile, slot = index % tile;
   const bool paired = kPairsTokens && into.tokens > kFewTokens;
-  uint8_t* out =
-      into.data + size_t(index - slot) * columns + (paired ? slot / 2 * 2 * kUnit + slot % 2 * 8 : slot * kUnit);
+  constexpr size_t kBytes = Bits == 16 ? 2 : 1;  // of each activation
+  const size_t in_tile = paired ? slot / 2 * 2 * kUnit + slot % 2 * 8 : slot * kUnit;
+  uint8_t* out = into.data + (size_t(index - slot) * columns + in_tile) * kBytes;
   float multiplier;
   const TokenScale token = choose_scale(x, columns, multiplier);
   const F32 lowest = splat(-128.f - token.zero_point), highest = splat(127.f - token.zero_point);
@@ -51,9 +53,15 @@ template <int Bits> void quantize_for(const float* x, int columns, const Activat
     const U8 in_order[2] = {pack_bytes(levels), pack_bytes(levels + 4)};
     const U8 even = shuffle<Alternate<0>>(in_order[0], in_order[1]),
              odd = shuffle<Alternate<1>>(in_order[0], in_order[1]);
+    const I16 wide[2][2] = {{widened<0>(in_order[0]), widened<0>(in_order[1])},
+                            {widened<1>(in_order[0]), widened<1>(in_order[1])}};
     UNROLL for (int done = 0; done < 8 * W; done += kUnit) if (done < count) {
-      uint8_t* unit = out + size_t(at + done) * tile;
-      auto bytes = [](const U8* vectors) { return reinterpret_cast<const uint8_t*>(vectors); };
+      uint8_t* unit = out + size_t(at + done) * tile * kBytes;
+      auto bytes = [](const auto* vectors) { return reinterpret_cast<const uint8_t*>(vectors); };
+      if (Bits == 16) {
+        UNROLL for (int side = 0; side < 2; side++) std::memcpy(unit + side * kUnit, bytes(wide[side]) + done, kUnit);
+        continue;
+      }
       store_half_unit(unit, 0, Bits == 8 ? bytes(in_order) + done : bytes(&even) + done / 2, paired);
       store_half_unit(unit, 1, Bits == 8 ? bytes(in_order) + done + 16 : bytes(&odd) + done / 2, paired);
     }
@@ -65,7 +73,8 @@ template <int Bits> void quantize_for(const float* x, int columns, const Activat
 }
 
 void quantize(const float* x, int columns, int bits, const Activations& into, int index) {
-  (bits == 4 ? quantize_for<4> : quantize_for<8>)(x, columns, into, index);
+  if (bits == 4) return quantize_for<4>(x, columns, into, index);
+  (into.tokens > kFewTokens ? quantize_for<kPanelBits> : quantize_for<8>)(x, columns, into, index);
 }
 
 }  // namespace
