@@ -5,6 +5,7 @@ The columns are cut into slabs, and a column makes up only for the others of its
 of them are rounded side by side.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +24,13 @@ class Feedback(NamedTuple):
     shares: np.ndarray  # [slabs, width, width]: how much of each later column's error a column can make up for
     importance: np.ndarray  # [slabs, width, 1]: the energy of each input that no earlier one can stand in for
 
-    @property
-    def block_size(self) -> int:
-        """How many weights to round at once. Each step takes one column of every slab, and should be worth its call."""
-        return min(4096 * self.order.shape[1], 2**23)
+    def block_size(self, rows: int) -> int:
+        """How many weights to round at once. Each step takes one column of every slab, and should be worth its call.
+
+        A matrix's blocks are equal, so that the threads finish together.
+        """
+        columns, largest = self.order.size, min(8192 * self.order.shape[1], 2**23)
+        return math.ceil(rows / math.ceil(rows * columns / largest)) * columns
 
 
 def error_feedback(inputs: np.ndarray, prior: np.ndarray, max_width: int) -> Feedback:
@@ -61,8 +65,9 @@ def _covariance(inputs: np.ndarray, prior: np.ndarray) -> np.ndarray:
 def quantize_q4_with_feedback(weight: np.ndarray, feedback: Feedback) -> Quantized:
     order, shares, importance = feedback
     (slabs, width), rows = order.shape, len(weight)
-    # [slabs, width, rows]. Once a column is rounded, its place holds its error.
-    columns = weight.T[order]
+    columns = np.empty((slabs, width, rows), np.float32)  # once a column is rounded, its place holds its error
+    for place, first in zip(columns.reshape(-1, GROUP, rows), order.ravel()[::GROUP], strict=True):
+        place[:] = weight[:, first : first + GROUP].copy().T  # the copy fits the CPU's cache, where the rows would not
     data = np.empty((slabs * width // GROUP, GROUP // 2, rows), np.uint8)
     scales = np.empty((len(data), rows), np.uint16)
     levels = np.empty((GROUP, slabs, rows), np.float32)
@@ -73,7 +78,8 @@ def quantize_q4_with_feedback(weight: np.ndarray, feedback: Feedback) -> Quantiz
         scales[group] = bits = search_scales(targets, importance[:, start:stop].swapaxes(0, 1))
         scale = from_bf16(bits)
         for k in reversed(range(start, stop)):
-            target = targets[k - start] + (shares[:, k : k + 1, k + 1 : stop] @ columns[:, k + 1 : stop])[:, 0]
-            columns[:, k] -= round_to_levels(target, scale, out=levels[k - start]) * scale
+            target = (shares[:, k : k + 1, k + 1 : stop] @ columns[:, k + 1 : stop])[:, 0]
+            target += targets[k - start]
+            columns[:, k] -= np.multiply(round_to_levels(target, scale, out=levels[k - start]), scale, out=target)
         data[group] = pack_levels(levels).swapaxes(0, 1)
     return data.reshape(-1, rows).T, scales.T

@@ -8,6 +8,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from runner.exporter.network.network import Network
 from runner.exporter.network.parameters import Embedding, Linear
@@ -34,6 +35,9 @@ class Matrix(NamedTuple):
 
 
 def conversion_pool() -> Executor:
+    # glibc keeps twice the largest block that it has seen freed, up to 32 MB, and gives the rest back to the system.
+    # Without this one, which is never touched, a sixth of an export's time goes to faulting the same memory in again.
+    np.empty(31 << 20, np.uint8)
     return ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
 
 
@@ -43,11 +47,12 @@ class MatrixWriter:
     ) -> None:
         """`advance` is told how many weights each matrix had."""
         self._checkpoint, self._container, self._pool, self._advance = checkpoint, container, pool, advance
+        self._blas = ThreadpoolController().select(user_api="blas")
 
     def write(self, matrix: Linear | Embedding, kind: str, conditioning: Conditioning) -> Matrix:
         tensor = self._checkpoint.weight(matrix)
         feedback = conditioning.feedback if kind == "q4" else None
-        blocks = row_blocks(tensor, feedback.block_size if feedback else BLOCK)
+        blocks = row_blocks(tensor, feedback.block_size(matrix.rows) if feedback else BLOCK)
         convert = functools.partial(
             _convert, tensor, kind, None if matrix.name in self._checkpoint.kept else conditioning
         )
@@ -62,7 +67,9 @@ class MatrixWriter:
                         scales.append(block_scales)
                     yield data
 
-        data, bias = self._container.write(chunks()), self._checkpoint.bias(matrix)
+        with self._blas.limit(limits=1):  # the pool has a thread for each core already
+            data = self._container.write(chunks())
+        bias = self._checkpoint.bias(matrix)
         self._advance(math.prod(tensor.shape))
         return Matrix(
             kind,
