@@ -78,6 +78,11 @@ def main(args: list[str] | None = None) -> None:
             _invoke(_commands, "llama-main", args or ["--help"])
 
 
+# CPython keeps frames in chunks of 16 KB, and maps and unmaps a chunk whenever a call crosses from one to the next. A
+# loop that happens to lie there, deep in numpy's imports, adds 12 ms to the start. One large frame gets a large chunk.
+main.__code__ = main.__code__.replace(co_stacksize=1 << 14)
+
+
 def run_script(command: click.Command) -> NoReturn:
     """Like `command()`, but it ends as llama-main itself does."""
     with _exit_status():
