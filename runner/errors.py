@@ -4,6 +4,10 @@
 class RunnerError(Exception):
     """The base of every error that bad input or a failing machine can cause."""
 
+    def __str__(self) -> str:
+        """A value from a file may have line breaks, or half a surrogate pair, which could not be printed."""
+        return " ".join(super().__str__().splitlines()).encode(errors="backslashreplace").decode()
+
 
 class ModelError(RunnerError):
     """A model cannot be found, read, exported or run."""

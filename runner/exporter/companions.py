@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from runner.exporter.settings import Settings
+from runner.exporter.settings import MAX_COUNT, Settings
 from runner.files import read_object
 from runner.tokenizing import open_tokenizer
 from tokenizer import Tokenizer
@@ -43,7 +43,7 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
         generation = Settings.read(path)
     declared = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
     implied = [*sorted(tokenizer.stop_ids), *_turn_ends(tokenizer, out_dir)] if tokenizer else []
-    stop_ids = list(dict.fromkeys(declared + implied))
+    stop_ids = [token for token in dict.fromkeys(declared + implied) if token <= MAX_COUNT]
     family = {EXPORTED_TYPE: config.get("model_type")} if tokenizer and tokenizer.path.name != FILE_NAMES[0] else {}
     text = json.dumps(generation.values | {"eos_token_id": stop_ids} | family, indent=2)
     (out_dir / GENERATION).write_text(text + "\n", encoding="utf-8")

@@ -74,7 +74,8 @@ class Processor:
         if not (typed and in_range and np.array([self.mean, self.std], float).shape == (2, 3)):
             return False
         with np.errstate(all="ignore"):
-            return bool(np.isfinite(self.normalise(np.array([[[0] * 3, [255] * 3]]))).all())
+            black_and_white = self.normalise(np.array([[[0] * 3, [255] * 3]]))
+            return bool(np.isfinite(black_and_white).all() and np.isfinite(np.array(self.std, np.float32)).all())
 
     def metadata(self) -> dict[str, str]:
         return {IMAGES_METADATA: json.dumps(asdict(self), separators=(",", ":"))}

@@ -58,7 +58,7 @@ def open_stepper(
 
 
 def _default_kv(program: Program, method: str) -> str:
-    """Beside quantized weights, 16 bits lose nothing that can be measured. Any other file stays exact."""
+    """Beside quantized weights, 16 bits lose next to nothing. Any other file stays exact."""
     return "fp16" if program.methods[method].has_quantized_weights() else "fp32"
 
 

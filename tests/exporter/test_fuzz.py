@@ -10,6 +10,7 @@ from runner.exporter import check_config
 from runner.exporter.families.architectures import FAMILIES
 from runner.exporter.reading.checkpoint import open_checkpoint
 from runner.exporter.reading.tensors import read_all
+from runner.program import read_program
 from tests.exporter import tiny
 from tests.exporter.test_architectures import GEMMA_ROPE, LLAMA3, OLD_CONFIGS, YARN, longrope
 from tests.fuzz.support import accepts
@@ -78,3 +79,8 @@ def test_safetensors_headers(llama, rng):
         path.write_bytes(rng.choice([edited, edited, flipped, flipped, clean[: rng.randrange(2 * end)]]))
         outcomes.add(accepts(llama, read_everything))
     assert outcomes == {True, False}
+
+
+def test_a_stop_id_that_no_token_could_have_is_left_out(llama):
+    tiny.edit_config(llama, eos_token_id=[2, 10**400])
+    assert read_program(tiny.export(llama)).metadata["get_eos_ids"] == [2]

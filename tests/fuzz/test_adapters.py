@@ -60,3 +60,13 @@ def test_adapters(tmp_path, rng):
             shapes.pop(rng.choice([*SHAPES, *[None] * 20]), None)
         outcomes.add(accepts(tmp_path, merge, config, shapes))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("config", "shapes"),
+    [(CONFIG | {"alpha_pattern": {"q_proj": 1e29}}, SHAPES), (CONFIG, SHAPES | {f"{HEAD}.weight": [10**12, 0]})],
+    ids=["a scale that overflows", "an empty table of a trillion rows"],
+)
+def test_what_longer_runs_found_is_refused(tmp_path, config, shapes):
+    save_adapter(tmp_path, config, shapes)
+    assert not accepts(tmp_path, open_checkpoint, PTE / "hf-llama", tmp_path)

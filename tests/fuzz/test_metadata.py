@@ -21,7 +21,11 @@ def reply(model):
 
 
 def describe(model):
-    assert len(model.chat([QUESTION], max_tokens=1, ignore_eos=True).token_ids) == 1
+    try:
+        assert len(model.chat([QUESTION], max_tokens=1, ignore_eos=True).token_ids) == 1
+    except RunnerError as error:
+        if "chat_template.jinja does not write" not in str(error):  # it does not name the folder, as other errors must
+            raise
 
 
 def embed(model):

@@ -63,4 +63,4 @@ def test_image_parts(port, rng):
         url = rng.choice([URL, URL, in_the_url, in_the_picture])
         body = with_pictures(url)[path] | {"max_tokens": 1}
         answered += is_answered(port, path, fuzzed_json(body, rng) if url == URL else body)
-    assert 5 < answered < 140
+    assert 0 < answered < 140

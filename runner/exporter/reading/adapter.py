@@ -35,6 +35,7 @@ _PART = re.compile(
     r"(?P<module>.+?)\.(token_adapter\.)?"
     r"(?P<part>lora_.+|trainable_tokens_\w+|((base_layer|original_module|modules_to_save)\.)?(default\.)?\w+)"
 )
+_LARGEST_CHANGE = 1e12  # of a weight: far past any that was trained, and its square still fits float32
 _FOR_TRAINING = ("lora_velora_", "lora_monteclora_", "trainable_tokens_original")
 
 _Parts = dict[str, Tensor]  # what the adapter has for one module
@@ -123,7 +124,7 @@ class Adapter:
             tensor.shape[0]
             for module, parts in modules.items()
             for part, tensor in parts.items()
-            if names[module] in (EMBEDDING, HEAD) and not _is_lora_part(part) and len(tensor.shape) == 2
+            if names[module] in (EMBEDDING, HEAD) and not _is_lora_part(part) and _is_matrix(tensor)
         ]
         originals = {
             f"{names[module]}.{key}": tensor
@@ -135,7 +136,7 @@ class Adapter:
         tensors = base | (dict.fromkeys(pair, shared) if shared else {}) | originals
         # When tokens were added, PEFT may have saved only one of the tables, or none.
         for name in {HEAD, *(table.name for table in model.matrices if isinstance(table, Embedding))}:
-            if (table := tensors.get(f"{name}.weight")) and len(table.shape) == 2 and 0 not in table.shape:
+            if (table := tensors.get(f"{name}.weight")) and _is_matrix(table):
                 tensors[f"{name}.weight"] = _resized(table, max(saved_rows or [table.shape[0], self._tokenizer_size]))
         return tensors
 
@@ -193,7 +194,7 @@ class Adapter:
         factors = [own.pop(f"lora_{'embedding_' * is_table}{side}", None) for side in "AB"]
         if any(factor and len(factor.shape) > 2 for factor in factors):
             raise ModelError(f"{self._folder}: {module!r} is a LoRA on a convolution. {_MERGE_FIRST}")
-        if not all(factor and len(factor.shape) == 2 and 0 not in factor.shape for factor in factors):
+        if not all(factor and _is_matrix(factor) for factor in factors):
             raise ModelError(f"{self._folder}: {module!r} lacks a lora_A or lora_B matrix. Save the adapter again.")
         if self._config.flag("use_dora") and not lengths:
             raise ModelError(f"{self._folder}: {module!r} lacks DoRA's magnitudes. Save the adapter again.")
@@ -207,6 +208,10 @@ class Adapter:
         scale = self._alpha(module) / (rank**0.5 if self._config.flag("use_rslora") else rank)
         if self._init not in _PLAIN_INITS and not is_table:
             base = _residual(base, rank, None if self._init == "pissa" else scale)
+        if float(np.abs(left).max()) * scale * float(np.abs(right).max()) > _LARGEST_CHANGE:
+            raise ModelError(
+                f"{self._folder}: {module!r} makes the weights overflow. Check lora_alpha, or train again."
+            )
         merged = Merged(base, left * scale, right)
         if lengths and lengths.shape != (base.shape[is_table],):
             raise self._misfit(module)
@@ -245,6 +250,10 @@ class Adapter:
 def _is_lora_part(part: str) -> bool:
     """Otherwise it is a tensor of the model itself, saved beside the adapter's."""
     return part.startswith(("lora_", "trainable_tokens_"))
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 2 and 0 not in tensor.shape
 
 
 def _resized(table: Tensor, tokens: int) -> Tensor:
