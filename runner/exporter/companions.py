@@ -43,6 +43,7 @@ def copy_companions(folders: list[Path], config: Settings, out_dir: Path) -> tup
         generation = Settings.read(path)
     declared = generation.token_ids("eos_token_id") + config.token_ids("eos_token_id")
     implied = [*sorted(tokenizer.stop_ids), *_turn_ends(tokenizer, out_dir)] if tokenizer else []
+    # The tokenizer reads the same configs, and unlike `token_ids` it keeps an id of any size.
     stop_ids = [token for token in dict.fromkeys(declared + implied) if token <= MAX_COUNT]
     family = {EXPORTED_TYPE: config.get("model_type")} if tokenizer and tokenizer.path.name != FILE_NAMES[0] else {}
     text = json.dumps(generation.values | {"eos_token_id": stop_ids} | family, indent=2)

@@ -13,7 +13,7 @@ from runner.errors import ModelError
 from runner.exporter.file_names import ADAPTER_FILES
 from runner.exporter.network.decoder import EMBEDDING, HEAD, Architecture
 from runner.exporter.network.parameters import Embedding
-from runner.exporter.reading.tensors import Tensor, read_all, read_folder, require_floats, row_blocks
+from runner.exporter.reading.tensors import Tensor, is_matrix, read_all, read_folder, require_floats, row_blocks
 from runner.exporter.settings import Settings
 from runner.tokenizing import open_tokenizer
 from tokenizer.files import FILE_NAMES
@@ -124,7 +124,7 @@ class Adapter:
             tensor.shape[0]
             for module, parts in modules.items()
             for part, tensor in parts.items()
-            if names[module] in (EMBEDDING, HEAD) and not _is_lora_part(part) and _is_matrix(tensor)
+            if names[module] in (EMBEDDING, HEAD) and not _is_lora_part(part) and is_matrix(tensor)
         ]
         originals = {
             f"{names[module]}.{key}": tensor
@@ -136,7 +136,7 @@ class Adapter:
         tensors = base | (dict.fromkeys(pair, shared) if shared else {}) | originals
         # When tokens were added, PEFT may have saved only one of the tables, or none.
         for name in {HEAD, *(table.name for table in model.matrices if isinstance(table, Embedding))}:
-            if (table := tensors.get(f"{name}.weight")) and _is_matrix(table):
+            if (table := tensors.get(f"{name}.weight")) and is_matrix(table):
                 tensors[f"{name}.weight"] = _resized(table, max(saved_rows or [table.shape[0], self._tokenizer_size]))
         return tensors
 
@@ -194,7 +194,7 @@ class Adapter:
         factors = [own.pop(f"lora_{'embedding_' * is_table}{side}", None) for side in "AB"]
         if any(factor and len(factor.shape) > 2 for factor in factors):
             raise ModelError(f"{self._folder}: {module!r} is a LoRA on a convolution. {_MERGE_FIRST}")
-        if not all(factor and _is_matrix(factor) for factor in factors):
+        if not all(factor and is_matrix(factor) for factor in factors):
             raise ModelError(f"{self._folder}: {module!r} lacks a lora_A or lora_B matrix. Save the adapter again.")
         if self._config.flag("use_dora") and not lengths:
             raise ModelError(f"{self._folder}: {module!r} lacks DoRA's magnitudes. Save the adapter again.")
@@ -250,10 +250,6 @@ class Adapter:
 def _is_lora_part(part: str) -> bool:
     """Otherwise it is a tensor of the model itself, saved beside the adapter's."""
     return part.startswith(("lora_", "trainable_tokens_"))
-
-
-def _is_matrix(tensor: Tensor) -> bool:
-    return len(tensor.shape) == 2 and 0 not in tensor.shape
 
 
 def _resized(table: Tensor, tokens: int) -> Tensor:

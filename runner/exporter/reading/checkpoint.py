@@ -17,7 +17,7 @@ from runner.exporter.network.network import Network
 from runner.exporter.network.parameters import Embedding, Linear, Shapes, Vector
 from runner.exporter.reading.adapter import Adapter
 from runner.exporter.reading.quantized import join_quantized
-from runner.exporter.reading.tensors import Rows, StoredTensor, Tensor, read_all, read_folder, row_blocks
+from runner.exporter.reading.tensors import Rows, StoredTensor, Tensor, is_matrix, read_all, read_folder, row_blocks
 from runner.exporter.settings import Settings
 from runner.files import read_object
 
@@ -168,6 +168,6 @@ def _check_tables(folder: Path, model: Architecture) -> None:
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    if a is b or a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape:
+    if a is b or a.shape != b.shape or not is_matrix(a):
         return a is b
     return all(np.array_equal(a.read(*rows), b.read(*rows)) for rows in row_blocks(a))

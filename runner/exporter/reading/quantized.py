@@ -13,7 +13,7 @@ import numpy as np
 from runner.errors import ModelError
 from runner.exporter.families.quantization_config import weight_schemes
 from runner.exporter.number_formats import GROUP
-from runner.exporter.reading.tensors import FLOATS, StoredTensor, Tensor, read_all, require_floats
+from runner.exporter.reading.tensors import FLOATS, StoredTensor, Tensor, is_matrix, read_all, require_floats
 from runner.exporter.settings import Settings
 
 _PART = re.compile(r"(?P<module>.+)\._?weight(_(?P<part>qdata|packed|scale|zero_point|g_idx|shape)(_inv)?)?")
@@ -99,9 +99,9 @@ def _join(parts: dict[str, StoredTensor], config: Settings) -> Dequantized:
         raise ModelError(f"{found.path}: tensor {found.name!r} lacks the rest of its matrix. Save the model again.")
     types = ("I32",) if "packed" in parts else ("I8", "F8_E4M3")
     scales, zeros = _as_matrix(parts["scale"]), parts.get("zero_point") and _as_matrix(parts["zero_point"])
-    if levels.dtype not in types or len(levels.shape) != 2 or 0 in levels.shape:
+    if levels.dtype not in types or not is_matrix(levels):
         raise _unreadable(levels)
-    if scales.dtype not in FLOATS or len(scales.shape) != 2 or 0 in scales.shape:
+    if scales.dtype not in FLOATS or not is_matrix(scales):
         raise _unreadable(scales)
     columns, bits = _packing(levels, parts["shape"]) if "packed" in parts else (levels.shape[1], None)
     shape = levels.shape[0], columns

@@ -34,6 +34,11 @@ class Tensor(Protocol):
         """Rows start to stop, as a new float32 array."""
 
 
+def is_matrix(tensor: Tensor) -> bool:
+    """An empty one does not count: it takes no bytes, so its file could claim any number of rows."""
+    return len(tensor.shape) == 2 and 0 not in tensor.shape
+
+
 def read_all(tensor: Tensor) -> np.ndarray:
     return tensor.read(0, tensor.shape[0])
 
