@@ -21,11 +21,7 @@ def reply(model):
 
 
 def describe(model):
-    try:
-        assert len(model.chat([QUESTION], max_tokens=1, ignore_eos=True).token_ids) == 1
-    except RunnerError as error:
-        if "chat_template.jinja does not write" not in str(error):  # it does not name the folder, as other errors must
-            raise
+    assert len(model.chat([QUESTION], max_tokens=1, ignore_eos=True).token_ids) == 1
 
 
 def embed(model):
@@ -50,8 +46,15 @@ def test_a_model_with_any_settings_runs_or_is_refused(monkeypatch, rng, name, ke
         with runner.load(RELEASE_2 / name, threads=1) as model:
             use(model)
 
+    def try_damaged(settings):
+        try:
+            load_and_use(settings)
+        except RunnerError as error:
+            if "chat_template.jinja does not write" not in str(error):  # a template's errors name no folder
+                raise
+
     program = read_program(RELEASE_2 / name / "model.pte")
     clean = json.loads(program.metadata[key][0])
     load_and_use(clean)
-    outcomes = [accepts(RELEASE_2 / name, load_and_use, changed(clean, rng), refusal=RunnerError) for _ in range(60)]
+    outcomes = [accepts(RELEASE_2 / name, try_damaged, changed(clean, rng), refusal=RunnerError) for _ in range(60)]
     assert outcomes.count(False) > 20

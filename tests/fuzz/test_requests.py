@@ -56,11 +56,11 @@ def test_image_parts(port, rng):
     assert all(is_answered(port, path, body | {"max_tokens": 1}) for path, body in with_pictures(URL).items())
     start, picture = URL.split(",")
     answered = 0
-    for _ in range(150):
+    for _ in range(300):  # few survive their damage
         path = rng.choice([CHAT, RESPONSES])
         in_the_url = damaged(URL.encode(), rng).decode("latin-1")
         in_the_picture = f"{start},{base64.b64encode(damaged(base64.b64decode(picture), rng)).decode()}"
         url = rng.choice([URL, URL, in_the_url, in_the_picture])
         body = with_pictures(url)[path] | {"max_tokens": 1}
         answered += is_answered(port, path, fuzzed_json(body, rng) if url == URL else body)
-    assert 0 < answered < 140
+    assert 10 < answered < 140
